@@ -1,0 +1,26 @@
+"""Any reinforcement-learning environment as a batch of NumPy, torch or JAX arrays.
+
+The names in ``__all__`` are the public interface. Every module with an underscore is private.
+"""
+
+from envloom._env import Env
+from envloom._errors import EnvError, UsageError
+from envloom._make import make, make_vec
+from envloom._sources.catalogue import list_envs, register
+from envloom._step import Step
+from envloom._vec_env import VecEnv
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Env",
+    "EnvError",
+    "Step",
+    "UsageError",
+    "VecEnv",
+    "__version__",
+    "list_envs",
+    "make",
+    "make_vec",
+    "register",
+]

@@ -1,0 +1,190 @@
+"""NumPy arrays as NumPy, torch or JAX arrays on a device."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envloom._errors import Misfit, UsageError, summary
+from envloom._layout import Array
+from envloom._values import fit, integer_range
+
+_JAX_ALIGNMENT = 64  # XLA borrows a host buffer only at this alignment, and copies any other
+
+
+@dataclass(frozen=True)
+class Dtype:
+    """A dtype of some library, and the range in which it holds every integer."""
+
+    native: Any
+    low: int
+    high: int
+    largest_float: float | None  # None for an integer type
+
+    @staticmethod
+    def of_floats(native: Any, info: Any) -> Dtype:
+        limit = int(2 / float(info.eps))
+        return Dtype(native, -limit, limit, float(info.max))
+
+
+class Arrays:
+    """Makes NumPy arrays. Its subclasses make those of the other libraries."""
+
+    name = "numpy"
+
+    def __init__(self, device: Any) -> None:
+        if device is not None and str(device) != "cpu":
+            raise UsageError(f'device={device!r} needs array="torch" or array="jax"')
+        self.device: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.device,)
+
+    def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
+        """A new array with the values of ``host``, cast on the device if ``dtype`` is given."""
+        return host.copy() if dtype is None else host.astype(dtype)
+
+    def adopt(self, host: Array, name: str) -> Any:
+        """As ``copy``, but ``host`` has no other owner and may become the result's memory."""
+        return host
+
+    def move(self, array: Any) -> Any:
+        """A copy on this device of an array of this library."""
+        return array.copy()
+
+    def concat(self, parts: list[Any]) -> Any:
+        return np.concatenate(parts)
+
+    def dtype(self, given: Any) -> Dtype:
+        """Raises ``TypeError`` or ``ValueError`` if ``given`` names no type of real numbers."""
+        native = np.dtype(given)
+        if native.kind == "f":
+            return Dtype.of_floats(native, np.finfo(native))
+        return Dtype(native, *integer_range(native), None)
+
+
+class TorchArrays(Arrays):
+    name = "torch"
+
+    def __init__(self, device: Any) -> None:
+        self._torch = torch = _import_extra("torch")
+        try:
+            self.device = torch.empty(0, device="cpu" if device is None else device).device
+        except Exception as error:
+            raise UsageError(f"torch cannot use device={device!r}: {summary(error)}") from None
+        self._on_cpu = self.device.type == "cpu"
+
+    def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
+        if not self._on_cpu:
+            tensor = self._upload(host)
+            return tensor if dtype is None else tensor.to(dtype)
+        if dtype is None:
+            return self._torch.from_numpy(host.copy())
+        return self._torch.from_numpy(host).to(dtype, copy=True)
+
+    def adopt(self, host: Array, name: str) -> Any:
+        return self._torch.from_numpy(host) if self._on_cpu else self._upload(host)
+
+    def _upload(self, host: Array) -> Any:
+        if self.device.type == "mps" and host.dtype == np.float64:
+            host = host.astype(np.float32)
+        tensor = self._torch.from_numpy(host)
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
+        # A pinned buffer per upload, from torch's pool. The pool lends it again only once the
+        # stream has read it, so a later step cannot overwrite a copy that is under way.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def move(self, array: Any) -> Any:
+        if self.device.type == "mps" and array.dtype == self._torch.float64:
+            array = array.float()
+        return array.to(self.device, copy=True)
+
+    def concat(self, parts: list[Any]) -> Any:
+        return self._torch.cat([self._torch.as_tensor(part) for part in parts])
+
+    def dtype(self, given: Any) -> Dtype:
+        torch = self._torch
+        native = getattr(torch, given, given) if isinstance(given, str) else given
+        if not isinstance(native, torch.dtype):
+            native = torch.from_numpy(np.empty(0, given)).dtype
+        if native == torch.float64 and self.device.type == "mps":
+            native = torch.float32
+        if native.is_floating_point:
+            return Dtype.of_floats(native, torch.finfo(native))
+        return Dtype(native, *integer_range(torch.empty(0, dtype=native).numpy().dtype), None)
+
+
+class JaxArrays(Arrays):
+    name = "jax"
+
+    def __init__(self, device: Any) -> None:
+        self._jax = jax = _import_extra("jax")
+        self.device = device
+        if isinstance(device, str):
+            platform, _, index = device.partition(":")
+            try:
+                self.device = jax.local_devices(backend=platform)[int(index or 0)]
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise UsageError(f"JAX cannot use device={device!r}: {summary(error)}") from None
+        elif device is not None and not isinstance(device, jax.Device):
+            raise UsageError(f'device must be a jax.Device or a name such as "gpu", got {device!r}')
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        device = self.device
+        if device is not None:  # a jax.Device cannot be pickled
+            index = self._jax.local_devices(backend=device.platform).index(device)
+            device = f"{device.platform}:{index}"
+        return type(self), (device,)
+
+    def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
+        narrow = self._jax.dtypes.canonicalize_dtype(host.dtype)
+        if narrow != host.dtype and narrow.kind != "f":
+            try:
+                host = fit(host, host.shape, narrow, name)
+            except Misfit as error:
+                raise UsageError(
+                    f"{error}: JAX has 64-bit integers only with jax_enable_x64"
+                ) from None
+        size = host.size * narrow.itemsize
+        memory = np.empty(size + _JAX_ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _JAX_ALIGNMENT
+        aligned = memory[start : start + size].view(narrow).reshape(host.shape)
+        aligned[...] = host
+        array = self._jax.device_put(aligned, self.device, may_alias=True)
+        return array if dtype is None else array.astype(dtype)
+
+    def adopt(self, host: Array, name: str) -> Any:
+        return self.copy(host, name)
+
+    def move(self, array: Any) -> Any:
+        return self._jax.device_put(array, self.device)
+
+    def concat(self, parts: list[Any]) -> Any:
+        return self._jax.numpy.concatenate(parts)
+
+    def dtype(self, given: Any) -> Dtype:
+        jnp = self._jax.numpy
+        native = self._jax.dtypes.canonicalize_dtype(jnp.dtype(given))
+        if jnp.issubdtype(native, jnp.floating):
+            return Dtype.of_floats(native, jnp.finfo(native))
+        return Dtype(native, *integer_range(native), None)
+
+
+def arrays_for(name: str, device: Any) -> Arrays:
+    for kind in (Arrays, TorchArrays, JaxArrays):
+        if name == kind.name:
+            return kind(device)
+    raise UsageError(f'array must be "numpy", "torch" or "jax", got {name!r}')
+
+
+def _import_extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(
+            f'array="{name}" needs the extra envloom[{name}], or `pip install {name}` ({error})'
+        ) from error

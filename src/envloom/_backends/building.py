@@ -1,0 +1,91 @@
+"""Builds and closes the envs of a shard."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from envloom._backends.protocol import Plan, Survey
+from envloom._backends.watch import PHASES, Phase
+from envloom._errors import EnvError, Misfit, UsageError, summary, traceback_of
+from envloom._machine import require_memory, resident_memory
+from envloom._sources.layers import layers, settings
+from envloom._sources.recipe import GymEnv, Recipe
+
+# Copies of an observation alive at once: two in the table, two behind a Step, one handed out.
+_COPIES = 5
+# Memory grows in jumps, so less growth than this says nothing about the cost of an env.
+_MEASURABLE = 64 * 2**20
+
+
+def fault(mark: memoryview, error: Exception) -> EnvError:
+    """``error`` as the fault of the env call that the shard is in."""
+    env_id, phase = divmod(mark[0], PHASES)
+    if isinstance(error, Misfit):
+        return EnvError(env_id, f"returned a bad value {Phase(phase).where}: {error}")
+    failed = EnvError(env_id, f"raised {Phase(phase).where}: {summary(error)}", traceback_of(error))
+    failed.__cause__ = error
+    return failed
+
+
+def build_envs(
+    envs: list[GymEnv],
+    ids: range,
+    recipes: Sequence[Recipe],
+    plan: Plan,
+    mark: memoryview,
+    before_each: Callable[[], None] | None = None,
+) -> Survey:
+    """Appends to ``envs``, so that its owner can close those that were built if one fails."""
+    survey = None
+    cores: dict[int, int] = {}
+    row_bytes = baseline = 0
+    for count, (env_id, recipe) in enumerate(zip(ids, recipes, strict=True)):
+        try:
+            mark[0] = env_id * PHASES + Phase.LOAD
+            recipe.load()
+            if before_each is not None:
+                before_each()
+            mark[0] = env_id * PHASES + Phase.BUILD
+            envs.append(env := recipe.build())
+        except Exception as error:
+            raise fault(mark, error) from error
+        mark[0] = env_id * PHASES + Phase.LOAD
+        twin = cores.setdefault(id(_core(env)), env_id)
+        if twin != env_id:
+            raise UsageError(
+                f"envs {twin} and {env_id} are the same object: the factory must build a new env "
+                "each time that it is called"
+            )
+        if survey is None:
+            survey = Survey(env_id, env.observation_space, env.action_space, settings(env))
+            row_bytes = _COPIES * sum(layout.row_bytes for layout in survey.layouts())
+            require_memory(plan.num_envs, row_bytes, plan.memory)
+            baseline = resident_memory()  # the first env also paid for the imports
+            continue
+        survey.require_same(env_id, env.observation_space, env.action_space)
+        if count < 64 or count % 64 == 0:
+            growth = resident_memory() - baseline
+            if growth > _MEASURABLE:
+                require_memory(plan.num_envs, row_bytes + growth / count, plan.memory)
+    assert survey is not None
+    return survey
+
+
+def close_envs(envs: list[GymEnv], ids: range, mark: memoryview) -> None:
+    """Runs every env's ``close``, and warns of those that raise."""
+    problems = []
+    closing, envs[:] = list(envs), []
+    for env_id, env in zip(ids, closing, strict=False):
+        mark[0] = env_id * PHASES + Phase.CLOSE
+        try:
+            env.close()
+        except Exception as error:
+            problems.append(f"env {env_id} raised in close(): {summary(error)}")
+    mark[0] = ids.start * PHASES + Phase.EXIT
+    for problem in problems:
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+
+
+def _core(env: GymEnv) -> object:
+    return layers(env)[-1]

@@ -1,0 +1,1 @@
+"""The process back end: shards in worker processes, rows in shared memory."""

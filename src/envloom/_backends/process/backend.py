@@ -1,0 +1,198 @@
+"""Splits each call among the workers, and gathers their rows."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import cloudpickle
+import numpy as np
+
+from envloom._backends.operations import revive
+from envloom._backends.process import wire
+from envloom._backends.process.handle import Worker
+from envloom._backends.process.pool import Pool, command
+from envloom._backends.protocol import Plan, Survey, recipes_of
+from envloom._errors import UsageError, summary
+from envloom._frozen import Frozen
+from envloom._layout import Array
+from envloom._rows import Rows, Table
+from envloom._sources import registry
+from envloom._sources.recipe import Recipe
+
+# A worker, its envs in a call (None: all of them), and their positions in that call.
+_Share: TypeAlias = tuple[Worker, list[int] | None, Sequence[int]]
+
+
+class ProcessBackend:
+    name = "process"
+
+    def __init__(
+        self, recipes: Sequence[Recipe], plan: Plan, seeds: list[int | None], workers: int
+    ) -> None:
+        self._plan, self._seeds = plan, seeds
+        edges = [-(-plan.num_envs * k // workers) for k in range(workers + 1)]
+        shards = list(itertools.starmap(range, itertools.pairwise(edges)))
+        self._worker_of = [index for index, ids in enumerate(shards) for _ in ids]
+        self._recipes = {ids: _pickled(recipes_of(recipes, ids)) for ids in shards}
+        self._ready: list[int] = []
+        self._pool = Pool(shards, plan.timeout)
+        try:
+            workers_started = self._pool.start_missing()
+            self._specs = registry.pack()  # while the interpreters start
+            self._pickled_survey = self._build(workers_started)
+            self.survey: Survey = pickle.loads(self._pickled_survey)
+            obs, action = self.survey.layouts()
+            memory = self._pool.share(Table.size(obs, action, plan.num_envs))
+            self.table = Table(obs, action, plan.num_envs, memory)
+            self._attach(workers_started)
+        except BaseException:
+            self._pool.close()
+            raise
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return [worker.pid for worker in self._pool.workers]
+
+    def reset(
+        self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
+    ) -> Rows:
+        shares = self._split(ids)
+        for worker, own, rows in shares:
+            message = command("reset", own, [seeds[r] for r in rows], [options[r] for r in rows])
+            self._pool.post(worker, message, (own, False))
+        self._wait(share[0] for share in shares)
+        return self.table.read(ids)
+
+    def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        self._wait(self._start(ids, actions, False))
+        return self.table.read(ids)
+
+    def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
+        self._start(ids, actions, True)
+
+    def recv(self, min_envs: int) -> Rows:
+        self._pool.require_owner()
+        self._take_replies(wait=False)  # even if enough are ready, or a slow env would starve
+        while len(self._ready) < min_envs:
+            self._take_replies()
+        ids, self._ready = np.array(sorted(self._ready), np.int64), []
+        return self.table.read(None if len(ids) == self._plan.num_envs else ids)
+
+    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+        shares = self._split(ids)
+        for worker, own, rows in shares:
+            message = command("apply", own, operation, [values[row] for row in rows])
+            self._pool.post(worker, message, (own, False))
+        self._wait(share[0] for share in shares)
+        results = {r: v for w, _, rows in shares for r, v in zip(rows, w.result, strict=True)}
+        return [results[row] for row in range(len(results))]
+
+    def recover(self) -> list[int]:
+        self._pool.settle()
+        self._ready = []
+        started = self._pool.start_missing()
+        try:
+            if started:
+                self._build(started)
+                self._attach(started)
+        except BaseException:
+            for worker in started:
+                worker.end()
+            raise
+        return [env_id for worker in started for env_id in worker.ids]
+
+    def close(self) -> None:
+        self._pool.close()
+        vars(self).pop("table", None)  # the last hold on the shared memory
+
+    def _build(self, workers: Sequence[Worker]) -> bytes:
+        """Has the workers build their envs. Returns the first one's survey, pickled."""
+        for worker in workers:
+            recipes, seeds = self._recipes[worker.ids], self._seeds[worker.span]
+            message = command("build", worker.ids, recipes, self._specs, self._plan, seeds)
+            self._pool.post(worker, message, (None, False))
+        self._wait(workers)
+        surveys: list[Survey] = [pickle.loads(worker.result) for worker in workers]
+        known = getattr(self, "survey", surveys[0])
+        for survey in surveys:
+            known.require_same(survey.env_id, survey.observation_space, survey.action_space)
+        first: bytes = workers[0].result
+        return first
+
+    def _attach(self, workers: Sequence[Worker]) -> None:
+        for worker in workers:
+            for column in self.table.objects_out:
+                column[worker.span] = None  # as in the new worker, which sends only changes to it
+            self._pool.post(worker, command("attach", self._pickled_survey), (None, False))
+        self._wait(workers)
+
+    def _start(self, ids: Array | None, actions: Sequence[Array], later: bool) -> list[Worker]:
+        """Starts a step, and returns its workers. ``later``: the rows are for ``recv``."""
+        pool, table = self._pool, self.table
+        pool.require_owner()
+        table.write_actions(ids, actions)
+        if ids is None and not table.objects_in:
+            about = (None, later)
+            for worker in pool.workers:
+                pool.post(worker, wire.EMPTY, about)
+            return pool.workers
+        shares = self._split(ids)
+        for worker, own, _ in shares:
+            where = worker.span if own is None else own
+            objects = [column[where].tolist() for column in table.objects_in]
+            message = wire.EMPTY if own is None and not objects else command("step", own, objects)
+            pool.post(worker, message, (own, later))
+        return [share[0] for share in shares]
+
+    def _split(self, ids: Array | None) -> list[_Share]:
+        self._pool.require_owner()
+        workers = self._pool.workers
+        if ids is None:
+            return [(worker, None, worker.ids) for worker in workers]
+        listed = ids.tolist()
+        rows_of: dict[int, list[int]] = {}
+        # In id order within a worker, whose envs may share a global generator.
+        for row in sorted(range(len(listed)), key=listed.__getitem__):
+            rows_of.setdefault(self._worker_of[listed[row]], []).append(row)
+        return [
+            (
+                workers[k],
+                None if len(rows) == len(workers[k].ids) else [listed[r] for r in rows],
+                rows,
+            )
+            for k, rows in rows_of.items()
+        ]
+
+    def _wait(self, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            while worker.pending:
+                self._take_replies()
+
+    def _take_replies(self, wait: bool = True) -> None:
+        for worker, (own, later), message in self._pool.replies(wait):
+            if message:
+                kind, value = pickle.loads(message)
+                if kind == "objects":
+                    where = worker.span if own is None else own
+                    for column, values in zip(self.table.objects_out, value, strict=True):
+                        column[where] = values
+                elif kind == "error":
+                    error, cause = value
+                    raise error from (cause and revive(cause))
+                else:
+                    worker.result = value
+            if later:
+                self._ready.extend(worker.ids if own is None else own)
+
+
+def _pickled(recipes: list[Recipe]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(recipes))
+    except Exception as error:
+        raise UsageError(
+            f"{recipes[0].name} cannot be sent to a worker: its factory, env_kwargs and wrappers "
+            f'must be picklable ({summary(error)}); backend="serial" needs no pickling'
+        ) from error

@@ -1,0 +1,200 @@
+"""The caller's handle on one worker process: starting it, writing to it, ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from envloom._backends.process import wire
+from envloom._backends.process.worker import DUMP_STACK
+from envloom._backends.watch import PHASES, Phase, Watch
+from envloom._errors import EnvError
+
+# A fresh interpreter that does not import the caller's script, but finds what the caller finds.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "__import__('envloom._backends.process.worker', fromlist=['main']).main(sys.argv[1])"
+)
+_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+# Seconds of grace in close(). A busy worker is interrupted, and then killed, so that a caller
+# that is on its way out is gone within 2 s; an env's own close() may be writing a file.
+_INTERRUPT_AFTER, _KILL_AFTER, _CLOSE_SECONDS = 0.5, 1.0, 10.0
+
+
+class Worker:
+    """One process, in a process group of its own: Ctrl-C reaches the caller alone."""
+
+    def __init__(
+        self,
+        index: int,
+        ids: range,
+        mark: memoryview,
+        shared: tuple[int, int],
+        timeout: float | None,
+        threads: int,
+    ) -> None:
+        self.ids = ids
+        self.span = slice(ids.start, ids.stop)
+        self.watch = Watch(mark, timeout)
+        self.pending: deque[Any] = deque()  # what each reply that is due will be about
+        self.result: Any = None
+        self.outbox = bytearray()
+        self.torn = False  # an interrupt may have cut a command in two
+        self.ended = False
+        mark[0] = ids.start * PHASES + Phase.LOAD
+        self._fds: list[int] = []
+        theirs: list[int] = []
+        try:
+            for ours_reads in (False, True, True):
+                reading, writing = os.pipe()
+                self._fds.append(reading if ours_reads else writing)
+                theirs.append(writing if ours_reads else reading)
+            numbers = ",".join(map(str, (os.getpid(), index, *theirs, *shared)))
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, numbers, *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(*theirs, *shared),
+                process_group=0,
+                env=_environment(threads),
+            )
+        except BaseException:
+            self.release()
+            raise
+        finally:
+            for fd in theirs:
+                os.close(fd)
+        self.pid = self._process.pid
+        self.commands, replies, self._lifeline = self._fds
+        self.inbox = wire.Inbox(replies)
+        # Never block on a write: the worker may be stuck, or itself waiting to be read.
+        os.set_blocking(self.commands, False)
+        os.set_blocking(self._lifeline, False)
+
+    def write(self, data: bytes) -> bool:
+        """Sends what the pipe takes. True if some is left in the outbox, for a later write."""
+        if data is wire.EMPTY and not self.outbox:
+            try:
+                os.write(self.commands, data)  # all or nothing, being so short
+            except OSError:
+                pass
+            else:
+                return False
+        self.torn = True
+        self.outbox += data
+        try:
+            del self.outbox[: os.write(self.commands, self.outbox)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # it has died, which the wait for its reply will find
+            self.outbox.clear()
+        self.torn = False
+        return bool(self.outbox)
+
+    def alive(self) -> bool:
+        return not self.ended and self._process.poll() is None
+
+    def death(self) -> EnvError:
+        """Clears up after a worker that has died, and says how it did."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_KILL_AFTER)
+        env_id, phase = self.watch.position()
+        stack = self.end()
+        code = self._process.returncode
+        how = f"exited with code {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
+        if phase in (Phase.IDLE, Phase.EXIT):
+            envs = f"envs {self.ids.start} to {self.ids.stop - 1}"
+            return EnvError(env_id, f"lost its worker between calls: that of {envs} {how}", stack)
+        return EnvError(env_id, f"lost its worker {phase.where}: the process {how}", stack)
+
+    def end_overdue(self, late: EnvError) -> EnvError:
+        """Kills a stuck worker, and adds to the fault where it was stuck."""
+        self._process.send_signal(DUMP_STACK)
+        time.sleep(0.05)
+        return EnvError(late.env_id, late.cause, self.end())
+
+    def end(self) -> str:
+        """Kills the worker and its children. Returns the last stack that it reported."""
+        if self.ended:
+            return ""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.kill()  # in case an env has left the group
+        self._process.wait()
+        stack = b""
+        with contextlib.suppress(BlockingIOError):
+            stack = os.read(self._lifeline, 65536)
+        self.release()
+        return stack.decode(errors="replace").strip()
+
+    def release(self) -> None:
+        """Closes the pipes. A forked child does only this, so that it keeps no worker alive."""
+        self.ended = True
+        self.pending.clear()
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def hang_up(self) -> None:
+        """Tells the worker to close its envs and exit. Only the lifeline stays open."""
+        while len(self._fds) > 1:
+            os.close(self._fds.pop(0))
+
+    def interrupt(self) -> None:
+        self._process.send_signal(signal.SIGINT)
+
+
+def shut_down(workers: Sequence[Worker], timeout: float | None) -> None:
+    """Lets every worker close its envs, within bounds, and leaves no process."""
+    problems = []
+    try:
+        waiting = [worker for worker in workers if not worker.ended]
+        for worker in waiting:
+            worker.hang_up()
+            worker.watch.restart()
+        start = time.monotonic()
+        interrupted = False
+        while waiting:
+            time.sleep(0.002)
+            elapsed = time.monotonic() - start
+            interrupt = elapsed > _INTERRUPT_AFTER and not interrupted
+            interrupted |= interrupt
+            for worker in waiting:
+                env_id, phase, seconds = worker.watch.look()
+                if not worker.alive():
+                    worker.end()
+                elif phase is Phase.CLOSE:
+                    if seconds > max(timeout or 0, _CLOSE_SECONDS):
+                        problems.append(f"env {env_id} was stuck in close(); its worker was killed")
+                        worker.end()
+                elif (seconds if phase is Phase.EXIT else elapsed) > _KILL_AFTER:
+                    worker.end()
+                elif interrupt and phase not in (Phase.EXIT, Phase.LOAD):
+                    worker.interrupt()
+            waiting = [worker for worker in waiting if not worker.ended]
+    finally:
+        for worker in workers:
+            worker.end()
+    for problem in problems:
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+
+
+def _environment(threads: int) -> dict[str, str]:
+    """The caller's, but a worker's thread pools get its share of the cores, unless any is set."""
+    if any(name in os.environ for name in _THREAD_POOLS):
+        return dict(os.environ)
+    return {**os.environ, **dict.fromkeys(_THREAD_POOLS, str(threads))}
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

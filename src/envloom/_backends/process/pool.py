@@ -1,0 +1,181 @@
+"""The workers of a batch: posting commands to them, and waiting for replies without hanging."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import select
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from envloom._backends import watch
+from envloom._backends.process import wire
+from envloom._backends.process.handle import Worker, shut_down
+from envloom._errors import EnvError, UsageError
+from envloom._machine import usable_cores
+
+_LOOK_EVERY = 0.05  # seconds between looks at the workers that owe a reply
+_SUSPENDED = 2.0  # a sleep that overran by this much means that the whole job was stopped
+_ABANDONED_SECONDS = 5.0  # how long a call whose result nobody wants may go on, with no timeout
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+class Pool:
+    """Owns every process, descriptor and mapping, and frees them even if it is never closed.
+
+    A worker answers its commands in order, with one reply each.
+    """
+
+    def __init__(self, shards: Sequence[range], timeout: float | None) -> None:
+        self._shards, self._timeout = shards, timeout
+        self.workers: list[Worker] = []
+        self.forked = False
+        self._fds: list[int] = []
+        self._finalizer = weakref.finalize(self, _free, self.workers, self._fds, timeout)
+        self._fds.append(wire.anonymous_file(len(shards) * watch.MARK_BYTES))
+        self._fds.append(wire.anonymous_file(0))  # the table's; its size comes with the spaces
+        self._marks = memoryview(mmap.mmap(self._fds[0], 0))
+        self._threads = max(1, usable_cores() // len(shards))
+        self._interval = min(_LOOK_EVERY, timeout / 4) if timeout else _LOOK_EVERY
+        self._next_look = 0.0
+        self._listen()
+        _pools.add(self)
+
+    def start_missing(self) -> list[Worker]:
+        """Starts a worker for each shard that has none, and returns the new ones."""
+        started = []
+        for index, ids in enumerate(self._shards):
+            if index < len(self.workers) and not self.workers[index].ended:
+                continue
+            mark = watch.marks(self._marks[index * watch.MARK_BYTES :][: watch.MARK_BYTES])
+            shared = self._fds[0], self._fds[1]
+            started.append(Worker(index, ids, mark, shared, self._timeout, self._threads))
+            self.workers[index : index + 1] = started[-1:]
+        self._listen()
+        return started
+
+    def share(self, size: int) -> mmap.mmap:
+        os.ftruncate(self._fds[1], size)
+        return mmap.mmap(self._fds[1], size)
+
+    def post(self, worker: Worker, message: bytes, about: Any) -> None:
+        """Sends a framed command. ``about`` comes back with its reply."""
+        if worker.write(message):
+            self._poller.register(worker.commands, select.POLLOUT)
+            self._writers[worker.commands] = worker
+        worker.pending.append(about)
+
+    def replies(self, wait: bool = True) -> list[tuple[Worker, Any, bytes]]:
+        """Some replies, maybe none. Raises ``EnvError`` if a worker has died or is overdue."""
+        poll = self._poller.poll
+        events = (wire.spin(poll, wire.SPIN_SECONDS) or self._sleep()) if wait else poll(0)
+        found = []
+        for fd, _ in events:
+            worker = self._readers.get(fd)
+            if worker is None:
+                if not self._writers[fd].write(b""):
+                    self._poller.unregister(fd)
+                    del self._writers[fd]
+                continue
+            try:
+                for message in worker.inbox.read():
+                    found.append((worker, worker.pending.popleft(), message))
+            except EOFError:
+                raise worker.death() from None
+        if time.monotonic() > self._next_look:
+            self._look()
+        return found
+
+    def settle(self) -> None:
+        """Drops all that is under way. Afterwards each worker is idle, or has been ended."""
+        self.require_owner()
+        for worker in self.workers:
+            if worker.torn or not worker.alive():
+                worker.end()
+        self._listen()
+        for worker in self._readers.values():
+            token = os.urandom(16)
+            worker.pending.clear()
+            worker.inbox.skip_to(token)
+            worker.watch.restart()
+            self.post(worker, command("echo", token), None)
+        while busy := [worker for worker in self.workers if worker.pending]:
+            try:
+                self.replies()
+            except EnvError:  # the caller has been told of one fault, and asks to go on
+                self._listen()
+            for worker in busy:
+                if self._timeout is None and worker.watch.look()[2] > _ABANDONED_SECONDS:
+                    worker.end()
+                    self._listen()
+
+    def require_owner(self) -> None:
+        if self.forked:
+            raise UsageError("this batch belongs to the process that made it, not to a fork of it")
+
+    def close(self) -> None:
+        self._finalizer()
+        self.workers.clear()
+        self._listen()
+        self._marks = memoryview(b"")
+
+    def _listen(self) -> None:
+        self._poller = select.poll()
+        live = [worker for worker in self.workers if not worker.ended]
+        self._readers = {worker.inbox.fd: worker for worker in live}
+        self._writers = {worker.commands: worker for worker in live if worker.outbox}
+        for fd in self._readers:
+            self._poller.register(fd, select.POLLIN)
+        for fd in self._writers:
+            self._poller.register(fd, select.POLLOUT)
+
+    def _sleep(self) -> list[tuple[int, int]]:
+        start = time.monotonic()
+        events = self._poller.poll(self._interval * 1000)
+        if time.monotonic() - start > _SUSPENDED:
+            for worker in self.workers:
+                worker.watch.restart()
+        return events
+
+    def _look(self) -> None:
+        self._next_look = time.monotonic() + self._interval
+        for worker in self.workers:
+            if not worker.pending:
+                worker.watch.restart()
+                continue
+            if not worker.alive():  # a child of the env may be holding the pipe open
+                raise worker.death()
+            late = worker.watch.overdue()
+            if late is not None:
+                raise worker.end_overdue(late)
+
+    def _disown(self) -> None:
+        self.forked = True
+        self._finalizer.detach()
+        for worker in self.workers:
+            worker.release()
+
+
+def command(name: str, *arguments: Any) -> bytes:
+    """A framed call of a method of the worker's host."""
+    return wire.frame(pickle.dumps((name, *arguments)))
+
+
+def _free(workers: Iterable[Worker], fds: list[int], timeout: float | None) -> None:
+    try:
+        shut_down(list(workers), timeout)
+    finally:
+        while fds:
+            os.close(fds.pop())
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

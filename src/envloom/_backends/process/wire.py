@@ -1,0 +1,88 @@
+"""Messages over pipes, shared memory with no name, and how each side waits."""
+
+from __future__ import annotations
+
+import os
+import struct
+import tempfile
+import time
+from collections.abc import Callable
+
+_LENGTH = struct.Struct("<Q")
+_CHUNK = 65536
+
+# The empty message is the usual one: "step all your envs" one way, "done, no objects" the other.
+EMPTY = _LENGTH.pack(0)
+
+# A sleeping process takes some 50 us to wake, as long as five CartPole steps. So each side first
+# spins this long, yielding its core at every turn to whoever has work to do.
+SPIN_SECONDS = float(os.environ.get("SPIN", 300e-6))
+
+
+def frame(payload: bytes) -> bytes:
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Inbox:
+    """Cuts what comes from a pipe into messages."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._buffer = bytearray()
+        self._skip_until: bytes | None = None
+
+    def read(self) -> list[bytes]:
+        """The messages that one read completes. Raises ``EOFError`` once the pipe is closed."""
+        data = os.read(self.fd, _CHUNK)
+        buffer = self._buffer
+        if not buffer and self._skip_until is None:
+            if data == EMPTY:
+                return [b""]
+            if len(data) > _LENGTH.size and _LENGTH.unpack_from(data)[0] + _LENGTH.size == len(
+                data
+            ):
+                return [data[_LENGTH.size :]]
+        if not data:
+            raise EOFError
+        buffer += data
+        if self._skip_until is not None:
+            found = buffer.find(self._skip_until)
+            if found < 0:
+                del buffer[: -len(self._skip_until)]
+                return []
+            del buffer[:found]
+            self._skip_until = None
+        messages = []
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                break
+            messages.append(bytes(buffer[_LENGTH.size : end]))
+            del buffer[:end]
+        return messages
+
+    def skip_to(self, message: bytes) -> None:
+        """Drops all before ``message``. This works even if an interrupt has lost some bytes."""
+        self._buffer.clear()
+        self._skip_until = frame(message)
+
+
+def spin(poll: Callable[[int], list[tuple[int, int]]], seconds: float) -> list[tuple[int, int]]:
+    """The first events of ``poll`` within ``seconds``, without sleeping; or none."""
+    deadline = time.perf_counter() + seconds
+    while True:
+        os.sched_yield()
+        events = poll(0)
+        if events or time.perf_counter() > deadline:
+            return events
+
+
+def anonymous_file(size: int) -> int:
+    """A descriptor to map. The file has no name, so it cannot outlive the processes."""
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("envloom")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.ftruncate(fd, size)
+    return fd

@@ -1,0 +1,102 @@
+"""The serial back end: one shard, in the caller's process."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom._backends import watch
+from envloom._backends.building import build_envs, close_envs
+from envloom._backends.protocol import Plan, recipes_of
+from envloom._backends.shard import Shard
+from envloom._frozen import Frozen
+from envloom._layout import Array
+from envloom._rows import Rows, Table
+from envloom._sources.recipe import GymEnv, Recipe
+
+
+class SerialBackend:
+    name = "serial"
+
+    def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:
+        ids = range(plan.num_envs)
+        envs: list[GymEnv] = []
+        mark = watch.marks(bytearray(watch.MARK_BYTES))
+        watchdog = _Watchdog(mark)
+        self._finalizer = weakref.finalize(self, _shut_down, envs, ids, mark, watchdog, os.getpid())
+        try:
+            self.survey = build_envs(envs, ids, recipes_of(recipes, ids), plan, mark)
+            self.table = Table(*self.survey.layouts(), plan.num_envs)
+        except BaseException:
+            self.close()
+            raise
+        self._shard = Shard(envs, ids, plan, self.table, mark)
+        self._sent: list[Array] = []
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def reset(
+        self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
+    ) -> Rows:
+        self._shard.reset(ids, seeds, options)
+        return self.table.read(ids)
+
+    def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        self.table.write_actions(ids, actions)
+        self._shard.step(ids)
+        return self.table.read(ids)
+
+    def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
+        # The envs step in recv, so that a fault comes from the same call on every back end.
+        self.table.write_actions(ids, actions)
+        self._sent.append(self.table.env_id if ids is None else ids)
+
+    def recv(self, min_envs: int) -> Rows:
+        ids, self._sent = np.sort(np.concatenate(self._sent)), []
+        self._shard.step(ids)
+        return self.table.read(ids)
+
+    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+        return self._shard.apply(ids, operation, values)
+
+    def recover(self) -> list[int]:
+        self._sent = []
+        return []
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+class _Watchdog(threading.Thread):
+    """Warns of a stuck env. Nothing can interrupt one here, so there is no timeout."""
+
+    def __init__(self, mark: memoryview) -> None:
+        super().__init__(name="envloom-watchdog", daemon=True)
+        self._watch = watch.Watch(mark, None)
+        self.stopped = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self.stopped.wait(watch.WARN_AFTER / 20):
+            if self._watch.look()[1] is not watch.Phase.IDLE:
+                self._watch.overdue()
+
+
+def _shut_down(
+    envs: list[GymEnv], ids: range, mark: memoryview, watchdog: _Watchdog, owner: int
+) -> None:
+    if os.getpid() != owner:  # a forked child must not close its parent's files and simulators
+        return
+    try:
+        close_envs(envs, ids, mark)
+    finally:
+        watchdog.stopped.set()
+        if watchdog is not threading.current_thread():  # the collector may run in any thread
+            watchdog.join()

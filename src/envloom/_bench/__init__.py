@@ -1,0 +1,1 @@
+"""Measures envloom beside other ways to step the same envs."""

@@ -1,0 +1,144 @@
+"""Ways to step a batch of envs, each timed for one window at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import multiprocessing
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, TypeAlias
+
+import cloudpickle
+import gymnasium
+from gymnasium.vector.utils import batch_space, iterate
+
+from envloom._layout import Space
+from envloom._machine import usable_cores
+from envloom._make import make_vec
+from envloom._sources.recipe import GymEnv
+
+# Steps for so many seconds, and returns env steps per second.
+Window: TypeAlias = Callable[[float], float]
+
+_ACTION_BATCHES = 251  # drawn beforehand and used in turn, so that sampling is not timed
+
+
+@dataclass(frozen=True)
+class Workload:
+    factory: Callable[[], GymEnv]
+    num_envs: int
+
+
+def action_batches(space: Space, num_envs: int) -> list[Any]:
+    """The same random actions for every contender."""
+    batched = batch_space(copy.deepcopy(space), num_envs)
+    batched.seed(0)
+    return [batched.sample() for _ in range(_ACTION_BATCHES)]
+
+
+def timed(step: Callable[[Any], object], batches: list[Any], num_envs: int) -> Window:
+    """A window that calls ``step`` with one batch of actions after another."""
+    actions = itertools.cycle(batches)
+
+    def window(seconds: float) -> float:
+        count, start = 0, time.perf_counter()
+        while True:
+            step(next(actions))
+            count += num_envs
+            elapsed = time.perf_counter() - start
+            if elapsed >= seconds:
+                return count / elapsed
+
+    return window
+
+
+@contextlib.contextmanager
+def envloom_batch(workload: Workload, **arguments: Any) -> Iterator[Window]:
+    """With the defaults, reading what a learner reads of every step."""
+    with make_vec(workload.factory, workload.num_envs, seed=0, **arguments) as envs:
+        envs.reset()
+
+        def step(actions: Any) -> object:
+            result = envs.step(actions)
+            return result.obs, result.reward, result.done
+
+        yield timed(step, action_batches(envs.single_action_space, envs.num_envs), envs.num_envs)
+
+
+@contextlib.contextmanager
+def gymnasium_batch(workload: Workload, asynchronous: bool) -> Iterator[Window]:
+    """Gymnasium's own classes, resetting in the same step, so that every row is a transition."""
+    kind = gymnasium.vector.AsyncVectorEnv if asynchronous else gymnasium.vector.SyncVectorEnv
+    mode = gymnasium.vector.AutoresetMode.SAME_STEP
+    envs = kind([workload.factory] * workload.num_envs, autoreset_mode=mode)
+    try:
+        envs.reset(seed=0)
+
+        def step(actions: Any) -> object:
+            obs, reward, terminated, truncated, _ = envs.step(actions)
+            return obs, reward, terminated | truncated
+
+        yield timed(step, action_batches(envs.single_action_space, envs.num_envs), envs.num_envs)
+    finally:
+        envs.close()
+
+
+@contextlib.contextmanager
+def limit(workload: Workload) -> Iterator[Window]:
+    """A process per core, each of which steps its share of the envs in a bare loop, alone."""
+    context = multiprocessing.get_context("spawn")
+    cores = min(usable_cores(), workload.num_envs)
+    pipes, processes = [], []
+    try:
+        for index in range(cores):
+            ours, theirs = context.Pipe()
+            share = slice(index, None, cores)
+            arguments = (cloudpickle.dumps(workload), share, theirs)
+            process = context.Process(target=_bare_loop, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            pipes.append(ours)
+            processes.append(process)
+
+        def window(seconds: float) -> float:
+            for pipe in pipes:
+                pipe.send(seconds)
+            return float(sum(pipe.recv() for pipe in pipes))
+
+        yield window
+    finally:
+        for pipe in pipes:
+            pipe.close()
+        for process in processes:
+            process.join(5)
+            process.kill()
+            process.join()
+
+
+def _bare_loop(pickled: bytes, share: slice, pipe: Connection) -> None:
+    workload: Workload = pickle.loads(pickled)
+    seeds = range(workload.num_envs)[share]
+    envs = [workload.factory() for _ in seeds]
+    for env, seed in zip(envs, seeds, strict=True):
+        env.reset(seed=seed)
+    batched = batch_space(envs[0].action_space, workload.num_envs)
+    batches = action_batches(envs[0].action_space, workload.num_envs)
+    pairs = [list(zip(envs, list(iterate(batched, b))[share], strict=True)) for b in batches]
+
+    def step(envs_and_actions: list[tuple[GymEnv, Any]]) -> None:
+        for env, action in envs_and_actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    window = timed(step, pairs, len(envs))
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            pipe.send(window(pipe.recv()))
+    for env in envs:
+        env.close()

@@ -1,0 +1,145 @@
+"""Where each env of a batch stands, and its latest row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from envloom._errors import Misfit, UsageError
+from envloom._layout import Array
+from envloom._rows import FINISHED, Rows
+from envloom._values import as_numbers
+
+_RUNNING, _FINISHED, _UNRESET, _IN_FLIGHT = range(4)
+_STATUS_AFTER = np.where(FINISHED, _FINISHED, _RUNNING).astype(np.uint8)  # by a row's flags
+_WHY_NOT = {
+    _FINISHED: "has finished its episode: call reset(), or leave it out",
+    _UNRESET: "has not been reset: call reset() first",
+    _IN_FLIGHT: "is in flight: call recv() first",
+}
+
+
+class Ledger:
+    """Decides which envs a call is about, and refuses those that cannot take it.
+
+    Throughout the package, ``ids`` is an int64 array of env ids, or ``None`` for the whole batch
+    in order, which has the fast paths.
+    """
+
+    def __init__(self, num_envs: int, autoreset: bool) -> None:
+        self.every = np.arange(num_envs, dtype=np.int64)
+        self._autoreset = autoreset
+        self._status = np.full(num_envs, _UNRESET, np.uint8)
+        self._all_running = False
+        self._lost = False
+        self._latest: Rows | None = None  # a row for every env
+        self._latest_is_shared = False  # with a Step, so it must be copied before it is changed
+
+    def spelled(self, ids: Array | None) -> Array:
+        return self.every if ids is None else ids
+
+    def running(self) -> Array:
+        """The envs that await an action."""
+        return self.every if self._all_running else np.flatnonzero(self._status == _RUNNING)
+
+    def to_sample(self) -> Array:
+        """The running envs. There may be none, but not for want of a reset."""
+        if np.all(self._status == _UNRESET):
+            self._require(None, _RUNNING)
+        return self.running()
+
+    def in_flight(self) -> int:
+        return int(np.count_nonzero(self._status == _IN_FLIGHT))
+
+    def to_step(self, env_ids: Any) -> Array | None:
+        """The given envs, or by default the running ones. There is at least one."""
+        if env_ids is not None:
+            ids = self._parse(env_ids)
+            self._require(ids, _RUNNING)
+        elif self._all_running:
+            return None
+        else:
+            ids = self.running()
+            if not len(ids):
+                self._require(None, _RUNNING)
+        if ids is not None and not len(ids):
+            raise UsageError("env_ids is empty: there is nothing to step")
+        return ids
+
+    def at_rest(self, env_ids: Any) -> Array | None:
+        """The given envs, or by default all. None of them is in flight."""
+        ids = None if env_ids is None else self._parse(env_ids)
+        self._require(ids, _UNRESET)
+        return ids
+
+    def idle_note(self) -> str:
+        """Why a step is about fewer envs than the batch has; for an error."""
+        counts = np.bincount(self._status, minlength=4)
+        labels = {_FINISHED: "finished", _UNRESET: "not reset", _IN_FLIGHT: "in flight"}
+        parts = [f"{counts[status]} {label}" for status, label in labels.items() if counts[status]]
+        return f" (of {len(self.every)} envs: {', '.join(parts)})" if parts else ""
+
+    def sent(self, ids: Array | None) -> None:
+        self._all_running = False
+        self._status[... if ids is None else ids] = _IN_FLIGHT
+
+    def lose(self) -> None:
+        """After a fault or an interrupt: envs have moved whose rows nobody saw."""
+        self._all_running, self._lost = False, True
+        self._status[...] = _UNRESET
+
+    def record(self, rows: Rows, ids: Array | None) -> None:
+        """Takes in rows from the back end, and gives them their ``prev_obs``."""
+        latest = self._latest
+        if ids is None:
+            if latest is not None:
+                rows.prev_obs = latest.obs
+            self._latest, self._latest_is_shared = rows, True
+            if self._all_running and self._autoreset:
+                return
+        else:
+            if latest is None:
+                latest = rows.take(np.zeros_like(self.every))
+            elif self._latest_is_shared:
+                latest = latest.take(self.every)
+            self._latest, self._latest_is_shared = latest, False
+            rows.prev_obs = [column.take(ids, 0) for column in latest.obs]
+            for column, values in zip(latest.columns(), rows.columns(), strict=True):
+                column[ids] = values
+            latest.opening |= rows.opening
+        self._status[... if ids is None else ids] = _STATUS_AFTER.take(rows.flags)
+        self._all_running = not np.count_nonzero(self._status)
+
+    def latest(self) -> Rows:
+        self._require(None, _FINISHED)
+        assert self._latest is not None
+        self._latest_is_shared = True
+        return self._latest
+
+    def _require(self, ids: Array | None, worst: int) -> None:
+        if self._all_running:
+            return
+        status = self._status if ids is None else self._status.take(ids)
+        if len(status) and status.item(row := status.argmax()) > worst:
+            why = _WHY_NOT[status.item(row)]
+            if self._lost and status[row] == _UNRESET:
+                why = "has not been reset since a fault or an interrupt: call reset() first"
+            raise UsageError(f"env {self.spelled(ids)[row]} {why}")
+
+    def _parse(self, env_ids: Any) -> Array | None:
+        try:
+            given = np.atleast_1d(as_numbers(env_ids, "env_ids"))
+        except Misfit as error:
+            raise UsageError(str(error)) from None
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            hint = "; for a mask, pass step.env_id[mask]" if given.dtype.kind == "b" else ""
+            raise UsageError(f"env_ids must be a list of ints, got {env_ids!r:.80}{hint}")
+        listed, count = given.tolist(), len(self.every)
+        if listed and not 0 <= min(listed) <= max(listed) < count:
+            stray = next(i for i in listed if not 0 <= i < count)
+            raise UsageError(f"there is no env {stray}: env ids go from 0 to {count - 1}")
+        if len(set(listed)) != len(listed):
+            twice = np.bincount(listed).argmax()
+            raise UsageError(f"env {twice} appears more than once in env_ids")
+        return None if len(listed) == count and listed == sorted(listed) else given.astype(np.int64)

@@ -1,0 +1,223 @@
+"""``make_vec`` and ``make``: from arguments to a source, a back end and its front."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from envloom import _seeds as seeding
+from envloom._arrays import Arrays, Dtype, arrays_for
+from envloom._backends.protocol import Backend, Plan
+from envloom._backends.serial import SerialBackend
+from envloom._env import Env
+from envloom._errors import UsageError
+from envloom._ledger import Ledger
+from envloom._machine import available_memory, require_memory, usable_cores
+from envloom._reader import Reader
+from envloom._seeds import Seed, Seeds
+from envloom._session import Session
+from envloom._sources.catalogue import name_of, resolve
+from envloom._sources.recipe import Recipe
+from envloom._vec_env import VecEnv
+
+Source: TypeAlias = str | Callable[..., Any]
+BackendName: TypeAlias = Literal["auto", "serial", "process"]
+ArrayName: TypeAlias = Literal["numpy", "torch", "jax"]
+
+_LEAST_PER_ENV = 1024  # bytes: the env object, its slot and its bookkeeping
+
+
+def make_vec(
+    env: Source | Sequence[Source],
+    num_envs: int | None = None,
+    *,
+    seed: Seed = None,
+    autoreset: bool = True,
+    backend: BackendName = "auto",
+    workers: int | None = None,
+    array: ArrayName = "numpy",
+    device: Any = None,
+    obs_dtype: Any = None,
+    transform: Callable[[Any], Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+    env_kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    check_nan: bool = True,
+) -> VecEnv:
+    """Builds a batch of envs.
+
+    Args:
+        env: A Gymnasium id, a name given to ``register``, a callable that returns a new env, or
+            a list of these with equal spaces. Envs with the old Gym API work as they are.
+        num_envs: By default 1, or the length of the list.
+        seed: Used by the first ``reset()``. An int gives env ``i`` the seed
+            ``SeedSequence(seed, spawn_key=(i,)).generate_state(1)[0]``; a list is used as given.
+        autoreset: If true, a finished env starts anew in the same step. If false, it drops out
+            until it is reset.
+        backend: ``"auto"`` is ``"process"``, but ``"serial"`` for one env with no ``timeout``.
+        workers: The number of processes: by default the usable cores, and at most ``num_envs``.
+        array: The library of every array in a ``Step``.
+        device: Their device, for torch and JAX.
+        obs_dtype: A cast of observations, made on the device.
+        transform: A pure function of a batch of observations, applied after ``obs_dtype``. It
+            treats each row by itself, as it is also called on parts of a batch.
+        wrappers: Functions from an env to a wrapped env, innermost first.
+        env_kwargs: Arguments for the constructor. Each env gets its own copy.
+        timeout: Seconds that one env call may take. With ``None``, a warning comes after 60 s.
+        check_nan: If true, a NaN in an observation or a reward is a fault.
+
+    Raises:
+        UsageError: An argument is wrong, or the batch cannot fit in memory.
+        EnvError: A constructor failed.
+    """
+    recipes, count = _recipes(env, num_envs, wrappers, env_kwargs)
+    plan = Plan(
+        num_envs=count,
+        autoreset=_flag(autoreset, "autoreset"),
+        check_nan=_flag(check_nan, "check_nan"),
+        timeout=_timeout(timeout),
+        memory=available_memory(),
+    )
+    require_memory(count, _LEAST_PER_ENV, plan.memory)
+    seeds = seeding.expand(seed, range(count))
+    arrays = arrays_for(array, device)
+    dtype = _obs_dtype(obs_dtype, arrays)
+    if transform is not None and not callable(transform):
+        raise UsageError(f"transform must be callable, got {transform!r:.80}")
+
+    carrier = _backend(backend, workers, recipes, plan, seeds)
+    try:
+        reader = Reader(*carrier.survey.layouts(), arrays, dtype, transform)
+        session = Session(carrier, Ledger(count, plan.autoreset), Seeds(seeds))
+        return VecEnv(session, reader, _settings(recipes, plan, carrier, reader))
+    except BaseException:
+        carrier.close()
+        raise
+
+
+def make(
+    env: Source,
+    *,
+    seed: int | None = None,
+    backend: BackendName = "auto",
+    array: ArrayName = "numpy",
+    device: Any = None,
+    obs_dtype: Any = None,
+    transform: Callable[[Any], Any] | None = None,
+    wrappers: Iterable[Callable[[Any], Any]] = (),
+    env_kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    check_nan: bool = True,
+) -> Env:
+    """Builds one env, with no batch axis and no automatic reset.
+
+    The arguments are those of ``make_vec``, but the env gets ``seed`` as given. ``transform``
+    sees a batch of one, so the same function serves both. ``backend="process"`` isolates the env.
+    """
+    return Env(
+        make_vec(
+            [env],
+            seed=None if seed is None else [seeding.checked(seed)],
+            autoreset=False,
+            backend=backend,
+            array=array,
+            device=device,
+            obs_dtype=obs_dtype,
+            transform=transform,
+            wrappers=wrappers,
+            env_kwargs=env_kwargs,
+            timeout=timeout,
+            check_nan=check_nan,
+        )
+    )
+
+
+def _recipes(env: Any, num_envs: Any, wrappers: Any, kwargs: Any) -> tuple[list[Recipe], int]:
+    """One recipe for all envs or one for each, and the number of envs."""
+    listed = isinstance(env, list | tuple)
+    sources = list(env) if listed else [env]
+    if not sources:
+        raise UsageError("the list of envs is empty")
+    count = len(sources) if num_envs is None else _positive(num_envs, "num_envs")
+    if listed and count != len(sources):
+        raise UsageError(f"num_envs is {count}, but the list has {len(sources)} envs")
+    wrappers = tuple(wrappers) if isinstance(wrappers, Iterable) else (wrappers,)
+    if not all(map(callable, wrappers)):
+        raise UsageError(f"wrappers must be functions from an env to an env, got {wrappers!r:.80}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"env_kwargs must be a dict, got {kwargs!r:.80}")
+    given: dict[str, Any] = {"kwargs": dict(kwargs or {}), "wrappers": wrappers}
+    return [dataclasses.replace(resolve(source), **given) for source in sources], count
+
+
+def _backend(
+    name: str, workers: Any, recipes: list[Recipe], plan: Plan, seeds: list[int | None]
+) -> Backend:
+    workers = usable_cores() if workers is None else _positive(workers, "workers")
+    if name == "auto":
+        name = "serial" if plan.num_envs == 1 and plan.timeout is None else "process"
+    if name == "process":
+        from envloom._backends.process.backend import ProcessBackend  # POSIX only
+
+        return ProcessBackend(recipes, plan, seeds, min(workers, plan.num_envs))
+    if name != "serial":
+        raise UsageError(f'backend must be "auto", "serial" or "process", got {name!r}')
+    if plan.timeout is not None:
+        raise UsageError(
+            'timeout needs backend="process": nothing can stop a stuck env in the caller\'s process'
+        )
+    return SerialBackend(recipes, plan)
+
+
+def _settings(
+    recipes: list[Recipe], plan: Plan, backend: Backend, reader: Reader
+) -> dict[str, Any]:
+    names = [recipe.name for recipe in recipes]
+    device, dtype = reader.arrays.device, reader.obs_dtype
+    return {
+        "env": names[0] if len(set(names)) == 1 else names,
+        "num_envs": plan.num_envs,
+        "backend": backend.name,
+        "workers": len(backend.worker_pids),
+        "autoreset": plan.autoreset,
+        "array": reader.arrays.name,
+        "device": None if device is None else str(device),
+        "obs_dtype": dtype and str(dtype.native).removeprefix("torch."),
+        "transform": None if reader.transform is None else name_of(reader.transform),
+        "timeout": plan.timeout,
+        "check_nan": plan.check_nan,
+        "levels": None,
+        **backend.survey.settings,
+    }
+
+
+def _obs_dtype(given: Any, arrays: Arrays) -> Dtype | None:
+    try:
+        return None if given is None else arrays.dtype(given)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"obs_dtype must be a type of real numbers that {arrays.name} has, got {given!r}"
+        ) from None
+
+
+def _positive(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise UsageError(f"{name} must be an int of 1 or more, got {value!r}")
+    return int(value)
+
+
+def _flag(value: Any, name: str) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _timeout(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise UsageError(f"timeout must be a number of seconds above 0, or None, got {value!r}")
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,206 @@
+"""Makes each field of a ``Step`` from raw rows, in the form that the user asked for."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envloom._arrays import Arrays, Dtype
+from envloom._errors import UsageError
+from envloom._frozen import thaw, thaw_info
+from envloom._layout import OBJECT, Array, Layout, Leaf
+from envloom._rows import (
+    DONE,
+    FAULT,
+    FIRST,
+    IS_SET,
+    OPENING,
+    OVER,
+    RESTARTED,
+    TERMINATED,
+    TRUNCATED,
+    Rows,
+)
+from envloom._trees import Objects, is_array, map_leaves, take
+from envloom._values import integer_range
+
+
+def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
+    table = IS_SET[bits]
+    return lambda reader, rows: reader.arrays.adopt(table.take(rows.flags), "flags")
+
+
+class Reader:
+    """A method per field. Each call gives a new value, which shares memory with nothing."""
+
+    def __init__(
+        self,
+        obs: Layout,
+        action: Layout,
+        arrays: Arrays,
+        obs_dtype: Dtype | None,
+        transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self.obs_layout, self.action_layout = obs, action
+        self.arrays = arrays
+        self.obs_dtype = obs_dtype
+        self.transform = transform
+        self._unsure = {leaf.name for leaf in obs.leaves if _may_not_fit(leaf, obs_dtype)}
+        # One array, handed on as it is: worth a short cut of 1.5 us.
+        flat = not (obs.nested or obs.leaves[0].shapeless)
+        self._plain = flat and obs_dtype is None and transform is None
+
+    def on(self, device: Any) -> Reader:
+        reader = copy.copy(self)
+        reader.arrays = type(self.arrays)(device)
+        return reader
+
+    @functools.cached_property
+    def on_host(self) -> Reader:
+        """A reader of NumPy arrays, which have 64 bits on every platform."""
+        return Reader(self.obs_layout, self.action_layout, Arrays(None), None, None)
+
+    terminated = _flag(TERMINATED)
+    truncated = _flag(TRUNCATED)
+    done = _flag(DONE)
+    first = _flag(FIRST)
+    episode_over = _flag(OVER)
+    fault = _flag(FAULT)
+
+    def env_id(self, rows: Rows) -> Any:
+        return self.arrays.copy(rows.env_id, "env_id")
+
+    def reward(self, rows: Rows) -> Any:
+        return self.arrays.adopt(since_reset(rows, rows.reward).astype(np.float32), "reward")
+
+    def episode_return(self, rows: Rows) -> Any:
+        return self.arrays.copy(since_reset(rows, rows.episode_return), "episode_return")
+
+    def episode_length(self, rows: Rows) -> Any:
+        return self.arrays.copy(since_reset(rows, rows.episode_length), "episode_length")
+
+    def level(self, rows: Rows) -> Any:
+        return self.arrays.adopt(np.full(len(rows.flags), -1, np.int64), "level")
+
+    def info(self, rows: Rows) -> Any:
+        return Objects(map(thaw_info, rows.info.tolist()))
+
+    def final_info(self, rows: Rows) -> Any:
+        frozen = _patch(rows.info, RESTARTED.take(rows.flags), rows.final_info)
+        return Objects(map(thaw_info, frozen.tolist()))
+
+    def action(self, rows: Rows) -> Any:
+        columns = [since_reset(rows, column) for column in rows.action]
+        return self._batch(self.action_layout, columns, None)
+
+    def obs(self, rows: Rows) -> Any:
+        return self.observations(rows.obs)
+
+    def prev_obs(self, rows: Rows) -> Any:
+        if not rows.opening:
+            return self.observations(rows.prev_obs)
+        return self._patched(rows.prev_obs, OPENING.take(rows.flags), rows.obs)
+
+    def final_obs(self, rows: Rows) -> Any:
+        return self._patched(rows.obs, RESTARTED.take(rows.flags), rows.final_obs)
+
+    def observations(self, columns: list[Array]) -> Any:
+        """Raw observation columns after ``obs_dtype`` and ``transform``."""
+        if self._plain:
+            return self.arrays.copy(columns[0], "obs")
+        if self.transform is None:
+            return self._batch(self.obs_layout, columns, self.obs_dtype)
+        if columns and not len(columns[0]):
+            # Many transforms fail on an empty batch, as reshape(len(x), -1) does.
+            return take(self._example(), np.empty(0, np.int64))
+        return self.transform(self._batch(self.obs_layout, columns, self.obs_dtype))
+
+    def obs_shape(self) -> Any:
+        return map_leaves(lambda x: tuple(x.shape[1:]) if is_array(x) else None, self._example())
+
+    def _example(self) -> Any:
+        """A batch of one made-up observation, as the user would get it."""
+        leaves = []
+        for leaf in self.obs_layout.leaves:
+            if leaf.shapeless:
+                leaves.append(Objects([None if self.transform is None else _sample(leaf)]))
+            else:
+                zeros = np.zeros((1, *leaf.shape), leaf.dtype)
+                host = zeros + np.asarray(getattr(leaf.space, "start", 0), leaf.dtype)
+                dtype = self.obs_dtype and self.obs_dtype.native
+                leaves.append(self.arrays.copy(host, leaf.name, dtype))
+        batch = self.obs_layout.join(leaves)
+        with np.errstate(all="ignore"):
+            return batch if self.transform is None else self.transform(batch)
+
+    def _patched(self, columns: list[Array], mask: Array, others: list[Array]) -> Any:
+        pairs = zip(columns, others, strict=True)
+        return self.observations([_patch(column, mask, other) for column, other in pairs])
+
+    def _batch(self, layout: Layout, columns: list[Array], dtype: Dtype | None) -> Any:
+        leaves = []
+        for leaf, column in zip(layout.leaves, columns, strict=True):
+            if leaf.shapeless:
+                leaves.append(Objects(map(thaw, column.tolist())))
+                continue
+            if dtype is not None and leaf.name in self._unsure:
+                _check_cast(column, leaf, dtype)
+            leaves.append(self.arrays.copy(column, leaf.name, dtype and dtype.native))
+        return layout.join(leaves)
+
+
+def since_reset(rows: Rows, column: Array) -> Array:
+    """``column``, with zero (``None`` for objects) in the rows that open an episode."""
+    if not rows.opening:
+        return column
+    column = column.copy()
+    column[OPENING.take(rows.flags)] = None if column.dtype == OBJECT else 0
+    return column
+
+
+def _patch(column: Array, mask: Array, other: Array) -> Array:
+    if column is other or not np.count_nonzero(mask):
+        return column
+    column = column.copy()
+    column[mask] = other[mask]
+    return column
+
+
+def _sample(leaf: Leaf) -> Any:
+    try:
+        return copy.deepcopy(leaf.space).sample()
+    except NotImplementedError:
+        return None
+
+
+def _may_not_fit(leaf: Leaf, dtype: Dtype | None) -> bool:
+    """Whether a cast of this leaf needs a look at the values. Refuses floats to integers."""
+    if dtype is None or leaf.shapeless:
+        return False
+    if leaf.dtype.kind != "f":
+        low, high = integer_range(leaf.dtype)
+        return low < dtype.low or high > dtype.high
+    if dtype.largest_float is None:
+        raise UsageError(
+            f"obs_dtype={dtype.native} would drop the fractions of {leaf.name}, which is "
+            f"{leaf.dtype}; round it in a transform instead"
+        )
+    return float(np.finfo(leaf.dtype).max) > dtype.largest_float
+
+
+def _check_cast(column: Array, leaf: Leaf, dtype: Dtype) -> None:
+    low: float = dtype.low
+    high: float = dtype.high
+    if leaf.dtype.kind == "f" and dtype.largest_float is not None:
+        low, high = -dtype.largest_float, dtype.largest_float
+        column = column[np.isfinite(column)]
+    for value in (column.min().item(), column.max().item()) if column.size else ():
+        if not low <= value <= high:
+            raise UsageError(
+                f"{leaf.name} holds {value}, but obs_dtype={dtype.native} keeps such values only "
+                f"from {low} to {high}; choose a wider type"
+            )

@@ -1,0 +1,82 @@
+"""Which seed each env gets, and the seeds of everything else that is random."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from envloom._errors import UsageError
+
+Seed: TypeAlias = int | Sequence[int | None] | None
+
+# The first element of a two-element spawn key, which no env's key of one element can equal.
+_ACTIONS, _GLOBALS, _REBUILT = range(3)
+
+
+def expand(seed: Any, ids: Sequence[int]) -> list[int | None]:
+    """A seed for each of ``ids``, from one int or a list."""
+    if seed is None:
+        return [None] * len(ids)
+    if hasattr(seed, "tolist"):
+        seed = seed.tolist()
+    if not isinstance(seed, list | tuple | range):
+        root = checked(seed)
+        return [_draw(root, i) for i in ids]
+    if len(seed) != len(ids):
+        raise UsageError(f"seed must be an int or a list of {len(ids)}, got {len(seed)} seeds")
+    return [None if one is None else checked(one) for one in seed]
+
+
+def checked(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"a seed must be an int of 0 or more, got {seed!r:.80}")
+    return int(seed)
+
+
+class Seeds:
+    """The latest seed of each env, and whether a reset has used it yet."""
+
+    def __init__(self, seeds: list[int | None]) -> None:
+        self.latest = list(seeds)
+        self._unused = list(seeds)
+
+    def for_reset(self, given: list[int | None], ids: Sequence[int]) -> list[int | None]:
+        pairs = zip(given, ids, strict=True)
+        return [self._unused[i] if seed is None else seed for seed, i in pairs]
+
+    def spend(self, seeds: list[int | None], ids: Sequence[int]) -> None:
+        for seed, i in zip(seeds, ids, strict=True):
+            if seed is not None:
+                self.latest[i], self._unused[i] = seed, None
+
+    def renew(self, ids: Iterable[int]) -> None:
+        """For envs that were built again: their streams are lost, and must not start over."""
+        for i in ids:
+            seed = self.latest[i]
+            if seed is not None and self._unused[i] is None:
+                self._unused[i] = _draw(seed, _REBUILT, i)
+
+    def for_actions(self) -> int | None:
+        known = [seed for seed in self.latest if seed is not None]
+        return _draw(known, _ACTIONS, 0) if known else None
+
+
+def seed_globals(seeds: Sequence[int | None], first_id: int) -> None:
+    """Seeds a worker's global generators, if all of its envs have a seed. Not for the caller."""
+    known = [seed for seed in seeds if seed is not None]
+    if len(known) == len(seeds):
+        numpy_seed, python_seed, torch_seed = np.random.SeedSequence(
+            known, spawn_key=(_GLOBALS, first_id)
+        ).generate_state(3)
+        np.random.seed(numpy_seed)
+        random.seed(int(python_seed))
+        if "torch" in sys.modules:
+            sys.modules["torch"].manual_seed(int(torch_seed))
+
+
+def _draw(entropy: int | list[int], *key: int) -> int:
+    return int(np.random.SeedSequence(entropy, spawn_key=key).generate_state(1)[0])

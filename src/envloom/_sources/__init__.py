@@ -1,0 +1,1 @@
+"""Where envs come from: names, factories and the old Gym API."""

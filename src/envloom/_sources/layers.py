@@ -1,0 +1,55 @@
+"""The wrappers around an env: which layer owns a name, and what they set."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+_MISSING = object()
+
+
+def layers(env: Any) -> list[Any]:
+    """The outermost wrapper first, the env itself last."""
+    found = [env]
+    while True:
+        inner = getattr(found[-1], "__dict__", {}).get("env")
+        if not hasattr(inner, "step") or any(inner is layer for layer in found):
+            return found
+        found.append(inner)
+
+
+def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
+    """The outermost layer that has ``name`` itself. Raises ``AttributeError`` if none has.
+
+    ``hasattr`` will not do: old wrappers forward reads but not writes, so a value set on one
+    would read back right and never reach the env.
+    """
+    stack = layers(env)
+    for layer in stack:
+        found = inspect.getattr_static(layer, name, _MISSING)
+        read_only = isinstance(found, property) and found.fset is None
+        if found is not _MISSING and not (to_set and read_only):
+            return layer
+    if hasattr(stack[-1], name) and not to_set:  # made up by its __getattr__
+        return stack[-1]
+    kind = "attribute that can be set named" if to_set else "attribute"
+    raise AttributeError(f"{type(stack[-1]).__name__} and its wrappers have no {kind} {name!r}")
+
+
+def settings(env: Any) -> dict[str, Any]:
+    """What the layers say about time limits, skipped frames and clipped rewards."""
+    stack = layers(env)
+    own = [getattr(layer, "__dict__", {}) for layer in stack]
+    names = [type(layer).__name__ for layer in stack]
+    limits = [d["_max_episode_steps"] for d in own if isinstance(d.get("_max_episode_steps"), int)]
+    frame_skip = None
+    for attributes in own:
+        for key in ("frame_skip", "_frameskip", "_skip"):
+            if isinstance(attributes.get(key), int):
+                frame_skip = (frame_skip or 1) * attributes[key]
+    return {
+        "time_limit": min(limits, default=None),
+        "frame_skip": frame_skip,
+        "clip_reward": any(name.startswith("ClipReward") for name in names),
+        "layers": names,
+    }

@@ -1,0 +1,158 @@
+"""Envs written for the ``gym`` package, of any version, as Gymnasium envs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from envloom._layout import Space
+from envloom._sources.layers import layers
+
+_ANY_KEYWORD = "**"
+
+
+def modernise(env: Any) -> gymnasium.Env[Any, Any]:
+    """``env`` itself if it has Gymnasium's API, else an adapter around it."""
+    if isinstance(env, gymnasium.vector.VectorEnv) or not all(
+        hasattr(env, name) for name in ("reset", "step", "observation_space", "action_space")
+    ):
+        raise TypeError(
+            "expected one env, with reset, step, observation_space and action_space, got "
+            f"{type(env).__name__}"
+        )
+    if isinstance(env, gymnasium.Env):
+        keywords = _keywords(type(env).reset)
+        if "seed" in keywords or (_ANY_KEYWORD in keywords and not hasattr(env, "seed")):
+            return env
+    return OldGym(env)
+
+
+class OldGym(gymnasium.Env[Any, Any]):
+    """Adapts ``seed()``, a ``reset`` that gives no info, a four-value ``step`` and ``gym.spaces``.
+
+    Gym changed these one release at a time, so each is found out by itself.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = convert_space(env.observation_space)
+        self.action_space = convert_space(env.action_space)
+        # Wrappers pass **kwargs on: the first layer that names its keywords decides.
+        for layer in layers(env):
+            self._keywords = _keywords(type(layer).reset)
+            if self._keywords != {_ANY_KEYWORD}:
+                break
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        keywords = self._keywords
+        kwargs = {"options": options} if options and "options" in keywords else dict(options or {})
+        if "return_info" in keywords:
+            kwargs["return_info"] = True  # type: ignore[assignment]
+        if seed is not None:
+            kwargs.update(self._seed(seed))
+        result = self.env.reset(**kwargs)
+        return (result[0], result[1]) if self._has_info(result) else (result, {})
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        if len(result) != 4:
+            return result  # type: ignore[no-any-return]
+        obs, reward, done, info = result
+        info = {} if info is None else info
+        # Gym's TimeLimit sets the key to false when the env ended by itself on the last step.
+        truncated = bool(done and info.get("TimeLimit.truncated", False))
+        return obs, reward, False if truncated else done, truncated, info
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def _seed(self, seed: int) -> dict[str, Any]:
+        """Seeds the env, or returns the keyword with which ``reset`` will."""
+        if "seed" not in self._keywords and callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+            return {}
+        if self._keywords & {"seed", _ANY_KEYWORD}:
+            return {"seed": seed}
+        warnings.warn(
+            f"{type(self.env).__name__} cannot be seeded: it has no seed() or reset(seed=...)",
+            stacklevel=2,
+        )
+        return {}
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            return False
+        space = self.observation_space
+        if not (isinstance(space, spaces.Tuple) and len(space) == 2):
+            return True
+        last = space[1]  # the pair may be the observation itself
+        return not (isinstance(last, spaces.Dict) and last.spaces.keys() == result[1].keys())
+
+
+def convert_space(space: Any) -> Space:
+    """A ``gym.spaces`` space as Gymnasium's. Goes by class names, so ``gym`` is not imported."""
+    if isinstance(space, gymnasium.Space):
+        return space
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec, dtype=space.dtype)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds:
+        return spaces.Tuple([convert_space(part) for part in space.spaces])
+    if "Dict" in kinds:
+        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
+    if "Text" in kinds:
+        charset = "".join(sorted(getattr(space, "character_set", None) or space.charset))
+        return spaces.Text(space.max_length, min_length=space.min_length, charset=charset)
+    if "Sequence" in kinds:
+        return spaces.Sequence(convert_space(space.feature_space))
+    if "Space" in kinds:
+        return _Foreign(space)
+    raise TypeError(f"expected a Gymnasium or gym space, got {space!r:.80}")
+
+
+class _Foreign(gymnasium.Space[Any]):
+    """Any other ``gym`` space. Its values pass through as Python objects."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.space = space
+
+    def seed(self, seed: int | None = None) -> Any:
+        return self.space.seed(seed)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return self.space.sample()
+
+    def contains(self, x: Any) -> bool:
+        return bool(self.space.contains(x))
+
+    def __repr__(self) -> str:
+        return repr(self.space)
+
+
+@functools.lru_cache(maxsize=128)
+def _keywords(reset: Any) -> frozenset[str]:
+    try:
+        parameters = list(inspect.signature(reset).parameters.values())[1:]
+    except (TypeError, ValueError):  # compiled code may have no signature
+        return frozenset({_ANY_KEYWORD})
+    return frozenset(
+        _ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name
+        for p in parameters
+        if p.kind is not p.VAR_POSITIONAL
+    )

@@ -1,0 +1,48 @@
+"""How to build one env, in a form that can be sent to a worker."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import gymnasium
+
+from envloom._sources.old_gym import modernise
+
+GymEnv: TypeAlias = gymnasium.Env[Any, Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    factory: Callable[..., Any]
+    modules: tuple[str, ...] = ()  # what the factory will import
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: tuple[Callable[[Any], Any], ...] = ()
+
+    def load(self) -> None:
+        """Does the imports, so that they do not count toward the constructor's ``timeout``."""
+        for module in self.modules:
+            importlib.import_module(module)
+
+    def build(self) -> GymEnv:
+        kwargs = {name: _own(value) for name, value in self.kwargs.items()}
+        env = modernise(self.factory(**kwargs))
+        try:
+            for wrapper in self.wrappers:
+                env = modernise(wrapper(env))
+        except BaseException:
+            env.close()
+            raise
+        return env
+
+
+def _own(value: Any) -> Any:
+    """Envs that shared a mutable argument would behave differently on another worker layout."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # a lock or an open file is meant to be shared
+        return value
