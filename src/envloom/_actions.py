@@ -16,7 +16,7 @@ from envloom._errors import Misfit, UsageError
 from envloom._frozen import freeze
 from envloom._layout import OBJECT, Array, Layout, Leaf, Space, check_nesting, children
 from envloom._trees import Objects
-from envloom._values import arrays_within, as_numbers, fit, refuse_nan, refuse_out_of_range
+from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan, refuse_out_of_range
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
@@ -24,9 +24,20 @@ _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 class ActionChecker:
     """Turns what the user passed into a column for each leaf of the action space."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, num_envs: int) -> None:
         self._layout = layout
         self._choices = [_choices(leaf.space) for leaf in layout.leaves]
+        leaf = None if layout.nested else layout.leaves[0]
+        usual = leaf is not None and (self._choices[0] or leaf.dtype.kind == "f")
+        self._usual = ((num_envs, *leaf.shape), leaf.dtype) if leaf and usual else None
+
+    def usual(self, actions: Any) -> list[Array] | None:
+        """A short cut for a valid NumPy array for the whole batch. ``None``: ask ``batch``."""
+        if type(actions) is not np.ndarray or (actions.shape, actions.dtype) != self._usual:
+            return None
+        if choices := self._choices[0]:
+            return [actions] if _all_below(actions, choices) else None
+        return None if has_nan(actions) else [actions]
 
     def batch(self, actions: Any, ids: Array) -> list[Array]:
         """One action for each of ``ids``. The columns may be the user's own arrays."""
@@ -67,6 +78,11 @@ def _choices(space: Space) -> int:
     return int(space.n) if usual else 0  # type: ignore[attr-defined]
 
 
+def _all_below(array: Array, choices: int) -> bool:
+    unsigned = array.view(_UINT64)  # a negative action is now a huge one
+    return bool(unsigned.item(unsigned.argmax()) < choices)
+
+
 def _spare_axis(leaf: Leaf, row_shape: tuple[int, ...]) -> bool:
     return row_shape == (1,) and isinstance(leaf.space, spaces.Discrete)
 
@@ -85,10 +101,8 @@ def _column(leaf: Leaf, choices: int, values: Any, count: int) -> Array:
         values = array = array[:, 0]
     if array.dtype != leaf.dtype:
         array = fit(values if isinstance(values, list) else array, shape, leaf.dtype, leaf.name)
-    if choices:
-        unsigned = array.view(_UINT64)  # a negative action is now a huge one
-        if unsigned.item(unsigned.argmax()) < choices:
-            return array
+    if choices and _all_below(array, choices):
+        return array
     if leaf.dtype.kind == "f":
         refuse_nan(array, leaf.name)
     else:

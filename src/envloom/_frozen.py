@@ -97,7 +97,7 @@ def _struct(types: tuple[type, ...]) -> struct.Struct:
     return struct.Struct("<" + "".join(_CODES[kind] for kind in types))
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@functools.lru_cache(maxsize=256)
 def _packer(*keys_then_types: Any) -> tuple[bytes, Callable[..., bytes]] | None:
     half = len(keys_then_types) // 2
     keys, types = keys_then_types[:half], keys_then_types[half:]

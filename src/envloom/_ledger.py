@@ -31,7 +31,7 @@ class Ledger:
         self.every = np.arange(num_envs, dtype=np.int64)
         self._autoreset = autoreset
         self._status = np.full(num_envs, _UNRESET, np.uint8)
-        self._all_running = False
+        self.all_running = False
         self._lost = False
         self._latest: Rows | None = None  # a row for every env
         self._latest_is_shared = False  # with a Step, so it must be copied before it is changed
@@ -41,7 +41,7 @@ class Ledger:
 
     def running(self) -> Array:
         """The envs that await an action."""
-        return self.every if self._all_running else np.flatnonzero(self._status == _RUNNING)
+        return self.every if self.all_running else np.flatnonzero(self._status == _RUNNING)
 
     def to_sample(self) -> Array:
         """The running envs. There may be none, but not for want of a reset."""
@@ -57,7 +57,7 @@ class Ledger:
         if env_ids is not None:
             ids = self._parse(env_ids)
             self._require(ids, _RUNNING)
-        elif self._all_running:
+        elif self.all_running:
             return None
         else:
             ids = self.running()
@@ -81,12 +81,12 @@ class Ledger:
         return f" (of {len(self.every)} envs: {', '.join(parts)})" if parts else ""
 
     def sent(self, ids: Array | None) -> None:
-        self._all_running = False
+        self.all_running = False
         self._status[... if ids is None else ids] = _IN_FLIGHT
 
     def lose(self) -> None:
         """After a fault or an interrupt: envs have moved whose rows nobody saw."""
-        self._all_running, self._lost = False, True
+        self.all_running, self._lost = False, True
         self._status[...] = _UNRESET
 
     def record(self, rows: Rows, ids: Array | None) -> None:
@@ -96,7 +96,7 @@ class Ledger:
             if latest is not None:
                 rows.prev_obs = latest.obs
             self._latest, self._latest_is_shared = rows, True
-            if self._all_running and self._autoreset:
+            if self.all_running and self._autoreset:
                 return
         else:
             if latest is None:
@@ -109,7 +109,7 @@ class Ledger:
                 column[ids] = values
             latest.opening |= rows.opening
         self._status[... if ids is None else ids] = _STATUS_AFTER.take(rows.flags)
-        self._all_running = not np.count_nonzero(self._status)
+        self.all_running = not np.count_nonzero(self._status)
 
     def latest(self) -> Rows:
         self._require(None, _FINISHED)
@@ -118,7 +118,7 @@ class Ledger:
         return self._latest
 
     def _require(self, ids: Array | None, worst: int) -> None:
-        if self._all_running:
+        if self.all_running:
             return
         status = self._status if ids is None else self._status.take(ids)
         if len(status) and status.item(row := status.argmax()) > worst:

@@ -28,10 +28,18 @@ from envloom._rows import (
 from envloom._trees import Objects, is_array, map_leaves, take
 from envloom._values import integer_range
 
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
+
 
 def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
-    table = IS_SET[bits]
-    return lambda reader, rows: reader.arrays.adopt(table.take(rows.flags), "flags")
+    table = IS_SET[bits].tobytes().ljust(256, b"\0")
+
+    def read(reader: Reader, rows: Rows) -> Any:
+        # Half the time of table.take(flags), which first makes the flags into indices.
+        truths = bytearray(rows.flags).translate(table)
+        return reader.arrays.adopt(np.ndarray(len(truths), _BOOL, truths), "flags")
+
+    return read
 
 
 class Reader:
@@ -75,7 +83,8 @@ class Reader:
         return self.arrays.copy(rows.env_id, "env_id")
 
     def reward(self, rows: Rows) -> Any:
-        return self.arrays.adopt(since_reset(rows, rows.reward).astype(np.float32), "reward")
+        reward = since_reset(rows, rows.reward) if rows.opening else rows.reward
+        return self.arrays.adopt(reward.astype(_FLOAT32), "reward")
 
     def episode_return(self, rows: Rows) -> Any:
         return self.arrays.copy(since_reset(rows, rows.episode_return), "episode_return")

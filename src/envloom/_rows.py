@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from envloom._layout import OBJECT, Array, Layout
+from envloom._layout import Array
 
 # The bits of Rows.flags.
 TERMINATED, TRUNCATED, FIRST, OVER, FAULT = 1, 2, 4, 8, 16
@@ -22,8 +21,6 @@ RESTARTED = IS_SET[DONE] & IS_SET[FIRST]
 OPENING = ~IS_SET[DONE] & IS_SET[FIRST]
 FINISHED = IS_SET[DONE] & ~IS_SET[FIRST]
 _AS_RUNNING = np.where(RESTARTED, np.uint8(FIRST), _FLAGS)
-
-_CACHE_LINE = 64
 
 
 @dataclass(slots=True)
@@ -99,74 +96,3 @@ class Rows:
         columns = zip(*(part.columns() for part in parts), strict=True)
         opening = any(part.opening for part in parts)
         return parts[0].with_columns([np.concatenate(column) for column in columns], opening)
-
-
-class Table:
-    """The row of each env that a back end writes in place, call after call.
-
-    Args:
-        buffer: ``Table.size`` bytes for the numeric columns, so that processes can share them.
-            Object columns are always private to a process.
-    """
-
-    def __init__(self, obs: Layout, action: Layout, num_envs: int, buffer: Any = None) -> None:
-        self.obs_layout, self.action_layout = obs, action
-        self._num_envs, self._buffer, self._used = num_envs, buffer, 0
-        self.env_id = np.arange(num_envs, dtype=np.int64)
-        self.flags = self._column((), np.uint8)
-        self.reward = self._column((), np.float64)
-        self.episode_return = self._column((), np.float64)
-        self.episode_length = self._column((), np.int64)
-        self.info = self._column((), OBJECT)
-        self.final_info = self._column((), OBJECT)
-        self.obs = [self._column(leaf.shape, leaf.dtype) for leaf in obs.leaves]
-        self.final_obs = [self._column(leaf.shape, leaf.dtype) for leaf in obs.leaves]
-        self.action = [self._column(leaf.shape, leaf.dtype) for leaf in action.leaves]
-        # What shared memory cannot carry, in each direction.
-        self.objects_in = [column for column in self.action if column.dtype == OBJECT]
-        self.objects_out = [self.info, self.final_info]
-        self.objects_out += [c for c in self.obs + self.final_obs if c.dtype == OBJECT]
-
-    @staticmethod
-    def size(obs: Layout, action: Layout, num_envs: int) -> int:
-        """Bytes enough for the numeric columns and their padding."""
-        columns = 8 + 2 * len(obs.leaves) + len(action.leaves)
-        return num_envs * (64 + 2 * obs.row_bytes + action.row_bytes) + columns * _CACHE_LINE
-
-    def _column(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        shape = (self._num_envs, *shape)
-        if dtype == OBJECT:
-            return np.full(shape, None, OBJECT)
-        if self._buffer is None:
-            return np.zeros(shape, dtype)
-        column = np.frombuffer(self._buffer, dtype, math.prod(shape), self._used).reshape(shape)
-        self._used += -(-column.nbytes // _CACHE_LINE) * _CACHE_LINE
-        return column
-
-    def write_actions(self, ids: Array | None, actions: Sequence[Array]) -> None:
-        where = ... if ids is None else ids
-        for column, values in zip(self.action, actions, strict=True):
-            column[where] = values
-
-    def read(self, ids: Array | None) -> Rows:
-        """A copy of these envs' rows (``None``: all), with ``prev_obs`` left to the ledger."""
-        copy: Any = np.ndarray.copy if ids is None else lambda column: column.take(ids, 0)
-        flags = copy(self.flags)
-        info = final_info = copy(self.info)
-        obs = final_obs = list(map(copy, self.obs))
-        if np.count_nonzero(flags):
-            final_info = copy(self.final_info)
-            final_obs = list(map(copy, self.final_obs))
-        return Rows(
-            self.env_id if ids is None else ids,
-            flags,
-            copy(self.reward),
-            copy(self.episode_return),
-            copy(self.episode_length),
-            info,
-            final_info,
-            obs,
-            final_obs,
-            obs,
-            list(map(copy, self.action)),
-        )

@@ -18,7 +18,6 @@ from envloom._rows import RESTARTED, Rows
 from envloom._values import as_numbers
 
 _T = TypeVar("_T")
-_set = object.__setattr__
 
 _OBSERVATIONS = frozenset({"prev_obs", "final_obs", "obs"})
 _INFOS = frozenset({"final_info", "info"})
@@ -66,10 +65,10 @@ class Step:
     """
 
     __module__ = "envloom"
-    __slots__ = ("__dict__", "__weakref__", "_reader", "_replaced", "_rows")
     _rows: Rows
     _reader: Reader
-    _replaced: frozenset[str]  # fields whose value in __dict__ cannot be made again from the rows
+    # The fields whose value in __dict__ cannot be made again from the rows.
+    _replaced: frozenset[str] = frozenset()
 
     env_id: _Field[Any] = _Field()
     prev_obs: _Field[Any] = _Field()
@@ -90,11 +89,11 @@ class Step:
     fault: _Field[Any] = _Field()
     running: _Field[Step] = _Field()
 
-    def __init__(self, rows: Rows, reader: Reader, replaced: frozenset[str] = frozenset()) -> None:
+    def __init__(self, rows: Rows, reader: Reader) -> None:
         """Not for users: steps come from a ``VecEnv`` or an ``Env``."""
-        _set(self, "_rows", rows)
-        _set(self, "_reader", reader)
-        _set(self, "_replaced", replaced)
+        own = self.__dict__
+        own["_rows"] = rows
+        own["_reader"] = reader
 
     def __len__(self) -> int:
         return len(self._rows.flags)
@@ -178,7 +177,7 @@ class Step:
 
     def _made(self) -> dict[str, Any]:
         """The fields handed out so far. A copy starts from these, as the user may edit them."""
-        return {name: value for name, value in self.__dict__.items() if name != "running"}
+        return {name: value for name, value in self.__dict__.items() if name in FIELDS}
 
     def _batched(self) -> Step:
         return self
@@ -229,8 +228,6 @@ class SingleStep(Step):
     Indexing and ``Step.concat`` give batched steps of what the env returned.
     """
 
-    __slots__ = ()
-
     def _make(self, name: str) -> Any:
         rows, reader = self._rows, self._reader
         if name == "running":
@@ -272,8 +269,8 @@ _S = TypeVar("_S", bound=Step)
 def _assemble(
     kind: type[_S], rows: Rows, reader: Reader, replaced: frozenset[str], values: dict[str, Any]
 ) -> _S:
-    step = kind(rows, reader, replaced)
-    step.__dict__.update(values)
+    step = kind(rows, reader)
+    step.__dict__.update(values, _replaced=replaced)
     return step
 
 

@@ -48,7 +48,7 @@ class VecEnv:
         self.single_observation_space = copy.deepcopy(reader.obs_layout.space)
         self.single_action_space = copy.deepcopy(reader.action_layout.space)
         self.action_size = action_size(reader.action_layout)
-        self._checker = ActionChecker(reader.action_layout)
+        self._checker = ActionChecker(reader.action_layout, self.num_envs)
         self._sampler = ActionSampler(reader.action_layout, self.num_envs, reader.arrays)
         self._sampler.seed(session.seeds.for_actions())
 
@@ -108,6 +108,9 @@ class VecEnv:
             actions: One for each of those envs: a list, or an array of NumPy, torch or JAX. For
                 a Dict or Tuple space, a dict or tuple of those, or a list of single actions.
         """
+        columns = self._checker.usual(actions) if env_ids is None else None
+        if columns is not None and self._ledger.all_running:
+            return Step(self._session.step(None, columns), self._reader)
         ids, columns = self._checked(actions, env_ids)
         return Step(self._session.step(ids, columns), self._reader)
 

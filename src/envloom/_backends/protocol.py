@@ -11,6 +11,7 @@ from envloom._frozen import Frozen
 from envloom._layout import Array, Layout, Space, same_space
 from envloom._rows import Rows
 from envloom._sources.recipe import Recipe
+from envloom._table import Format
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Survey:
 
     def layouts(self) -> tuple[Layout, Layout]:
         return Layout(self.observation_space, "obs"), Layout(self.action_space, "action")
+
+    def table_format(self, num_envs: int) -> Format:
+        obs, action = self.layouts()
+        return Format(obs, action, num_envs)
 
     def require_same(self, env_id: int, observation_space: Space, action_space: Space) -> None:
         for kind, ours, theirs in (

@@ -16,8 +16,9 @@ from envloom._backends.protocol import Plan, recipes_of
 from envloom._backends.shard import Shard
 from envloom._frozen import Frozen
 from envloom._layout import Array
-from envloom._rows import Rows, Table
+from envloom._rows import Rows
 from envloom._sources.recipe import GymEnv, Recipe
+from envloom._table import Table
 
 
 class SerialBackend:
@@ -31,7 +32,7 @@ class SerialBackend:
         self._finalizer = weakref.finalize(self, _shut_down, envs, ids, mark, watchdog, os.getpid())
         try:
             self.survey = build_envs(envs, ids, recipes_of(recipes, ids), plan, mark)
-            self.table = Table(*self.survey.layouts(), plan.num_envs)
+            self.table = Table(self.survey.table_format(plan.num_envs))
         except BaseException:
             self.close()
             raise
@@ -56,7 +57,7 @@ class SerialBackend:
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         # The envs step in recv, so that a fault comes from the same call on every back end.
         self.table.write_actions(ids, actions)
-        self._sent.append(self.table.env_id if ids is None else ids)
+        self._sent.append(self.table.form.env_id if ids is None else ids)
 
     def recv(self, min_envs: int) -> Rows:
         ids, self._sent = np.sort(np.concatenate(self._sent)), []

@@ -15,20 +15,24 @@ from envloom._backends.writer import REWARD_LIMIT, ObsWriter, checked_flag, chec
 from envloom._errors import EnvError, Misfit
 from envloom._frozen import Frozen, freeze_info, thaw
 from envloom._layout import Array
-from envloom._rows import FIRST, OVER, TERMINATED, TRUNCATED, Table
+from envloom._rows import FIRST, OVER, TERMINATED, TRUNCATED
+from envloom._sources.layers import bypass_checkers
 from envloom._sources.recipe import GymEnv
+from envloom._table import Table
 
 _RESET, _STEP, _APPLY, _IDLE = map(int, (Phase.RESET, Phase.STEP, Phase.APPLY, Phase.IDLE))
+_REALS = frozenset({int, np.float64, np.float32})
+_PAIRS = (tuple, list)
 
 
 class _Slot:
     """An env, with its standing options and the totals of its episode."""
 
-    __slots__ = ("env", "id", "length", "options", "row", "stepping", "total")
+    __slots__ = ("env", "id", "length", "options", "stepping", "total", "vector")
 
-    def __init__(self, env_id: int, env: GymEnv, row: Any) -> None:
+    def __init__(self, env_id: int, env: GymEnv, vector: Any) -> None:
         self.id, self.env = env_id, env
-        self.row = row  # a view of its observation in the table, if that is one array
+        self.vector = vector  # see ObsWriter.vectors
         self.stepping = env_id * PHASES + _STEP
         self.options: Frozen = None
         self.total, self.length = 0.0, 0
@@ -48,17 +52,19 @@ class Shard:
         self._plan, self._table, self._mark = plan, table, mark
         self._idle = ids.start * PHASES + _IDLE
         layout = table.obs_layout
-        self._obs = ObsWriter(layout, table.obs, plan.check_nan)
-        self._final_obs = ObsWriter(layout, table.final_obs, plan.check_nan)
-        flat = not (layout.nested or layout.leaves[0].shapeless)
-        self._form = (layout.leaves[0].shape, layout.leaves[0].dtype) if flat else (None, None)
+        self._obs = ObsWriter(layout, table.obs, ids, plan.check_nan)
+        self._final_obs = ObsWriter(layout, table.final_obs, ids, plan.check_nan)
+        # Until there is an info or a shapeless leaf, the object columns hold only None.
+        self.has_objects = any(leaf.shapeless for leaf in layout.leaves)
         self._slots = [
-            _Slot(i, env, table.obs[0][i, ...] if flat else None)
-            for i, env in zip(ids, envs, strict=True)
+            _Slot(i, e, self._obs.vectors.get(i)) for i, e in zip(ids, envs, strict=True)
         ]
+        flat = not (table.action_layout.nested or table.objects_in)
+        self._flat_actions = table.action[0][self.span] if flat else None
         # A store through a memoryview takes a third of the time of one through NumPy.
         columns = (table.flags, table.reward, table.episode_return, table.episode_length)
         self._cells: list[Any] = [column.data for column in columns]
+        self._next_bypass = 4  # commands; then ever more rarely, for envs that start late
         mark[0] = self._idle
 
     def reset(
@@ -69,50 +75,68 @@ class Shard:
             for slot, seed, standing in zip(self._select(ids), seeds, options, strict=True):
                 slot.options = standing
                 self._begin(slot, seed)
-                self._table.flags[slot.id] = FIRST
+                self._cells[0][slot.id] = FIRST
         except Exception as error:
             raise fault(self._mark, error) from error
         finally:
             self._mark[0] = self._idle
-        self._refuse_nan(ids)
+        if self._obs.any_nan():
+            self._refuse_nan(ids, False)
 
     def step(self, ids: Array | None) -> None:
         """Steps with the actions that are in the table.
 
-        The usual result is handled inline: a call costs 60 ns, and a CartPole step only 9 us.
+        The usual result is handled inline, with no call into NumPy. An env's own code leaves the
+        processor's caches cold, so that each line here costs three times what it would alone.
         """
-        mark, infos = self._mark, self._table.info
+        mark, infos, write_obs = self._mark, self._table.info, self._obs.write
         flags, rewards, returns, lengths = self._cells
-        shape, dtype = self._form
-        ndarray, limit = np.ndarray, REWARD_LIMIT
-        mark[1] += 1
+        low, high, any_ended = -REWARD_LIMIT, REWARD_LIMIT, False
+        actions: Any = self._flat_actions
+        if ids is None and actions is not None:
+            slots, actions = self._slots, actions.copy()
+        else:
+            slots, actions = self._select(ids), self._actions(ids)
+        mark[1] = count = mark[1] + 1
+        if count >= self._next_bypass:
+            self._next_bypass = 2 * count
+            for slot in self._slots:
+                bypass_checkers(slot.env)
         try:
-            for slot, action in zip(self._select(ids), self._actions(ids), strict=False):
-                i = slot.id
+            for slot, action in zip(slots, actions):  # noqa: B905 (strict= costs 0.4 us)
                 mark[0] = slot.stepping
                 obs, reward, terminated, truncated, info = slot.env.step(action)
-                if type(reward) is not float or not -limit <= reward <= limit:
-                    reward = checked_reward(reward, self._plan.check_nan)
+                if type(reward) is not float:
+                    reward = float(reward) if type(reward) in _REALS else self._reward(reward)
+                if not low <= reward <= high:
+                    reward = self._reward(reward)
+                i = slot.id
                 rewards[i] = reward
                 returns[i] = slot.total = slot.total + reward
                 lengths[i] = slot.length = slot.length + 1
-                if terminated is not False or truncated is not False:
-                    ended = TERMINATED * checked_flag(terminated, "terminated")
-                    ended |= TRUNCATED * checked_flag(truncated, "truncated")
-                    if ended:
-                        flags[i] = self._end(slot, ended, obs, info)
-                        continue
+                if (terminated is not False or truncated is not False) and self._end(
+                    slot, obs, terminated, truncated, info
+                ):
+                    any_ended = True
+                    continue
                 flags[i] = 0
-                infos[i] = None if type(info) is dict and not info else freeze_info(info)
-                if type(obs) is ndarray and obs.shape == shape and obs.dtype == dtype:
-                    slot.row[...] = obs
-                else:
-                    self._obs.write(i, obs)
+                if self.has_objects or type(info) is not dict or info:
+                    self.has_objects = True
+                    infos[i] = freeze_info(info)
+                if slot.vector is None:
+                    write_obs(i, obs)
+                    continue
+                try:
+                    slot.vector[:] = obs
+                except Exception:
+                    slot.vector = None  # this env needs a cast; do not try again
+                    write_obs(i, obs)
         except Exception as error:
             raise fault(mark, error) from error
         finally:
             mark[0] = self._idle
-        self._refuse_nan(ids)
+        if self._obs.any_nan() or (any_ended and self._final_obs.any_nan()):
+            self._refuse_nan(ids, True)
 
     def apply(self, ids: Array | None, operation: str, values: Sequence[Any]) -> list[Any]:
         self._mark[1] += 1
@@ -127,30 +151,41 @@ class Shard:
         self._mark[0] = self._idle
         return results
 
-    def _end(self, slot: _Slot, flags: int, obs: Any, info: Any) -> int:
-        """The rule for the end of an episode. Returns the row's flags."""
-        table, i = self._table, slot.id
-        if not self._plan.autoreset:
-            self._obs.write(i, obs)
-            table.info[i] = freeze_info(info)
-            return flags | OVER
-        # Before the reset, in which an env may reuse the array and clear the dict.
-        self._final_obs.write(i, obs)
-        table.final_info[i] = freeze_info(info)
-        found = self._final_obs.find_nan(slice(i, i + 1))
-        if found is not None:
-            raise Misfit(f"{found[1]} must not hold NaN")
-        self._begin(slot, None)
-        return flags | OVER | FIRST
+    def _reward(self, reward: Any) -> float:
+        return checked_reward(reward, self._plan.check_nan)
+
+    def _end(self, slot: _Slot, obs: Any, terminated: Any, truncated: Any, info: Any) -> bool:
+        """The rule for the end of an episode. Writes the row and returns true, if this is one."""
+        if type(terminated) is not bool:
+            terminated = checked_flag(terminated, "terminated")
+        if type(truncated) is not bool:
+            truncated = checked_flag(truncated, "truncated")
+        if not (terminated or truncated):
+            return False
+        flags = TERMINATED * terminated | TRUNCATED * truncated | OVER
+        if self._plan.autoreset:
+            # Before the reset, in which an env may reuse the array and clear the dict.
+            self._write(self._final_obs, self._table.final_info, slot.id, obs, info)
+            self._begin(slot, None)
+            flags |= FIRST
+        else:
+            self._write(self._obs, self._table.info, slot.id, obs, info)
+        self._cells[0][slot.id] = flags
+        return True
 
     def _begin(self, slot: _Slot, seed: int | None) -> None:
         self._mark[0] = slot.id * PHASES + _RESET
-        result = slot.env.reset(seed=seed, options=thaw(slot.options))
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        result = slot.env.reset(seed=seed, options=slot.options and thaw(slot.options))
+        if not isinstance(result, _PAIRS) or len(result) != 2:
             raise Misfit(f"expected (obs, info), got {result!r:.80}")
-        self._obs.write(slot.id, result[0])
-        self._table.info[slot.id] = freeze_info(result[1])
+        self._write(self._obs, self._table.info, slot.id, result[0], result[1])
         slot.total, slot.length = 0.0, 0
+
+    def _write(self, writer: ObsWriter, infos: Array, env_id: int, obs: Any, info: Any) -> None:
+        writer.write(env_id, obs)
+        if self.has_objects or type(info) is not dict or info:
+            self.has_objects = True
+            infos[env_id] = freeze_info(info)
 
     def _select(self, ids: Array | None) -> list[_Slot]:
         slots, start = self._slots, self.span.start
@@ -165,9 +200,19 @@ class Shard:
             leaves.append(map(thaw, own) if own.dtype.kind == "O" else own)
         return map(layout.join, zip(*leaves, strict=True)) if layout.nested else leaves[0]
 
-    def _refuse_nan(self, ids: Array | None) -> None:
-        found = self._obs.find_nan(self.span if ids is None else ids)
-        if found is not None:
-            env_id = self._select(ids)[found[0]].id
-            where = (Phase.RESET if self._table.flags[env_id] & FIRST else Phase.STEP).where
-            raise EnvError(env_id, f"returned a bad value {where}: {found[1]} must not hold NaN")
+    def _refuse_nan(self, ids: Array | None, stepped: bool) -> None:
+        """Looks at just the rows of this call: others may hold NaN from an earlier fault."""
+        listed = [slot.id for slot in self._select(ids)]
+        restarted = [i for i in listed if stepped and self._table.flags[i] & FIRST]
+        phase, found = Phase.STEP, self._final_obs.find_nan(restarted)
+        if found is None:
+            found = self._obs.find_nan(listed)
+            if found is None:
+                for column in self._table.final_obs:  # or every later step would come here
+                    if column.dtype.kind == "f":
+                        np.nan_to_num(column[self.span], False, 0, np.inf, -np.inf)
+                return
+            if self._table.flags[found[0]] & FIRST:
+                phase = Phase.RESET
+        cause = f"returned a bad value {phase.where}: {found[1]} must not hold NaN"
+        raise EnvError(found[0], cause)

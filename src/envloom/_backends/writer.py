@@ -3,49 +3,81 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from envloom._errors import Misfit
 from envloom._frozen import freeze_result
-from envloom._layout import Array, Layout
+from envloom._layout import OBJECT, Array, Layout
 from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan
 
 REWARD_LIMIT = float(np.finfo(np.float32).max)
+_FEW = 256
 
 
 class ObsWriter:
-    """Writes observations into one set of columns: the table's ``obs``, or its ``final_obs``."""
+    """Writes the observations of some envs into the table's ``obs``, or its ``final_obs``.
 
-    def __init__(self, layout: Layout, columns: list[Array], check_nan: bool) -> None:
+    Attributes:
+        vectors: Where an observation is one 1-D array, each env's row as a memoryview. A store to
+            it checks type and shape and copies, in one call, at half the cost of doing so in NumPy.
+    """
+
+    def __init__(self, layout: Layout, columns: list[Array], ids: range, check_nan: bool) -> None:
         self._layout, self._check_nan = layout, check_nan
         self._pairs = list(zip(layout.leaves, columns, strict=True))
         self._floats = [p for p in self._pairs if check_nan and p[0].dtype.kind == "f"]
+        vector = not layout.nested and len(layout.leaves[0].shape) == 1
+        self.vectors: dict[int, Any] = {i: columns[0][i].data for i in ids} if vector else {}
+        # NaN differs from itself, in a memoryview too, which for few values beats NumPy.
+        own = [column[ids.start : ids.stop].reshape(-1) for _, column in self._floats]
+        self._small = [a.data for a in own if a.size <= _FEW and a.itemsize in (4, 8)]
+        self._large = [a for a in own if a.size > _FEW or a.itemsize not in (4, 8)]
 
-    def write(self, row: int, obs: Any) -> None:
-        """NaN in a column is left to ``find_nan``, which is faster on many rows at once."""
+    def write(self, env_id: int, obs: Any) -> None:
+        """NaN in a column is left to ``any_nan``, which is faster on many rows at once."""
+        if self.vectors:
+            try:
+                self.vectors[env_id][:] = obs
+                return
+            except (TypeError, ValueError, NotImplementedError, BufferError):
+                pass
         parts = self._layout.split(obs) if self._layout.nested else (obs,)
-        for (leaf, column), part in zip(self._pairs, parts, strict=True):
-            if leaf.shapeless:
+        for (leaf, column), part in zip(self._pairs, parts, strict=False):
+            if (
+                type(part) is np.ndarray
+                and part.shape == leaf.shape
+                and part.dtype == leaf.dtype != OBJECT
+            ):
+                column[env_id] = part
+            elif leaf.shapeless:
                 for array, _, name in arrays_within(leaf.space, part, leaf.name):
                     if self._check_nan:
                         refuse_nan(array, name)
-                column[row] = freeze_result(part, leaf.name)
-            elif type(part) is int and not leaf.shape and leaf.dtype.kind == "i":
+                column[env_id] = freeze_result(part, leaf.name)
+            elif type(part) in (int, np.int64) and not leaf.shape and leaf.dtype.kind == "i":
                 try:
-                    column[row] = part  # toy text and MiniGrid's direction, at a tenth of the cost
+                    column[env_id] = int(part)  # toy text, at a tenth of the cost of a fit
                 except OverflowError:
                     raise Misfit(f"{leaf.name} must fit {leaf.dtype}, got {part}") from None
             else:
-                column[row] = fit(part, leaf.shape, leaf.dtype, leaf.name)
+                column[env_id] = fit(part, leaf.shape, leaf.dtype, leaf.name)
 
-    def find_nan(self, where: slice | Array) -> tuple[int, str] | None:
-        """The position within ``where`` of a row that holds NaN, and the name of the leaf."""
+    def any_nan(self) -> bool:
+        """Whether any row of these envs holds NaN."""
+        for view in self._small:
+            if view != view:
+                return True
+        return bool(self._large) and any(map(has_nan, self._large))
+
+    def find_nan(self, ids: Sequence[int]) -> tuple[int, str] | None:
+        """The first of these envs whose row holds NaN, and the name of the leaf."""
         for leaf, column in self._floats:
-            rows = column[where]
-            if has_nan(rows):
-                return int(np.argwhere(np.isnan(rows))[0, 0]), leaf.name
+            for env_id in ids:
+                if has_nan(column[env_id, ...]):
+                    return env_id, leaf.name
         return None
 
 

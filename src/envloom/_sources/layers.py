@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+
 _MISSING = object()
 
 
@@ -34,6 +36,22 @@ def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
         return stack[-1]
     kind = "attribute that can be set named" if to_set else "attribute"
     raise AttributeError(f"{type(stack[-1]).__name__} and its wrappers have no {kind} {name!r}")
+
+
+def bypass_checkers(env: Any) -> None:
+    """Lets ``step`` skip the two wrappers of ``gymnasium.make`` that check only the first calls.
+
+    Once they are past those, they do nothing but cost 0.9 us, a tenth of a CartPole step. They
+    stay in the stack for every other purpose.
+    """
+    for layer in reversed(layers(env)):
+        own = getattr(layer, "__dict__", {})
+        if type(layer) is PassiveEnvChecker:
+            idle = own.get("checked_step") and own.get("checked_data_reuse", True)
+        else:
+            idle = type(layer) is OrderEnforcing and layer.has_reset
+        if idle and "step" not in vars(layers(layer)[-1]):  # an env that swaps its step may again
+            layer.step = layer.env.step
 
 
 def settings(env: Any) -> dict[str, Any]:

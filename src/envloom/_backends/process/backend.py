@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import marshal
 import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -11,16 +13,17 @@ import cloudpickle
 import numpy as np
 
 from envloom._backends.operations import revive
-from envloom._backends.process import wire
+from envloom._backends.process import mailbox, wire
 from envloom._backends.process.handle import Worker
 from envloom._backends.process.pool import Pool, command
 from envloom._backends.protocol import Plan, Survey, recipes_of
 from envloom._errors import UsageError, summary
 from envloom._frozen import Frozen
 from envloom._layout import Array
-from envloom._rows import Rows, Table
+from envloom._rows import Rows
 from envloom._sources import registry
 from envloom._sources.recipe import Recipe
+from envloom._table import Format, Table
 
 # A worker, its envs in a call (None: all of them), and their positions in that call.
 _Share: TypeAlias = tuple[Worker, list[int] | None, Sequence[int]]
@@ -44,9 +47,9 @@ class ProcessBackend:
             self._specs = registry.pack()  # while the interpreters start
             self._pickled_survey = self._build(workers_started)
             self.survey: Survey = pickle.loads(self._pickled_survey)
-            obs, action = self.survey.layouts()
-            memory = self._pool.share(Table.size(obs, action, plan.num_envs))
-            self.table = Table(obs, action, plan.num_envs, memory)
+            form = self.survey.table_format(plan.num_envs)
+            self.table = Table(form, self._pool.share(form.size))
+            self._by_mailbox = mailbox.USABLE and not self.table.objects_in
             self._attach(workers_started)
         except BaseException:
             self._pool.close()
@@ -67,17 +70,24 @@ class ProcessBackend:
         return self.table.read(ids)
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
-        self._wait(self._start(ids, actions, False))
-        return self.table.read(ids)
+        pool, table = self._pool, self.table
+        if ids is not None or not self._by_mailbox or pool.forked:
+            self._wait(self._start(ids, actions, False))
+            return table.read(ids)
+        # The whole batch is stepping, so no env is in flight and no reply is owed.
+        table.write_actions(None, actions)
+        parcels = pool.step_all(self._deliver)
+        return table.read_all(functools.partial(_unpack, table.form, parcels))
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         self._start(ids, actions, True)
 
     def recv(self, min_envs: int) -> Rows:
         self._pool.require_owner()
-        self._take_replies(wait=False)  # even if enough are ready, or a slow env would starve
+        # Even if enough rows are ready, or a slow env would starve.
+        self._pool.take_replies(self._deliver, wait=False)
         while len(self._ready) < min_envs:
-            self._take_replies()
+            self._pool.take_replies(self._deliver)
         ids, self._ready = np.array(sorted(self._ready), np.int64), []
         return self.table.read(None if len(ids) == self._plan.num_envs else ids)
 
@@ -167,25 +177,32 @@ class ProcessBackend:
         ]
 
     def _wait(self, workers: Iterable[Worker]) -> None:
-        for worker in workers:
-            while worker.pending:
-                self._take_replies()
+        self._pool.wait(workers, self._deliver)
 
-    def _take_replies(self, wait: bool = True) -> None:
-        for worker, (own, later), message in self._pool.replies(wait):
-            if message:
-                kind, value = pickle.loads(message)
-                if kind == "objects":
-                    where = worker.span if own is None else own
-                    for column, values in zip(self.table.objects_out, value, strict=True):
-                        column[where] = values
-                elif kind == "error":
-                    error, cause = value
-                    raise error from (cause and revive(cause))
-                else:
-                    worker.result = value
-            if later:
-                self._ready.extend(worker.ids if own is None else own)
+    def _deliver(self, worker: Worker, about: tuple[list[int] | None, bool], reply: bytes) -> None:
+        own, later = about
+        if reply.startswith(pickle.PROTO):
+            kind, worker.result = pickle.loads(reply)
+            if kind == "error":
+                (error, cause), worker.result = worker.result, None
+                raise error from (cause and revive(cause))
+        elif reply:
+            _fill(self.table.objects_out, worker.span if own is None else own, reply)
+        if later:
+            self._ready.extend(worker.ids if own is None else own)
+
+
+def _unpack(form: Format, parcels: list[tuple[slice, bytes]]) -> list[Array]:
+    """The object columns of a whole batch, from the replies of the workers that had any."""
+    columns = [np.full(len(form.env_id), None, object) for _ in range(form.objects_out)]
+    for span, parcel in parcels:
+        _fill(columns, span, parcel)
+    return columns
+
+
+def _fill(columns: list[Array], where: slice | list[int], parcel: bytes) -> None:
+    for column, values in zip(columns, marshal.loads(parcel), strict=True):
+        column[where] = values
 
 
 def _pickled(recipes: list[Recipe]) -> bytes:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from envloom._backends.process import wire
+from envloom._backends.process.mailbox import ANSWERED, ASKED, POSTED, Mailbox
 from envloom._backends.process.worker import DUMP_STACK
 from envloom._backends.watch import PHASES, Phase, Watch
 from envloom._errors import EnvError
@@ -37,20 +38,23 @@ class Worker:
         self,
         index: int,
         ids: range,
-        mark: memoryview,
+        mailbox: Mailbox,
         shared: tuple[int, int],
         timeout: float | None,
         threads: int,
+        core: int,
     ) -> None:
         self.ids = ids
         self.span = slice(ids.start, ids.stop)
-        self.watch = Watch(mark, timeout)
+        self.watch = Watch(mailbox.mark, timeout)
+        self.words, self.reply = mailbox.words, mailbox.reply
         self.pending: deque[Any] = deque()  # what each reply that is due will be about
         self.result: Any = None
         self.outbox = bytearray()
         self.torn = False  # an interrupt may have cut a command in two
         self.ended = False
-        mark[0] = ids.start * PHASES + Phase.LOAD
+        mailbox.clear()
+        mailbox.mark[0] = ids.start * PHASES + Phase.LOAD
         self._fds: list[int] = []
         theirs: list[int] = []
         try:
@@ -58,7 +62,7 @@ class Worker:
                 reading, writing = os.pipe()
                 self._fds.append(reading if ours_reads else writing)
                 theirs.append(writing if ours_reads else reading)
-            numbers = ",".join(map(str, (os.getpid(), index, *theirs, *shared)))
+            numbers = ",".join(map(str, (os.getpid(), index, core, *theirs, *shared)))
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, numbers, *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
@@ -81,13 +85,6 @@ class Worker:
 
     def write(self, data: bytes) -> bool:
         """Sends what the pipe takes. True if some is left in the outbox, for a later write."""
-        if data is wire.EMPTY and not self.outbox:
-            try:
-                os.write(self.commands, data)  # all or nothing, being so short
-            except OSError:
-                pass
-            else:
-                return False
         self.torn = True
         self.outbox += data
         try:
@@ -97,7 +94,12 @@ class Worker:
         except BrokenPipeError:  # it has died, which the wait for its reply will find
             self.outbox.clear()
         self.torn = False
+        self.words[POSTED] += 1
         return bool(self.outbox)
+
+    def busy(self) -> bool:
+        """Whether it owes a reply, by pipe or by mailbox."""
+        return not self.ended and (bool(self.pending) or self.words[ASKED] != self.words[ANSWERED])
 
     def alive(self) -> bool:
         return not self.ended and self._process.poll() is None

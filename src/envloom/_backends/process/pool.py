@@ -8,18 +8,31 @@ import pickle
 import select
 import time
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
-from envloom._backends import watch
-from envloom._backends.process import wire
+from envloom._backends.process import mailbox, wire
 from envloom._backends.process.handle import Worker, shut_down
+from envloom._backends.process.mailbox import (
+    ANSWERED,
+    ASKED,
+    CALLER_ASLEEP,
+    LENGTH,
+    TOO_LONG,
+    WORKER_ASLEEP,
+    Mailbox,
+)
+from envloom._backends.process.placement import homes
 from envloom._errors import EnvError, UsageError
 from envloom._machine import usable_cores
 
 _LOOK_EVERY = 0.05  # seconds between looks at the workers that owe a reply
 _SUSPENDED = 2.0  # a sleep that overran by this much means that the whole job was stopped
 _ABANDONED_SECONDS = 5.0  # how long a call whose result nobody wants may go on, with no timeout
+_PICKLE = pickle.PROTO[0]  # how an error begins; infos are marshalled
+
+# Takes a reply: the worker, what was posted with the command, and the payload.
+Deliver: TypeAlias = Callable[[Worker, Any, bytes], None]
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
@@ -36,9 +49,9 @@ class Pool:
         self.forked = False
         self._fds: list[int] = []
         self._finalizer = weakref.finalize(self, _free, self.workers, self._fds, timeout)
-        self._fds.append(wire.anonymous_file(len(shards) * watch.MARK_BYTES))
+        self._fds.append(wire.anonymous_file(len(shards) * mailbox.SIZE))
         self._fds.append(wire.anonymous_file(0))  # the table's; its size comes with the spaces
-        self._marks = memoryview(mmap.mmap(self._fds[0], 0))
+        self._boxes = memoryview(mmap.mmap(self._fds[0], 0))
         self._threads = max(1, usable_cores() // len(shards))
         self._interval = min(_LOOK_EVERY, timeout / 4) if timeout else _LOOK_EVERY
         self._next_look = 0.0
@@ -48,12 +61,15 @@ class Pool:
     def start_missing(self) -> list[Worker]:
         """Starts a worker for each shard that has none, and returns the new ones."""
         started = []
+        cores = homes(len(self._shards))
         for index, ids in enumerate(self._shards):
             if index < len(self.workers) and not self.workers[index].ended:
                 continue
-            mark = watch.marks(self._marks[index * watch.MARK_BYTES :][: watch.MARK_BYTES])
+            box = Mailbox(self._boxes, index)
             shared = self._fds[0], self._fds[1]
-            started.append(Worker(index, ids, mark, shared, self._timeout, self._threads))
+            started.append(
+                Worker(index, ids, box, shared, self._timeout, self._threads, cores[index])
+            )
             self.workers[index : index + 1] = started[-1:]
         self._listen()
         return started
@@ -69,26 +85,49 @@ class Pool:
             self._writers[worker.commands] = worker
         worker.pending.append(about)
 
-    def replies(self, wait: bool = True) -> list[tuple[Worker, Any, bytes]]:
-        """Some replies, maybe none. Raises ``EnvError`` if a worker has died or is overdue."""
+    def step_all(self, deliver: Deliver) -> list[tuple[slice, bytes]]:
+        """Steps every env by mailbox, and waits. No worker may owe a reply.
+
+        Returns the workers' infos and shapeless leaves, unread. An error goes to ``deliver``.
+        """
+        parcels = []
+        waiting = self.workers
+        for worker in waiting:
+            words = worker.words
+            words[ASKED] += 1
+            if words[WORKER_ASLEEP]:
+                worker.write(wire.NUDGE)
+        clock, give_way = time.perf_counter, os.sched_yield
+        deadline = clock() + wire.SPIN_SECONDS
+        while True:
+            give_way()
+            late = []
+            for worker in waiting:
+                words = worker.words
+                if words[ANSWERED] != words[ASKED]:
+                    late.append(worker)
+                elif length := words[LENGTH]:
+                    long = length == TOO_LONG
+                    reply = self._fetch(worker) if long else worker.reply[:length].tobytes()
+                    if reply[0] == _PICKLE:
+                        deliver(worker, (None, False), reply)
+                    parcels.append((worker.span, reply))
+            if not late:
+                return parcels
+            waiting = late
+            if clock() > deadline:
+                self._doze(late, deliver)
+
+    def wait(self, workers: Iterable[Worker], deliver: Deliver) -> None:
+        """Until these workers have answered every command."""
+        for worker in workers:
+            while worker.pending:
+                self.take_replies(deliver)
+
+    def take_replies(self, deliver: Deliver, wait: bool = True) -> None:
+        """Delivers some replies, maybe none. Raises ``EnvError`` for a dead or overdue worker."""
         poll = self._poller.poll
-        events = (wire.spin(poll, wire.SPIN_SECONDS) or self._sleep()) if wait else poll(0)
-        found = []
-        for fd, _ in events:
-            worker = self._readers.get(fd)
-            if worker is None:
-                if not self._writers[fd].write(b""):
-                    self._poller.unregister(fd)
-                    del self._writers[fd]
-                continue
-            try:
-                for message in worker.inbox.read():
-                    found.append((worker, worker.pending.popleft(), message))
-            except EOFError:
-                raise worker.death() from None
-        if time.monotonic() > self._next_look:
-            self._look()
-        return found
+        self._handle((wire.spin(poll) or self._sleep()) if wait else poll(0), deliver)
 
     def settle(self) -> None:
         """Drops all that is under way. Afterwards each worker is idle, or has been ended."""
@@ -100,12 +139,13 @@ class Pool:
         for worker in self._readers.values():
             token = os.urandom(16)
             worker.pending.clear()
+            worker.words[CALLER_ASLEEP] = 0
             worker.inbox.skip_to(token)
             worker.watch.restart()
             self.post(worker, command("echo", token), None)
         while busy := [worker for worker in self.workers if worker.pending]:
             try:
-                self.replies()
+                self.take_replies(lambda *reply: None)
             except EnvError:  # the caller has been told of one fault, and asks to go on
                 self._listen()
             for worker in busy:
@@ -121,7 +161,7 @@ class Pool:
         self._finalizer()
         self.workers.clear()
         self._listen()
-        self._marks = memoryview(b"")
+        self._boxes = memoryview(b"")
 
     def _listen(self) -> None:
         self._poller = select.poll()
@@ -132,6 +172,39 @@ class Pool:
             self._poller.register(fd, select.POLLIN)
         for fd in self._writers:
             self._poller.register(fd, select.POLLOUT)
+
+    def _handle(self, events: list[tuple[int, int]], deliver: Deliver) -> None:
+        for fd, _ in events:
+            worker = self._readers.get(fd)
+            if worker is None:
+                if not self._writers[fd].write(b""):
+                    self._poller.unregister(fd)
+                    del self._writers[fd]
+                continue
+            try:
+                messages = worker.inbox.read()
+            except EOFError:
+                raise worker.death() from None
+            for message in messages:
+                deliver(worker, worker.pending.popleft(), message)
+        if time.monotonic() > self._next_look:
+            self._look()
+
+    def _fetch(self, worker: Worker) -> bytes:
+        replies: list[bytes] = []
+        self.post(worker, command("fetch"), None)
+        self.wait([worker], lambda _worker, _about, reply: replies.append(reply))
+        return replies[0]
+
+    def _doze(self, late: list[Worker], deliver: Deliver) -> None:
+        """Sleeps until one of these workers has answered in its mailbox, or for one interval."""
+        for worker in late:
+            worker.words[CALLER_ASLEEP] = 1
+        os.sched_yield()  # also lets an answer land that was stored just as the flag was
+        if all(worker.busy() for worker in late):
+            self._handle(self._sleep(), deliver)
+        for worker in late:
+            worker.words[CALLER_ASLEEP] = 0
 
     def _sleep(self) -> list[tuple[int, int]]:
         start = time.monotonic()
@@ -144,7 +217,7 @@ class Pool:
     def _look(self) -> None:
         self._next_look = time.monotonic() + self._interval
         for worker in self.workers:
-            if not worker.pending:
+            if not worker.busy():
                 worker.watch.restart()
                 continue
             if not worker.alive():  # a child of the env may be holding the pipe open

@@ -13,10 +13,13 @@ _CHUNK = 65536
 
 # The empty message is the usual one: "step all your envs" one way, "done, no objects" the other.
 EMPTY = _LENGTH.pack(0)
+# Wakes the other side, to look in the mailbox. It gets no reply, and is no reply.
+_NUDGE_PAYLOAD = b"!"
+NUDGE = _LENGTH.pack(1) + _NUDGE_PAYLOAD
 
 # A sleeping process takes some 50 us to wake, as long as five CartPole steps. So each side first
 # spins this long, yielding its core at every turn to whoever has work to do.
-SPIN_SECONDS = float(os.environ.get("SPIN", 300e-6))
+SPIN_SECONDS = float(os.environ.get("SPIN", 1e-3))
 
 
 def frame(payload: bytes) -> bytes:
@@ -38,10 +41,8 @@ class Inbox:
         if not buffer and self._skip_until is None:
             if data == EMPTY:
                 return [b""]
-            if len(data) > _LENGTH.size and _LENGTH.unpack_from(data)[0] + _LENGTH.size == len(
-                data
-            ):
-                return [data[_LENGTH.size :]]
+            if data == NUDGE:
+                return []
         if not data:
             raise EOFError
         buffer += data
@@ -59,7 +60,7 @@ class Inbox:
                 break
             messages.append(bytes(buffer[_LENGTH.size : end]))
             del buffer[:end]
-        return messages
+        return [message for message in messages if message != _NUDGE_PAYLOAD]
 
     def skip_to(self, message: bytes) -> None:
         """Drops all before ``message``. This works even if an interrupt has lost some bytes."""
@@ -67,9 +68,9 @@ class Inbox:
         self._skip_until = frame(message)
 
 
-def spin(poll: Callable[[int], list[tuple[int, int]]], seconds: float) -> list[tuple[int, int]]:
-    """The first events of ``poll`` within ``seconds``, without sleeping; or none."""
-    deadline = time.perf_counter() + seconds
+def spin(poll: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    """The first events of ``poll`` within ``SPIN_SECONDS``, without sleeping; or none."""
+    deadline = time.perf_counter() + SPIN_SECONDS
     while True:
         os.sched_yield()
         events = poll(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import fcntl
+import marshal
 import mmap
 import os
 import pickle
@@ -19,19 +20,29 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from envloom._backends import watch
 from envloom._backends.building import build_envs, close_envs
 from envloom._backends.operations import failure
 from envloom._backends.process import wire
+from envloom._backends.process.mailbox import (
+    ANSWERED,
+    ASKED,
+    CALLER_ASLEEP,
+    LENGTH,
+    POSTED,
+    TOO_LONG,
+    WORKER_ASLEEP,
+    Mailbox,
+)
+from envloom._backends.process.placement import Home
 from envloom._backends.protocol import Plan, Survey
 from envloom._backends.shard import Shard
 from envloom._errors import EnvError, UsageError, summary, traceback_of
 from envloom._frozen import Frozen
 from envloom._layout import Array
-from envloom._rows import Table
 from envloom._seeds import seed_globals
 from envloom._sources import registry
 from envloom._sources.recipe import GymEnv
+from envloom._table import Table
 
 DUMP_STACK = signal.SIGUSR2
 
@@ -47,13 +58,13 @@ class _Host:
         self._mark, self._table_fd = mark, table_fd
         self._envs: list[GymEnv] = []
         self._ids = range(0)
-        self._sent_objects = False
+        self.unsent = b""  # a reply that did not fit the mailbox
 
     def handle(self, message: bytes) -> bytes:
         try:
             if not message:
                 self._shard.step(None)
-                return self._objects(None)
+                return self._objects(None) if self._shard.has_objects else b""
             command, *arguments = pickle.loads(message)
             reply: bytes = getattr(self, command)(*arguments)
             return reply
@@ -92,7 +103,7 @@ class _Host:
     def attach(self, pickled_survey: bytes) -> bytes:
         survey: Survey = pickle.loads(pickled_survey)  # env 0's, whose key order is the batch's
         memory = mmap.mmap(self._table_fd, 0)
-        self._table = Table(*survey.layouts(), self._plan.num_envs, memory)
+        self._table = Table(survey.table_format(self._plan.num_envs), memory)
         self._shard = Shard(self._envs, self._ids, self._plan, self._table, self._mark)
         return b""
 
@@ -113,6 +124,10 @@ class _Host:
     def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
         return pickle.dumps(("values", self._shard.apply(_array(listed), operation, values)))
 
+    def fetch(self) -> bytes:
+        reply, self.unsent = self.unsent, b""
+        return reply
+
     def echo(self, token: bytes) -> bytes:
         return token
 
@@ -120,31 +135,67 @@ class _Host:
         close_envs(self._envs, self._ids, self._mark)
 
     def _objects(self, ids: Array | None) -> bytes:
-        """The infos and shapeless leaves of these rows; nothing, until there has been one."""
+        """The infos and shapeless leaves of these rows. They are frozen, so marshal will do."""
+        if not self._shard.has_objects:
+            return b""
         where = self._shard.span if ids is None else ids
-        columns = [column[where].tolist() for column in self._table.objects_out]
-        if not self._sent_objects:
-            if len(columns) == 2 and not any(columns[0]) and not any(columns[1]):
-                return b""
-            self._sent_objects = True
-        return pickle.dumps(("objects", columns))
+        return marshal.dumps([column[where].tolist() for column in self._table.objects_out], 2)
 
 
 def _array(listed: list[int] | None) -> Array | None:
     return None if listed is None else np.array(listed, np.int64)
 
 
-def _serve(host: _Host, commands: int, replies: int) -> None:
+def _serve(host: _Host, mailbox: Mailbox, home: Home, commands: int, replies: int) -> None:
     inbox = wire.Inbox(commands)
     poller = select.poll()
     poller.register(commands, select.POLLIN)
+    words, room = mailbox.words, len(mailbox.reply)
+    clock, give_way = time.perf_counter, os.sched_yield
+    answered = posted = 0
+    messages: list[bytes] = []
     while True:
-        for message in inbox.read():
-            reply = wire.frame(host.handle(message))
-            written = os.write(replies, reply)
-            while written < len(reply):
-                written += os.write(replies, memoryview(reply)[written:])
-        wire.spin(poller.poll, wire.SPIN_SECONDS)
+        # The mailbox first: the caller uses it only when no command is waiting.
+        if words[ASKED] != answered:
+            reply = host.handle(b"")
+            length = len(reply)
+            if length > room:
+                length, host.unsent = TOO_LONG, reply
+            elif length:
+                mailbox.reply[:length] = reply
+            words[LENGTH] = length
+            words[ANSWERED] = answered = answered + 1
+            if words[CALLER_ASLEEP]:
+                _write(replies, wire.NUDGE)
+        while messages:
+            _write(replies, wire.frame(host.handle(messages.pop(0))))
+        now = clock()
+        if now > home.next_look:
+            home.look()
+        deadline = now + wire.SPIN_SECONDS
+        while words[ASKED] == answered and words[POSTED] == posted and clock() < deadline:
+            give_way()
+        if words[ASKED] == answered:
+            posted = words[POSTED]
+            if poller.poll(0) or (clock() >= deadline and _sleep(poller, words, answered)):
+                messages = inbox.read()
+
+
+def _sleep(poller: select.poll, words: memoryview, answered: int) -> bool:
+    """Until there is something in the pipe (true) or in the mailbox (false)."""
+    words[WORKER_ASLEEP] = 1
+    # The caller may just miss that store, and not nudge. So the first sleep is short.
+    milliseconds = 1
+    while words[ASKED] == answered and not poller.poll(milliseconds):
+        milliseconds = 1000
+    words[WORKER_ASLEEP] = 0
+    return bool(poller.poll(0))
+
+
+def _write(fd: int, data: bytes) -> None:
+    written = os.write(fd, data)
+    while written < len(data):
+        written += os.write(fd, memoryview(data)[written:])
 
 
 def _die_with_caller(lifeline: int, caller: int) -> None:
@@ -168,8 +219,9 @@ def _poll_caller(caller: int) -> None:
 
 
 def main(arguments: str) -> None:
-    caller, index, commands, replies, lifeline, marks_fd, table_fd = map(int, arguments.split(","))
-    for fd in (commands, replies, lifeline, marks_fd, table_fd):
+    caller, index, core, *fds = map(int, arguments.split(","))
+    commands, replies, lifeline, boxes_fd, table_fd = fds
+    for fd in fds:
         os.set_inheritable(fd, False)
     _die_with_caller(lifeline, caller)
     # The lifeline also carries the stack of a crashed or stuck env to the caller.
@@ -179,12 +231,11 @@ def main(arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller's "stop and close"
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may print to the terminal
     sys.argv[1:] = []
-    start = index * watch.MARK_BYTES
-    memory = memoryview(mmap.mmap(marks_fd, 0))[start : start + watch.MARK_BYTES]
-    host = _Host(watch.marks(memory), table_fd)
+    mailbox = Mailbox(memoryview(mmap.mmap(boxes_fd, 0)), index)
+    host = _Host(mailbox.mark, table_fd)
     try:
         with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-            _serve(host, commands, replies)
+            _serve(host, mailbox, Home(core), commands, replies)
     except SystemExit:
         # Leave the mark on the env that did it, and do not wait for that env's threads.
         code = getattr(sys.exception(), "code", None)

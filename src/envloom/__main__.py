@@ -1,0 +1,3 @@
+from envloom._cli.app import main
+
+main()

@@ -1,0 +1,51 @@
+"""The commands, and how a mistake becomes one line."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import typer
+
+from envloom._cli.bench import bench
+from envloom._cli.catalogue import info, list_
+from envloom._cli.run import run
+from envloom._errors import EnvError, UsageError
+
+app = typer.Typer(
+    help="Reinforcement-learning environments as batches of tensors.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run)
+app.command("list")(list_)
+app.command()(info)
+app.command()(bench)
+
+
+def main() -> None:
+    # As `python -m` does, so that a policy or an env in the current folder can be imported.
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="envloom", standalone_mode=False))
+    except UsageError as error:
+        _fail(str(error), 2)
+    except EnvError as error:
+        if os.environ.get("ENVLOOM_TRACEBACK"):
+            raise
+        hint = " (ENVLOOM_TRACEBACK=1 shows where)" if error.traceback else ""
+        _fail(f"env {error.env_id} {error.cause}{hint}", 1)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        # The parser's errors. Their class is Click's in some releases of Typer, and its own in others.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(f"{error.format_message()} (see --help)", 2)
+
+
+def _fail(message: str, code: int) -> None:
+    print("envloom:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(code)

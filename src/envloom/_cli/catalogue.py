@@ -1,0 +1,47 @@
+"""``envloom list`` and ``envloom info``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from envloom._cli import common
+from envloom._errors import UsageError
+from envloom._make import make_vec
+from envloom._sources.catalogue import list_envs
+
+
+def list_(
+    pattern: Annotated[str | None, typer.Argument(help="Part of a name, or a glob.")] = None,
+    tag: Annotated[str | None, typer.Option(help="A family, such as mujoco.")] = None,
+) -> None:
+    """List the known envs."""
+    with common.chatter_to_stderr():
+        names = list_envs(pattern, tag)
+    if not names:
+        asked = [f"the pattern {pattern!r}"] * (pattern is not None)
+        asked += [f"the tag {tag!r}"] * (tag is not None)
+        raise UsageError(f"no env matches {' and '.join(asked)}")
+    print("\n".join(names))
+
+
+def info(
+    env_id: common.EnvId,
+    num_envs: common.NumEnvs = 1,
+    env_kwargs: common.EnvKwargs = "{}",
+    as_json: common.AsJson = False,
+) -> None:
+    """Show an env's spaces, and the settings in effect."""
+    kwargs = common.parse_kwargs(env_kwargs)
+    with common.chatter_to_stderr(), make_vec(env_id, num_envs, env_kwargs=kwargs) as envs:
+        settings = envs.describe()
+        report = {
+            "env": settings["env"],
+            "observation_space": str(envs.single_observation_space),
+            "action_space": str(envs.single_action_space),
+            "obs_shape": envs.obs_shape,
+            "action_size": envs.action_size,
+            **settings,
+        }
+    (common.print_json if as_json else common.print_fields)(report)
