@@ -175,7 +175,7 @@ class Shard:
 
     def _begin(self, slot: _Slot, seed: int | None) -> None:
         self._mark[0] = slot.id * PHASES + _RESET
-        result = slot.env.reset(seed=seed, options=slot.options and thaw(slot.options))
+        result = slot.env.reset(seed=seed, options=thaw(slot.options))
         if not isinstance(result, _PAIRS) or len(result) != 2:
             raise Misfit(f"expected (obs, info), got {result!r:.80}")
         self._write(self._obs, self._table.info, slot.id, result[0], result[1])

@@ -40,7 +40,7 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except Exception as error:
-        # The parser's errors. Their class is Click's in some releases of Typer, and its own in others.
+        # The parser's errors, whose class differs between releases of Typer.
         if not hasattr(error, "format_message"):
             raise
         _fail(f"{error.format_message()} (see --help)", 2)
