@@ -1,0 +1,156 @@
+"""A Procgen game as a Gymnasium env."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from envloom._errors import UsageError
+from envloom._layout import Array
+from envloom._sources.engine import Engine
+from envloom._sources.procgen.binding import FRAME_SHAPE, NUM_ACTIONS
+from envloom._sources.procgen.envelope import seal, unseal
+from envloom._sources.procgen.game import RUNNING, TERMINATED, TRUNCATED, Game
+from envloom._sources.procgen.levels import LevelStream
+from envloom._sources.procgen.options import Options, checked_level
+
+
+class ProcgenEnv(Engine):
+    """Observations are uint8 ``[64, 64, 3]``, and there are 15 actions.
+
+    The engine starts the next episode within the step that ends one, before it draws. That step
+    repeats the frame before it, with ``last_frame_repeated`` in its info. A time-out has its true
+    last frame, except with ``use_generated_assets``.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012 (Gymnasium's)
+    render_mode = "rgb_array"
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.observation_space = spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
+        self.action_space = spaces.Discrete(NUM_ACTIONS)
+        self.level = -1
+        self._folder, self._options = folder, options
+        self._levels = LevelStream(options.levels, int(self.np_random.integers(2**32)))
+        self._game: Game | None = Game(folder, options, rand_seed=self._levels.rand_seed)
+        self._running: Game | None = None  # the same game, while it awaits an action
+        self._viewer: Game | None = None
+        self._frame = self._game.handle.frames[0]
+        self._shown = b""  # the caller may edit the array that it was given
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        game = self._open_game()
+        level, self.next_level, self.resume = self.next_level, None, False
+        if level is not None:
+            level = checked_level(level)
+        super().reset(seed=seed)
+        if seed is not None:
+            self._levels = LevelStream(self._options.levels, seed)
+            self._game = Game(self._folder, self._options, rand_seed=self._levels.rand_seed)
+            game.handle.close()
+            game = self._game
+        game.begin(self._levels.draw() if level is None else level)
+        self._follow(game, running=True)
+        return self._frame.copy(), {}
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        game, number = self._running, operator.index(action)
+        if game is None:
+            self._open_game()
+            raise UsageError(f"procgen/{self._options.game} has no episode running: call reset()")
+        if not 0 <= number < NUM_ACTIONS:  # the engine would take any, and reset on -1
+            raise UsageError(f"a Procgen action must be from 0 to {NUM_ACTIONS - 1}, got {number}")
+        outcome = game.step(number)
+        reward = game.handle.reward[0]
+        if outcome == RUNNING:
+            self.level = game.level
+            self._shown = self._frame.tobytes()
+            return self._frame.copy(), reward, False, False, {}
+        self._running = None
+        if not game.moved_on:
+            return self._frame.copy(), reward, False, True, {}
+        obs = np.frombuffer(self._shown, np.uint8).reshape(FRAME_SHAPE).copy()
+        info = {"last_frame_repeated": True, "level_complete": bool(game.handle.won[0])}
+        return obs, reward, outcome == TERMINATED, outcome == TRUNCATED, info
+
+    def render(self) -> Any:
+        """The moment of the last observation, as uint8 ``[512, 512, 3]``.
+
+        A second game replays the episode, from where the last call left it. A copy of the state
+        would not do: there is none with generated assets, and none once the engine has moved on.
+        """
+        game = self._begun_game("render")
+        if self._viewer is None:
+            self._viewer = Game(self._folder, self._options, render_human=True)
+        viewer = self._viewer
+        actions = game.actions[:-1] if game.moved_on else game.actions
+        if viewer.first_level != game.first_level or not actions.startswith(viewer.actions):
+            viewer.begin(game.first_level)
+        for action in actions[len(viewer.actions) :]:
+            viewer.step(action)
+        return viewer.handle.picture()
+
+    def get_state(self) -> bytes:
+        """All that decides the future, later episodes' levels included."""
+        self._require_states()
+        game = self._begun_game("get_state")
+        values = {
+            "levels": [self._levels.seed, self._levels.drawn],
+            "game": game.progress(),
+            "running": self._running is not None,
+        }
+        return seal(self._options, values, game.handle.get_state())
+
+    def set_state(self, state: bytes) -> None:
+        """Needs no ``reset``. A state that is refused leaves the env as it was."""
+        self._require_states()
+        game = self._open_game()
+        values, engine_state = unseal(self._options, state)
+        self._levels = LevelStream(self._options.levels, *values["levels"])
+        game.restore(values["game"], engine_state)
+        self._follow(game, values["running"])
+
+    def settings(self) -> dict[str, Any]:
+        common = {"time_limit": self._options.time_limit, "frame_skip": 1, "clip_reward": False}
+        return common | dataclasses.asdict(self._options)
+
+    def close(self) -> None:
+        games = (self._game, self._viewer)
+        self._game = self._running = self._viewer = None
+        for game in games:
+            if game is not None:
+                game.handle.close()
+
+    def __reduce__(self) -> Any:
+        # A copy would share the handle, and use it after the original had freed it.
+        raise TypeError("a Procgen env cannot be copied or pickled: use get_state and set_state")
+
+    def _follow(self, game: Game, running: bool) -> None:
+        self._running = game if running else None
+        self.level = game.level
+        self._frame = game.handle.frames[0]
+        self._shown = self._frame.tobytes()
+
+    def _open_game(self) -> Game:
+        if self._game is None:
+            raise UsageError(f"procgen/{self._options.game} is closed")
+        return self._game
+
+    def _begun_game(self, method: str) -> Game:
+        game = self._open_game()
+        if game.first_level < 0:
+            raise UsageError(f"call reset() before {method}() of procgen/{self._options.game}")
+        return game
+
+    def _require_states(self) -> None:
+        if self._options.use_generated_assets:
+            raise UsageError(
+                "the Procgen engine cannot save or load a state with use_generated_assets=True"
+            )
