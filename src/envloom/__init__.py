@@ -7,6 +7,7 @@ from envloom._env import Env
 from envloom._errors import EnvError, UsageError
 from envloom._make import make, make_vec
 from envloom._sources.catalogue import list_envs, register
+from envloom._splits import Splits, make_splits
 from envloom._step import Step
 from envloom._vec_env import VecEnv
 
@@ -15,12 +16,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Env",
     "EnvError",
+    "Splits",
     "Step",
     "UsageError",
     "VecEnv",
     "__version__",
     "list_envs",
     "make",
+    "make_splits",
     "make_vec",
     "register",
 ]

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from envloom import _seeds as seeding
 from envloom._errors import UsageError
+from envloom._layout import Array
 from envloom._step import SingleStep, Step
 from envloom._trees import map_leaves
 from envloom._vec_env import VecEnv
@@ -67,6 +68,11 @@ class Env:
 
     def set_attr(self, name: str, value: Any) -> None:
         self._batch.set_attr(name, value)
+
+    def render(self) -> Array:
+        """A picture of the env as it is now: a NumPy array, uint8 ``[H, W, 3]``."""
+        frame: Array = self._batch.render()[0]
+        return frame
 
     def describe(self) -> dict[str, Any]:
         return self._batch.describe()

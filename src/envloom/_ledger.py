@@ -73,6 +73,14 @@ class Ledger:
         self._require(ids, _UNRESET)
         return ids
 
+    def to_render(self, env_ids: Any) -> Array | None:
+        """The given envs, or by default all. There is at least one, and each has been reset."""
+        ids = self.at_rest(env_ids)
+        self._require(ids, _FINISHED)
+        if ids is not None and not len(ids):
+            raise UsageError("env_ids is empty: there is nothing to render")
+        return ids
+
     def idle_note(self) -> str:
         """Why a step is about fewer envs than the batch has; for an error."""
         counts = np.bincount(self._status, minlength=4)

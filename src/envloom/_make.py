@@ -15,6 +15,7 @@ from envloom._backends.serial import SerialBackend
 from envloom._env import Env
 from envloom._errors import UsageError
 from envloom._ledger import Ledger
+from envloom._levels import checked_levels
 from envloom._machine import available_memory, require_memory, usable_cores
 from envloom._reader import Reader
 from envloom._seeds import Seed, Seeds
@@ -44,14 +45,16 @@ def make_vec(
     transform: Callable[[Any], Any] | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
+    levels: Iterable[int] | None = None,
     timeout: float | None = None,
     check_nan: bool = True,
 ) -> VecEnv:
     """Builds a batch of envs.
 
     Args:
-        env: A Gymnasium id, a name given to ``register``, a callable that returns a new env, or
-            a list of these with equal spaces. Envs with the old Gym API work as they are.
+        env: A Gymnasium id, ``atari/<Game>``, ``procgen/<game>``, a name given to ``register``, a
+            callable that returns a new env, or a list of these with equal spaces. Envs with the
+            old Gym API work as they are.
         num_envs: By default 1, or the length of the list.
         seed: Used by the first ``reset()``. An int gives env ``i`` the seed
             ``SeedSequence(seed, spawn_key=(i,)).generate_state(1)[0]``; a list is used as given.
@@ -66,6 +69,8 @@ def make_vec(
             treats each row by itself, as it is also called on parts of a batch.
         wrappers: Functions from an env to a wrapped env, innermost first.
         env_kwargs: Arguments for the constructor. Each env gets its own copy.
+        levels: A range or list, from which each episode draws one. A level is Procgen's level
+            seed, and for any other env its reset seed.
         timeout: Seconds that one env call may take. With ``None``, a warning comes after 60 s.
         check_nan: If true, a NaN in an observation or a reward is a fault.
 
@@ -73,11 +78,12 @@ def make_vec(
         UsageError: An argument is wrong, or the batch cannot fit in memory.
         EnvError: A constructor failed.
     """
-    recipes, count = _recipes(env, num_envs, wrappers, env_kwargs)
+    sources, count = _sources(env, num_envs)
     plan = Plan(
         num_envs=count,
         autoreset=_flag(autoreset, "autoreset"),
         check_nan=_flag(check_nan, "check_nan"),
+        levels=checked_levels(levels),
         timeout=_timeout(timeout),
         memory=available_memory(),
     )
@@ -88,6 +94,7 @@ def make_vec(
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be callable, got {transform!r:.80}")
 
+    recipes = _recipes(sources, wrappers, env_kwargs, plan)
     carrier = _backend(backend, workers, recipes, plan, seeds)
     try:
         reader = Reader(*carrier.survey.layouts(), arrays, dtype, transform)
@@ -109,6 +116,7 @@ def make(
     transform: Callable[[Any], Any] | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
+    levels: Iterable[int] | None = None,
     timeout: float | None = None,
     check_nan: bool = True,
 ) -> Env:
@@ -129,34 +137,39 @@ def make(
             transform=transform,
             wrappers=wrappers,
             env_kwargs=env_kwargs,
+            levels=levels,
             timeout=timeout,
             check_nan=check_nan,
         )
     )
 
 
-def _recipes(env: Any, num_envs: Any, wrappers: Any, kwargs: Any) -> tuple[list[Recipe], int]:
-    """One recipe for all envs or one for each, and the number of envs."""
+def _sources(env: Any, num_envs: Any) -> tuple[list[Any], int]:
+    """One source for all envs or one for each, and the number of envs."""
     listed = isinstance(env, list | tuple)
     sources = list(env) if listed else [env]
     if not sources:
         raise UsageError("the list of envs is empty")
-    count = len(sources) if num_envs is None else _positive(num_envs, "num_envs")
+    count = len(sources) if num_envs is None else positive(num_envs, "num_envs")
     if listed and count != len(sources):
         raise UsageError(f"num_envs is {count}, but the list has {len(sources)} envs")
+    return sources, count
+
+
+def _recipes(sources: list[Any], wrappers: Any, kwargs: Any, plan: Plan) -> list[Recipe]:
     wrappers = tuple(wrappers) if isinstance(wrappers, Iterable) else (wrappers,)
     if not all(map(callable, wrappers)):
         raise UsageError(f"wrappers must be functions from an env to an env, got {wrappers!r:.80}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise UsageError(f"env_kwargs must be a dict, got {kwargs!r:.80}")
-    given: dict[str, Any] = {"kwargs": dict(kwargs or {}), "wrappers": wrappers}
-    return [dataclasses.replace(resolve(source), **given) for source in sources], count
+    recipes = [resolve(s, dict(kwargs or {}), plan.autoreset, plan.levels) for s in sources]
+    return [dataclasses.replace(recipe, wrappers=wrappers) for recipe in recipes]
 
 
 def _backend(
     name: str, workers: Any, recipes: list[Recipe], plan: Plan, seeds: list[int | None]
 ) -> Backend:
-    workers = usable_cores() if workers is None else _positive(workers, "workers")
+    workers = usable_cores() if workers is None else positive(workers, "workers")
     if name == "auto":
         name = "serial" if plan.num_envs == 1 and plan.timeout is None else "process"
     if name == "process":
@@ -189,7 +202,7 @@ def _settings(
         "transform": None if reader.transform is None else name_of(reader.transform),
         "timeout": plan.timeout,
         "check_nan": plan.check_nan,
-        "levels": None,
+        "levels": plan.levels if isinstance(plan.levels, range | None) else list(plan.levels),
         **backend.survey.settings,
     }
 
@@ -203,7 +216,7 @@ def _obs_dtype(given: Any, arrays: Arrays) -> Dtype | None:
         ) from None
 
 
-def _positive(value: Any, name: str) -> int:
+def positive(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise UsageError(f"{name} must be an int of 1 or more, got {value!r}")
     return int(value)

@@ -93,7 +93,8 @@ class Reader:
         return self.arrays.copy(since_reset(rows, rows.episode_length), "episode_length")
 
     def level(self, rows: Rows) -> Any:
-        return self.arrays.adopt(np.full(len(rows.flags), -1, np.int64), "level")
+        level = _patch(rows.level, RESTARTED.take(rows.flags), rows.final_level)
+        return self.arrays.copy(level, "level")
 
     def info(self, rows: Rows) -> Any:
         return Objects(map(thaw_info, rows.info.tolist()))

@@ -32,7 +32,7 @@ class Rows:
 
     The flags say which cells count, so that nobody writes a value twice. The ``final_`` columns
     count in RESTARTED rows only, and elsewhere mean "as the plain column". In an OPENING row only
-    ``obs`` and ``info`` count: the rest is as after a reset, whatever the cells hold.
+    ``obs``, ``level`` and ``info`` count: the rest is as after a reset, whatever the cells hold.
     """
 
     env_id: Array
@@ -40,6 +40,8 @@ class Rows:
     reward: Array  # float64
     episode_return: Array
     episode_length: Array
+    level: Array
+    final_level: Array
     info: Array
     final_info: Array
     obs: list[Array]
@@ -51,14 +53,14 @@ class Rows:
     def columns(self) -> list[Array]:
         return [
             *(self.env_id, self.flags, self.reward, self.episode_return, self.episode_length),
-            *(self.info, self.final_info),
+            *(self.level, self.final_level, self.info, self.final_info),
             *(*self.obs, *self.final_obs, *self.prev_obs, *self.action),
         ]
 
     def with_columns(self, columns: Sequence[Array], opening: bool) -> Rows:
         """Rows of the same form as these, from a list like that of ``columns``."""
         rest = iter(columns)
-        plain: list[Any] = [next(rest) for _ in range(7)]
+        plain: list[Any] = [next(rest) for _ in range(9)]
         groups = (self.obs, self.final_obs, self.prev_obs, self.action)
         plain += [[next(rest) for _ in group] for group in groups]
         plain.append(opening)
@@ -77,6 +79,8 @@ class Rows:
             self.reward,
             self.episode_return,
             self.episode_length,
+            self.level,
+            self.level,
             self.info,
             self.info,
             self.obs,

@@ -14,7 +14,7 @@ from envloom._errors import UsageError
 Seed: TypeAlias = int | Sequence[int | None] | None
 
 # The first element of a two-element spawn key, which no env's key of one element can equal.
-_ACTIONS, _GLOBALS, _REBUILT = range(3)
+_ACTIONS, _GLOBALS, _REBUILT, _LEVELS = range(4)
 
 
 def expand(seed: Any, ids: Sequence[int]) -> list[int | None]:
@@ -63,6 +63,10 @@ class Seeds:
     def for_actions(self) -> int | None:
         known = [seed for seed in self.latest if seed is not None]
         return _draw(known, _ACTIONS, 0) if known else None
+
+
+def for_levels(seed: int | None) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(_LEVELS, 0))
 
 
 def seed_globals(seeds: Sequence[int | None], first_id: int) -> None:

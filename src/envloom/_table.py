@@ -31,6 +31,8 @@ class Format:
         self.reward = self._place((), _F64)
         self.episode_return = self._place((), _F64)
         self.episode_length = self._place((), _I64)
+        self.level = self._place((), _I64)
+        self.final_level = self._place((), _I64)
         self.action = [self._place(leaf.shape, leaf.dtype) for leaf in action.leaves]
         self.objects_out = 0
         self.info = self._place((), OBJECT)
@@ -65,6 +67,8 @@ class Table:
         self.reward = self._column(form.reward)
         self.episode_return = self._column(form.episode_return)
         self.episode_length = self._column(form.episode_length)
+        self.level = self._column(form.level)
+        self.final_level = self._column(form.final_level)
         self.info = self._column(form.info)
         self.final_info = self._column(form.final_info)
         self.obs = list(map(self._column, form.obs))
@@ -95,9 +99,11 @@ class Table:
             return self.read_all(lambda: objects)
         index = self.form.env_id if ids is None else ids
         flags = self.flags.take(index)
+        level = final_level = self.level.take(index)
         info = final_info = self.info.take(index)
         obs = final_obs = [column.take(index, 0) for column in self.obs]
         if np.count_nonzero(flags):
+            final_level = self.final_level.take(index)
             final_info = self.final_info.take(index)
             final_obs = [column.take(index, 0) for column in self.final_obs]
         return Rows(
@@ -106,6 +112,8 @@ class Table:
             self.reward.take(index),
             self.episode_return.take(index),
             self.episode_length.take(index),
+            level,
+            final_level,
             info,
             final_info,
             obs,
@@ -138,14 +146,7 @@ class _Snapshot(Rows):
         self.obs = self.prev_obs = list(map(self._column, form.obs))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (
-            "episode_return",
-            "episode_length",
-            "info",
-            "final_info",
-            "final_obs",
-            "action",
-        ):
+        if name not in Rows.__slots__:
             raise AttributeError(name)
         place = getattr(self._form, name)
         if name == "final_obs" and len(self._data) < self._form.size:

@@ -161,6 +161,15 @@ class VecEnv:
         self._ask("can_set", name, None, env_ids)
         self._ask("set", name, value, env_ids)
 
+    def render(self, env_ids: EnvIds = None) -> Array:
+        """A picture of each env as it is now: a NumPy array, uint8 ``[n, H, W, 3]``."""
+        self._session.require_open()
+        frames = self._session.ask("render", self._ledger.to_render(env_ids), "render", None)
+        shapes = sorted({frame.shape for frame in frames})
+        if len(shapes) > 1:
+            raise UsageError(f"the pictures differ in size, {shapes}: render these envs apart")
+        return np.stack(frames)
+
     def describe(self) -> dict[str, Any]:
         """The settings in effect, as plain values. Those of the env itself are env 0's."""
         return copy.deepcopy(self._settings)

@@ -9,6 +9,7 @@ from envloom._backends.protocol import Failure
 from envloom._errors import Misfit, summary, traceback_of
 from envloom._frozen import Frozen, freeze, freeze_result, thaw
 from envloom._sources.layers import owner
+from envloom._sources.picture import picture
 from envloom._sources.recipe import GymEnv
 
 
@@ -32,11 +33,16 @@ def _set(env: GymEnv, name: str, value: Frozen) -> None:
     setattr(owner(env, name, to_set=True), name, thaw(value))
 
 
+def _render(env: GymEnv, name: str, _: Frozen) -> Frozen:
+    return freeze_result(picture(env), "the picture")
+
+
 OPERATIONS: dict[str, Callable[[GymEnv, str, Frozen], Frozen]] = {
     "call": _call,
     "get": _get,
     "can_set": _can_set,
     "set": _set,
+    "render": _render,
 }
 
 

@@ -21,6 +21,7 @@ class Plan:
     num_envs: int
     autoreset: bool
     check_nan: bool
+    levels: Sequence[int] | None
     timeout: float | None
     memory: int  # bytes that the batch may take
 

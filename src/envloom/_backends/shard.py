@@ -15,7 +15,9 @@ from envloom._backends.writer import REWARD_LIMIT, ObsWriter, checked_flag, chec
 from envloom._errors import EnvError, Misfit
 from envloom._frozen import Frozen, freeze_info, thaw
 from envloom._layout import Array
+from envloom._levels import LevelDraws
 from envloom._rows import FIRST, OVER, TERMINATED, TRUNCATED
+from envloom._sources.engine import Engine
 from envloom._sources.layers import bypass_checkers
 from envloom._sources.recipe import GymEnv
 from envloom._table import Table
@@ -28,10 +30,12 @@ _PAIRS = (tuple, list)
 class _Slot:
     """An env, with its standing options and the totals of its episode."""
 
-    __slots__ = ("env", "id", "length", "options", "stepping", "total", "vector")
+    __slots__ = ("draws", "engine", "env", "id", "length", "options", "stepping", "total", "vector")
 
-    def __init__(self, env_id: int, env: GymEnv, vector: Any) -> None:
+    def __init__(self, env_id: int, env: GymEnv, vector: Any, plan: Plan) -> None:
         self.id, self.env = env_id, env
+        self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
+        self.draws = None if plan.levels is None else LevelDraws(plan.levels)
         self.vector = vector  # see ObsWriter.vectors
         self.stepping = env_id * PHASES + _STEP
         self.options: Frozen = None
@@ -57,13 +61,14 @@ class Shard:
         # Until there is an info or a shapeless leaf, the object columns hold only None.
         self.has_objects = any(leaf.shapeless for leaf in layout.leaves)
         self._slots = [
-            _Slot(i, e, self._obs.vectors.get(i)) for i, e in zip(ids, envs, strict=True)
+            _Slot(i, e, self._obs.vectors.get(i), plan) for i, e in zip(ids, envs, strict=True)
         ]
         flat = not (table.action_layout.nested or table.objects_in)
         self._flat_actions = table.action[0][self.span] if flat else None
         # A store through a memoryview takes a third of the time of one through NumPy.
         columns = (table.flags, table.reward, table.episode_return, table.episode_length)
         self._cells: list[Any] = [column.data for column in columns]
+        table.level[self.span] = table.final_level[self.span] = -1
         self._next_bypass = 4  # commands; then ever more rarely, for envs that start late
         mark[0] = self._idle
 
@@ -113,6 +118,8 @@ class Shard:
                 i = slot.id
                 rewards[i] = reward
                 returns[i] = slot.total = slot.total + reward
+                if slot.engine is not None and slot.engine.score is not None:
+                    returns[i] = slot.engine.score
                 lengths[i] = slot.length = slot.length + 1
                 if (terminated is not False or truncated is not False) and self._end(
                     slot, obs, terminated, truncated, info
@@ -162,24 +169,43 @@ class Shard:
             truncated = checked_flag(truncated, "truncated")
         if not (terminated or truncated):
             return False
-        flags = TERMINATED * terminated | TRUNCATED * truncated | OVER
+        table, i, engine = self._table, slot.id, slot.engine
+        flags = TERMINATED * terminated | TRUNCATED * truncated
+        lost_life = engine is not None and engine.game_goes_on and not truncated
+        if not lost_life:
+            flags |= OVER
         if self._plan.autoreset:
             # Before the reset, in which an env may reuse the array and clear the dict.
-            self._write(self._final_obs, self._table.final_info, slot.id, obs, info)
-            self._begin(slot, None)
+            self._write(self._final_obs, table.final_info, i, obs, info)
+            if engine is not None or slot.draws is not None:
+                table.final_level[i] = table.level[i]
+            self._begin(slot, None, lost_life)
             flags |= FIRST
         else:
-            self._write(self._obs, self._table.info, slot.id, obs, info)
-        self._cells[0][slot.id] = flags
+            self._write(self._obs, table.info, i, obs, info)
+        self._cells[0][i] = flags
         return True
 
-    def _begin(self, slot: _Slot, seed: int | None) -> None:
+    def _begin(self, slot: _Slot, seed: int | None, same_game: bool = False) -> None:
+        """Resets an env. ``same_game``: after a lost life, with the level and totals kept."""
         self._mark[0] = slot.id * PHASES + _RESET
+        table, engine = self._table, slot.engine
+        if engine is not None:
+            engine.resume = same_game
+        if slot.draws is not None and not same_game:
+            table.level[slot.id] = level = slot.draws.draw(seed)
+            if engine is not None and engine.level is not None:
+                engine.next_level = level
+            else:
+                seed = level
         result = slot.env.reset(seed=seed, options=thaw(slot.options))
         if not isinstance(result, _PAIRS) or len(result) != 2:
             raise Misfit(f"expected (obs, info), got {result!r:.80}")
-        self._write(self._obs, self._table.info, slot.id, result[0], result[1])
-        slot.total, slot.length = 0.0, 0
+        self._write(self._obs, table.info, slot.id, result[0], result[1])
+        if engine is not None and engine.level is not None:
+            table.level[slot.id] = engine.level
+        if not same_game:
+            slot.total, slot.length = 0.0, 0
 
     def _write(self, writer: ObsWriter, infos: Array, env_id: int, obs: Any, info: Any) -> None:
         writer.write(env_id, obs)

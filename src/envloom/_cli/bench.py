@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Annotated
 
@@ -39,7 +38,7 @@ def bench(
         with make_vec(env_id, env_kwargs=kwargs) as envs:  # so that a broken env says why
             envs.reset()
             envs.step(envs.sample_actions())
-        recipe = dataclasses.replace(resolve(env_id), kwargs=kwargs)
+        recipe = resolve(env_id, kwargs)
         workload = contenders.Workload(functools.partial(_build, recipe), num_envs)
         field = {
             "envloom process": contenders.envloom_batch(workload, backend="process"),

@@ -1,12 +1,14 @@
-"""Env names: those given to ``register``, and Gymnasium's."""
+"""Env names: those given to ``register``, the built-in engines', and Gymnasium's."""
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import fnmatch
 import functools
 import importlib
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -15,8 +17,13 @@ from gymnasium.envs.registration import EnvSpec
 from envloom._errors import UsageError, summary
 from envloom._sources.recipe import Recipe
 
-# Packages that register their Gymnasium ids when imported, by how those ids begin.
-_PACKAGES = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+# Packages that register their Gymnasium ids when imported: what those ids look like, and what
+# to install.
+_PACKAGES = {
+    "minigrid": (re.compile("MiniGrid-|BabyAI-"), "`pip install minigrid`"),
+    "ale_py": (re.compile(r"ALE/|\w+NoFrameskip"), "install the extra envloom[atari]"),
+}
+_ENGINES = ("atari", "procgen")  # modules beside this one, whose names begin with "atari/"
 
 _registered: dict[str, tuple[Callable[..., Any], frozenset[str]]] = {}
 
@@ -33,6 +40,8 @@ def register(name: str, factory: Callable[..., Any], tags: Iterable[str] = ()) -
         raise UsageError(f"the factory of {name!r} must be callable, got {type(factory).__name__}")
     if name in gymnasium.registry:
         raise UsageError(f"{name!r} is already a Gymnasium id; choose another name")
+    if name.startswith(tuple(f"{family}/" for family in _ENGINES)):
+        raise UsageError(f"names such as {name!r} belong to a built-in engine; choose another")
     _registered[name] = factory, frozenset([tags] if isinstance(tags, str) else tags)
 
 
@@ -41,9 +50,10 @@ def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
 
     Args:
         pattern: Part of a name, or a glob such as ``"*-v5"`` for the whole; in any case.
-        tag: A tag given to ``register``, ``"gymnasium"``, or a family such as ``"mujoco"``.
+        tag: ``"atari"``, ``"procgen"``, ``"gymnasium"``, one of its families such as ``"mujoco"``,
+            or a tag given to ``register``.
     """
-    for package in set(_PACKAGES.values()):
+    for package in _PACKAGES:
         _try_import(package)
     names = [name for name, tags in _tagged().items() if tag is None or tag in tags]
     if pattern is not None:
@@ -52,8 +62,23 @@ def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
     return sorted(names)
 
 
-def resolve(env: Any) -> Recipe:
+def resolve(
+    env: Any, kwargs: dict[str, Any], autoreset: bool = True, levels: Sequence[int] | None = None
+) -> Recipe:
     """The recipe for a name, an ``EnvSpec`` or a factory."""
+    if isinstance(env, str):
+        family, slash, game = env.partition("/")
+        if slash and family in _ENGINES:
+            recipe: Recipe = _engine(family).recipe(game, kwargs, autoreset, levels)
+            return recipe
+    return dataclasses.replace(_factory(env), kwargs=kwargs)
+
+
+def _engine(family: str) -> Any:
+    return importlib.import_module(f"{__package__}.{family}")
+
+
+def _factory(env: Any) -> Recipe:
     if isinstance(env, str):
         return Recipe(env, _registered[env][0]) if env in _registered else _gymnasium_id(env)
     if isinstance(env, EnvSpec):
@@ -76,21 +101,26 @@ def name_of(function: Any) -> str:
 def _gymnasium_id(given: str) -> Recipe:
     module, _, name = given.rpartition(":")
     modules = [module] if module else []
-    if name not in gymnasium.registry:
-        modules += [package for start, package in _PACKAGES.items() if name.startswith(start)]
-    for needed in modules:
-        error = _try_import(needed)
-        if error is not None:
-            advice = "" if needed == module else f"; run `pip install {needed.replace('_', '-')}`"
-            raise UsageError(f"{given!r} needs the module {needed} ({summary(error)}){advice}")
-    spec = gymnasium.registry.get(name) or _latest_version(name)
+    if module and (error := _try_import(module)):
+        raise UsageError(f"{given!r} needs the module {module} ({summary(error)})")
+    spec = _find(name)
+    for package, (pattern, advice) in _PACKAGES.items():
+        if spec is None and pattern.match(name) and (error := _try_import(package)):
+            raise UsageError(f"{given!r} needs {package} ({summary(error)}): {advice}")
+    spec = spec or _find(name)
+    if spec is None:
+        list_envs()  # imports every known package, one of which may have it: Pong-v4
+        spec = _find(name)
     if spec is None:
         raise UsageError(f"there is no env named {given!r}{_suggestion(name)}")
     factory = functools.partial(gymnasium.make, spec.id)
     return Recipe(spec.id, factory, (*modules, *_entry_module(spec)))
 
 
-def _latest_version(name: str) -> EnvSpec | None:
+def _find(name: str) -> EnvSpec | None:
+    """As in Gymnasium, a name with no version means the latest."""
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
     specs = [spec for id_, spec in gymnasium.registry.items() if id_ == f"{name}-v{spec.version}"]
     return max(specs, key=lambda spec: spec.version or 0, default=None)
 
@@ -109,6 +139,8 @@ def _suggestion(name: str) -> str:
 
 def _tagged() -> dict[str, frozenset[str]]:
     tagged = {id_: frozenset({"gymnasium", _family(s)}) for id_, s in gymnasium.registry.items()}
+    for family in _ENGINES:
+        tagged |= dict.fromkeys(_engine(family).names(), frozenset({family}))
     return tagged | {name: tags for name, (_, tags) in _registered.items()}
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
+from envloom._sources.engine import Engine
+
 _MISSING = object()
 
 
@@ -57,7 +59,9 @@ def bypass_checkers(env: Any) -> None:
 def settings(env: Any) -> dict[str, Any]:
     """What the layers say about time limits, skipped frames and clipped rewards."""
     stack = layers(env)
-    own = [getattr(layer, "__dict__", {}) for layer in stack]
+    engine = stack[-1].settings() if isinstance(stack[-1], Engine) else {}
+    own = [getattr(layer, "__dict__", {}) for layer in stack if not isinstance(layer, Engine)]
+    own.append({"_max_episode_steps": engine.get("time_limit"), "_skip": engine.get("frame_skip")})
     names = [type(layer).__name__ for layer in stack]
     limits = [d["_max_episode_steps"] for d in own if isinstance(d.get("_max_episode_steps"), int)]
     frame_skip = None
@@ -66,8 +70,9 @@ def settings(env: Any) -> dict[str, Any]:
             if isinstance(attributes.get(key), int):
                 frame_skip = (frame_skip or 1) * attributes[key]
     return {
+        **engine,
         "time_limit": min(limits, default=None),
         "frame_skip": frame_skip,
-        "clip_reward": any(name.startswith("ClipReward") for name in names),
+        "clip_reward": engine.get("clip_reward") or any(n.startswith("ClipReward") for n in names),
         "layers": names,
     }

@@ -1,0 +1,35 @@
+"""An env's picture, whether or not a ``render_mode`` was asked for when it was built."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from envloom._errors import UsageError
+from envloom._layout import Array
+from envloom._sources.engine import Engine
+from envloom._sources.recipe import GymEnv
+
+
+def picture(env: GymEnv) -> Array:
+    """uint8 ``[H, W, 3]``."""
+    core = env.unwrapped
+    name = type(core).__name__
+    if isinstance(core, Engine) or core.render_mode == "rgb_array":
+        frame = env.render()
+    elif core.render_mode is not None:
+        raise UsageError(
+            f"{name} was built with render_mode={core.render_mode!r}, not for pictures"
+        )
+    elif "rgb_array" in core.metadata.get("render_modes", ()):
+        # Only for now: some envs draw at every step while they have a mode.
+        core.render_mode = "rgb_array"
+        try:
+            frame = env.render()
+        finally:
+            core.render_mode = None
+    else:
+        raise UsageError(f"{name} has no picture: its render_modes lack 'rgb_array'")
+    array = np.asarray(frame)
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
+        raise UsageError(f"{name} drew {array.dtype} {list(array.shape)}, not uint8 [H, W, 3]")
+    return array
