@@ -1,0 +1,45 @@
+import os
+
+import hypothesis
+import pytest
+
+import envloom
+
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+pytest.register_assert_rewrite("oracle")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["serial", "process"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def build():
+    """make_vec, with every batch closed after the test."""
+    made = []
+
+    def build(*args, **kwargs):
+        made.append(envloom.make_vec(*args, **{"workers": 2, **kwargs}))
+        return made[-1]
+
+    yield build
+    for envs in made:
+        envs.close()
+
+
+@pytest.fixture
+def batch(build, backend):
+    """As `build`, on each back end in turn."""
+    return lambda *args, **kwargs: build(*args, backend=backend, **kwargs)

@@ -1,0 +1,223 @@
+"""Every back end against a plain loop over bare envs, step for step."""
+
+import functools
+
+import gymnasium as gym
+import minigrid  # noqa: F401 (registers its ids for the plain loop)
+import numpy as np
+import pytest
+from envs import Sampler
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import PlainLoop, derived_seed, row_of
+
+import envloom
+from envloom._backends.process import mailbox
+
+# A new back end is held to all of this by one more line here.
+LAYOUTS = {
+    "serial": {"backend": "serial"},
+    "2 workers": {"backend": "process", "workers": 2},
+    "3 workers, pipes only": {"backend": "process", "workers": 3},
+}
+ENVS = [
+    "CartPole-v1",
+    "Pendulum-v1",
+    "Blackjack-v1",
+    "Taxi-v4",
+    "MiniGrid-DoorKey-8x8-v0",
+    "LunarLander-v3",
+    "Hopper-v5",
+]
+N = 5
+
+
+@pytest.fixture(params=LAYOUTS)
+def layout(request, monkeypatch):
+    if "pipes only" in request.param:  # as on a processor that may reorder stores
+        monkeypatch.setattr(mailbox, "USABLE", False)
+    return LAYOUTS[request.param]
+
+
+def play(envs, loop, seed, steps):
+    """Checks are made at the end, which also shows that no later call changes a Step."""
+    ids = range(envs.num_envs)
+    checks = [(loop.expect([loop.reset(i, derived_seed(seed, i)) for i in ids]), envs.reset())]
+    episodes = 0
+    for _ in range(steps):
+        if not loop.waiting:
+            checks.append((loop.expect([loop.reset(i) for i in ids]), envs.reset()))
+        actions = envs.sample_actions()
+        rows = [
+            loop.step(i, row_of(envs.single_action_space, actions, row))
+            for row, i in enumerate(sorted(loop.waiting))
+        ]
+        episodes += sum(row["done"] for row in rows)
+        checks.append((loop.expect(rows), envs.step(actions)))
+    loop.expect(loop.latest)(envs.observe())
+    envs.close()
+    for check, step in checks:
+        check(step)
+    return episodes
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize("env_id", ENVS)
+def test_real_envs(build, layout, env_id, autoreset):
+    kwargs = {"max_episode_steps": 75}
+    envs = build(env_id, N, seed=7, autoreset=autoreset, env_kwargs=kwargs, **layout)
+    loop = PlainLoop(lambda: gym.make(env_id, **kwargs), N, autoreset)
+    assert play(envs, loop, 7, 160) >= 2 * N
+
+
+def boxes():
+    shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+    dtypes = st.sampled_from(["float16", "float32", "float64", "uint8", "int16", "int64"])
+    return st.builds(lambda shape, dtype: spaces.Box(0, 9, shape, dtype), shapes, dtypes)
+
+
+FIXED = st.one_of(
+    boxes(),
+    st.builds(
+        lambda n, start: spaces.Discrete(n, start=start), st.integers(1, 9), st.integers(-3, 3)
+    ),
+    st.builds(spaces.MultiDiscrete, st.sampled_from([[2], [3, 4], [[2, 3], [4, 5]]])),
+    st.builds(spaces.MultiBinary, st.sampled_from([1, 4, (2, 3)])),
+)
+SHAPELESS = st.one_of(
+    st.builds(lambda: spaces.Text(5, min_length=0)),
+    st.builds(spaces.Sequence, FIXED, stack=st.booleans()),
+    st.builds(spaces.OneOf, st.lists(FIXED, min_size=1, max_size=3)),
+    st.builds(lambda: spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3))),
+)
+SPACES = st.recursive(
+    FIXED | SHAPELESS,
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=3).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from("abc"), inner, min_size=1).map(spaces.Dict)
+    ),
+    max_leaves=5,
+)
+
+
+def test_random_spaces(layout):
+    @settings(max_examples=150 if layout["backend"] == "serial" else 10)
+    @given(SPACES, SPACES, st.booleans(), st.integers(0, 2**40))
+    def check(observation_space, action_space, autoreset, seed):
+        factory = functools.partial(Sampler, observation_space, action_space)
+        with envloom.make_vec(factory, 3, seed=seed, autoreset=autoreset, **layout) as envs:
+            assert envs.single_observation_space == observation_space
+            play(envs, PlainLoop(factory, 3, autoreset), seed, 12)
+
+    check()
+
+
+SOME_IDS = st.lists(st.integers(0, N - 1), min_size=1, unique=True)
+OPTIONS = st.sampled_from([None, {}, {"goal": 1}, {"goal": 2}])
+CALLS = st.one_of(
+    st.tuples(st.sampled_from(["step", "step", "send"]), st.none() | SOME_IDS),
+    st.tuples(st.just("recv"), st.none() | st.integers(1, N)),
+    st.tuples(st.just("reset"), st.none() | SOME_IDS, st.none() | st.integers(0, 9), OPTIONS),
+    st.tuples(st.just("set_options"), st.none() | SOME_IDS, OPTIONS),
+    st.tuples(st.just("observe")),
+)
+
+
+class Twin:
+    """Makes each call on a batch and on the plain loop. A call that is not allowed must raise."""
+
+    def __init__(self, envs, loop):
+        self.envs, self.loop = envs, loop
+        self.flying = {}
+
+    def refused(self, call, *args):
+        with pytest.raises(envloom.UsageError):
+            call(*args)
+
+    def step(self, given_ids, method="step"):
+        ids = sorted(self.loop.waiting.keys() - self.flying) if given_ids is None else given_ids
+        actions = [self.envs.single_action_space.sample() for _ in ids]
+        call = getattr(self.envs, method)
+        if not ids or any(i in self.flying or i not in self.loop.waiting for i in ids):
+            return self.refused(call, actions, given_ids)
+        step = call(actions, given_ids)
+        if method == "send":
+            self.flying.update(zip(ids, actions, strict=True))
+        else:
+            self.loop.expect(list(map(self.loop.step, ids, actions)))(step)
+
+    def send(self, given_ids):
+        self.step(given_ids, "send")
+
+    def recv(self, min_envs):
+        if not self.flying or (min_envs or 0) > len(self.flying):
+            return self.refused(self.envs.recv, min_envs)
+        step = self.envs.recv(min_envs)
+        ids = step.env_id.tolist()
+        assert ids == sorted(ids)
+        assert len(ids) >= (min_envs or len(self.flying))
+        self.loop.expect([self.loop.step(i, self.flying.pop(i)) for i in ids])(step)
+
+    def reset(self, given_ids, seed, options):
+        ids = given_ids or range(N)
+        if self.flying.keys() & ids:
+            return self.refused(self.envs.reset, seed, options, given_ids)
+        self.keep(ids, options)
+        rows = [self.loop.reset(i, None if seed is None else derived_seed(seed, i)) for i in ids]
+        self.loop.expect(rows)(self.envs.reset(seed, options, given_ids))
+
+    def set_options(self, given_ids, options):
+        ids = given_ids or range(N)
+        if self.flying.keys() & ids:
+            return self.refused(self.envs.set_options, options, given_ids)
+        self.keep(ids, options)
+        self.envs.set_options(options, given_ids)
+
+    def observe(self):
+        if self.flying:
+            return self.refused(self.envs.observe)
+        self.loop.expect(self.loop.latest)(self.envs.observe())
+
+    def keep(self, ids, options):
+        for i in ids if options is not None else ():
+            self.loop.options[i] = options or None
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize(
+    ("observation_space", "action_space"),
+    [
+        (spaces.Box(0, 1, (3,)), spaces.Discrete(4)),
+        (
+            spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), text=spaces.Text(4)),
+            spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(3)),
+        ),
+    ],
+    ids=["flat", "nested"],
+)
+def test_random_calls(build, layout, observation_space, action_space, autoreset):
+    factory = functools.partial(Sampler, observation_space, action_space)
+    envs = build(factory, N, autoreset=autoreset, **layout)
+    envs.single_action_space.seed(0)
+
+    @settings(max_examples=30)
+    @given(st.lists(CALLS, min_size=15, max_size=30))
+    def check(calls):
+        twin = Twin(envs, PlainLoop(factory, N, autoreset))
+        twin.reset(None, 0, {})
+        try:
+            for name, *arguments in calls:
+                getattr(twin, name)(*arguments)
+        finally:
+            if twin.flying:
+                twin.recv(None)
+
+    check()
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 256, 257])
+def test_any_size_on_two_workers(build, num_envs):
+    envs = build("CartPole-v1", num_envs, seed=1, backend="process")
+    assert len(envs.worker_pids) == min(num_envs, 2)
+    assert play(envs, PlainLoop(lambda: gym.make("CartPole-v1"), num_envs, True), 1, 60) > 0
