@@ -1,0 +1,174 @@
+"""One Atari game, driven through ``ALEInterface``."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import ale_py
+import numpy as np
+from gymnasium import spaces
+
+from envloom._errors import UsageError
+from envloom._sources.atari import games, snapshot
+from envloom._sources.atari.console import Console, Moment
+from envloom._sources.atari.frames import Frames, Pixels
+from envloom._sources.atari.settings import Settings
+from envloom._sources.engine import Engine
+
+_NOOP, _FIRE = 0, 1
+
+
+class Atari(Engine):
+    """Frame for frame, Gymnasium's ``AtariPreprocessing`` under ``FrameStackObservation``."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012 (as Gymnasium declares it)
+    render_mode = "rgb_array"
+    score: float
+
+    def __init__(self, rom: str, settings: Settings) -> None:
+        self._console = Console(rom, settings.max_frames)
+        self._ale = ale = self._console.ale
+        minimal = ale.getMinimalActionSet()
+        self._actions = ale.getLegalActionSet() if settings.full_action_space else minimal
+        self._codes = {index: action.value for index, action in enumerate(self._actions)}
+        self._fires = settings.fire_reset and ale_py.Action.FIRE in minimal
+        self._game, self._settings = games.title(rom), settings
+        self._grab = ale.getScreenGrayscale if settings.grayscale else ale.getScreenRGB
+        height, width = ale.getScreenDims()
+        self._frames = Frames(height, width, settings)
+        self._lives = ale.lives()
+        self.score = 0.0
+        self.metadata = {**self.metadata, "render_fps": 60 / settings.frame_skip}
+        self.observation_space = spaces.Box(0, 255, self._frames.stack.shape, np.uint8)
+        self.action_space = spaces.Discrete(len(self._actions))
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Pixels, dict[str, Any]]:
+        resume, self.resume, self.game_goes_on = self.resume and self.game_goes_on, False, False
+        if not resume:
+            self._new_game(seed)
+        self._lives = self._ale.lives()
+        if not (self._fires and self._fire()):
+            self._grab(self._frames.newer)
+        self._frames.restart()
+        return self._frames.stack.copy(), self._info()
+
+    def step(self, action: Any) -> tuple[Pixels, float, bool, bool, dict[str, Any]]:
+        try:
+            code = self._codes[action]
+        except (KeyError, TypeError):
+            code = self._code(action)
+        settings, ale = self._settings, self._ale
+        reward, ended = self._play(code, settings.sticky)
+        terminated = truncated = self.game_goes_on = False
+        if ended:
+            over, truncated = ale.game_over(with_truncation=False), ale.game_truncated()
+            terminated = over or (settings.episodic_life and 0 < ale.lives() < self._lives)
+            self.game_goes_on = not (over or truncated)
+            # As in Gymnasium, the frame that ends an episode is not captured.
+            self._frames.newer[:] = self._frames.pooled
+        self._lives = ale.lives()
+        self._frames.push()
+        self.score += reward
+        if settings.clip_reward:
+            reward = (reward > 0) - (reward < 0)
+        return self._frames.stack.copy(), float(reward), terminated, truncated, self._info()
+
+    def render(self) -> Pixels:
+        """The whole screen in colour, uint8 ``[height, 160, 3]``."""
+        return self._ale.getScreenRGB()
+
+    def settings(self) -> dict[str, Any]:
+        frames, skip = self._settings.max_frames, self._settings.frame_skip
+        time_limit = None if frames is None else math.ceil(frames / skip)
+        return {"game": self._game, **dataclasses.asdict(self._settings), "time_limit": time_limit}
+
+    def get_action_meanings(self) -> list[str]:
+        return [action.name for action in self._actions]
+
+    def get_state(self) -> bytes:
+        before_game, inputs, mark, mark_frame, checksum = self._console.moment()
+        values = {
+            "mark_frame": mark_frame,
+            "checksum": checksum,
+            "generator": self.np_random.bit_generator.state,
+            "score": self.score,
+            "game_goes_on": self.game_goes_on,
+        }
+        pictures = self._frames.pooled.tobytes(), self._frames.stack.tobytes()
+        return snapshot.pack(self._identity(), values, [before_game, inputs, mark, *pictures])
+
+    def set_state(self, state: bytes) -> None:
+        """Raises ``UsageError``, with nothing changed, unless an env like this one saved it."""
+        values, (before_game, inputs, mark, *pictures) = snapshot.unpack(state, self._identity())
+        generator = np.random.default_rng(0)
+        generator.bit_generator.state = values["generator"]
+        moment = Moment(before_game, inputs, mark, values["mark_frame"], values["checksum"])
+        self._console.go_to(moment)
+        self._frames.load(*pictures)
+        self.np_random, self._lives = generator, self._ale.lives()
+        self.score, self.game_goes_on, self.resume = values["score"], values["game_goes_on"], False
+
+    def _new_game(self, seed: int | None) -> None:
+        console, noop_max = self._console, self._settings.noop_max
+        if seed is not None:
+            # Derived as ale-py's own env does, so that a seed gives the same no-ops in both.
+            super().reset(seed=int(np.random.SeedSequence(seed).generate_state(1)[0]))
+        console.new_game(forget=seed is not None)
+        self.score = 0.0
+        for _ in range(self.np_random.integers(1, noop_max + 1) if noop_max else 0):
+            self.score += self._ale.act(_NOOP)
+            console.inputs.append(_NOOP)
+            if self._ale.game_over():
+                console.new_game(forget=False)
+                self.score = 0.0
+
+    def _fire(self) -> bool:
+        """One step of FIRE. It is undone if it ends the episode: the agent must see that end."""
+        frames, before = self._frames, self._console.moment()
+        reward, ended = self._play(_FIRE, 0.0)
+        if ended:
+            self._console.go_to(before)
+        else:
+            np.maximum(frames.older, frames.newer, out=frames.newer)
+            self.score += reward
+        self._lives = self._ale.lives()
+        return not ended
+
+    def _play(self, code: int, sticky: float) -> tuple[int, bool]:
+        """Emulates one step. Returns the raw reward, and whether the episode's end stopped it."""
+        ale, inputs, settings, reward = self._ale, self._console.inputs, self._settings, 0
+        self._console.keep_up()
+        held = code if not sticky else inputs[-1] if inputs else _NOOP
+        for left in range(settings.frame_skip, 0, -1):
+            if held != code and self.np_random.random() >= sticky:
+                held = code
+            reward += ale.act(held)
+            inputs.append(held)
+            if ale.game_over():
+                return reward, True
+            if settings.episodic_life and (lives := ale.lives()) != self._lives:
+                # Some games run on for a moment after the last life, which is no new episode.
+                if 0 < lives < self._lives:
+                    return reward, True
+                self._lives = lives
+            if left <= 2:
+                self._grab(self._frames.older if left == 2 else self._frames.newer)
+        return reward, False
+
+    def _code(self, action: Any) -> int:
+        """The slow way, for a 0-d array from a wrapper, or a bad action."""
+        if np.ndim(action) == 0 and (index := np.asarray(action).item()) in self._codes:
+            return self._codes[index]
+        raise UsageError(f"action must be from 0 to {len(self._codes) - 1}, got {action!r:.80}")
+
+    def _info(self) -> dict[str, Any]:
+        return {"lives": self._lives, "episode_frame_number": self._ale.getEpisodeFrameNumber()}
+
+    def _identity(self) -> dict[str, Any]:
+        settings = dataclasses.asdict(self._settings)
+        del settings["preset"]  # only a name for the others
+        return {"game": self._game, "ale-py": ale_py.__version__, **settings}
