@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from envs import Counter, Returns, Sampler
@@ -176,8 +177,6 @@ def test_a_single_env(backend):
 
 
 def test_a_single_env_is_the_bare_env():
-    import gymnasium as gym
-
     bare = gym.make("Pendulum-v1")
     with envloom.make("Pendulum-v1", seed=4) as env:
         same(env.reset().obs, bare.reset(seed=4)[0])

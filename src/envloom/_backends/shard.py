@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -81,10 +81,9 @@ class Shard:
                 slot.options = standing
                 self._begin(slot, seed)
                 self._cells[0][slot.id] = FIRST
-        except Exception as error:
-            raise fault(self._mark, error) from error
-        finally:
-            self._mark[0] = self._idle
+        except (Exception, KeyboardInterrupt) as error:
+            self._fail(error)
+        self._mark[0] = self._idle
         if self._obs.any_nan():
             self._refuse_nan(ids, False)
 
@@ -138,10 +137,9 @@ class Shard:
                 except Exception:
                     slot.vector = None  # this env needs a cast; do not try again
                     write_obs(i, obs)
-        except Exception as error:
-            raise fault(mark, error) from error
-        finally:
-            mark[0] = self._idle
+        except (Exception, KeyboardInterrupt) as error:
+            self._fail(error)
+        mark[0] = self._idle
         if self._obs.any_nan() or (any_ended and self._final_obs.any_nan()):
             self._refuse_nan(ids, True)
 
@@ -157,6 +155,12 @@ class Shard:
                 results.append(attempt(operation, slot.env, *value))
         self._mark[0] = self._idle
         return results
+
+    def _fail(self, error: Exception | KeyboardInterrupt) -> NoReturn:
+        """Not for ``SystemExit``, after which the mark must still say which env ended a worker."""
+        failed = fault(self._mark, error) if isinstance(error, Exception) else error
+        self._mark[0] = self._idle
+        raise failed
 
     def _reward(self, reward: Any) -> float:
         return checked_reward(reward, self._plan.check_nan)

@@ -116,6 +116,7 @@ class ProcessBackend:
 
     def close(self) -> None:
         self._pool.close()
+        self._specs, self._recipes = {}, {}
         vars(self).pop("table", None)  # the last hold on the shared memory
 
     def _build(self, workers: Sequence[Worker]) -> bytes:

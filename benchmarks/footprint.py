@@ -1,0 +1,62 @@
+"""Start-up time, memory, and how both scale with the batch. Prints Markdown tables."""
+
+import functools
+import statistics
+import time
+
+import gymnasium as gym
+import psutil
+
+import envloom
+from envloom._bench import contenders
+from envloom._bench.race import race
+
+SIZES = (64, 160, 320, 640)
+
+
+def worker_mib(envs):
+    return [psutil.Process(pid).memory_full_info().pss / 2**20 for pid in envs.worker_pids]
+
+
+def start_up():
+    import torch  # noqa: F401 (the caller has it; the workers must not pay for it)
+
+    print("| with torch in the caller | first observation | PSS of a worker |\n|---|--:|--:|")
+    for env_id, num_envs in (("CartPole-v1", 64), ("HalfCheetah-v5", 16)):
+        seconds, memory = [], []
+        for _ in range(5):
+            start = time.perf_counter()
+            with envloom.make_vec(env_id, num_envs, array="torch") as envs:
+                _ = envs.reset().obs
+                seconds.append(time.perf_counter() - start)
+                for _ in range(200):
+                    envs.step(envs.sample_actions())
+                memory += worker_mib(envs)
+        print(
+            f"| {env_id} x{num_envs} | {statistics.median(seconds):.2f} s | {max(memory):.0f} MiB |"
+        )
+
+
+def scaling(env_id):
+    factory = functools.partial(gym.make, env_id)
+    field = {str(n): contenders.envloom_batch(contenders.Workload(factory, n)) for n in SIZES}
+    results = race(field, rounds=15, seconds=0.2)
+    print(
+        f"| {env_id}, µs an env step |",
+        " | ".join(f"{1e6 / results.rate(n):.1f}" for n in field),
+        "|",
+    )
+    totals = []
+    for size in SIZES:
+        with envloom.make_vec(env_id, size) as envs:
+            envs.reset()
+            envs.step(envs.sample_actions())
+            totals.append(f"{sum(worker_mib(envs)):.1f}")
+    print(f"| {env_id}, MiB in all workers |", " | ".join(totals), "|")
+
+
+if __name__ == "__main__":
+    start_up()
+    print("\n| envs |", " | ".join(map(str, SIZES)), "|\n|---|" + "--:|" * len(SIZES))
+    scaling("CartPole-v1")
+    scaling("HalfCheetah-v5")

@@ -1,0 +1,175 @@
+"""The arguments of `make_vec`, the catalogue, and the machine's limits."""
+
+import functools
+import os
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from envs import Counter, Returns
+from gymnasium import spaces
+from scripts import output_of
+
+import envloom
+from envloom import EnvError, UsageError, _machine
+from envloom._sources import catalogue
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"env": "Cartpole-v1"}, "nearest are CartPole-v1"),
+        ({"env": "nowhere:Thing-v0"}, "needs the module nowhere"),
+        ({"env": Counter()}, "instance of Counter"),
+        ({"env": 5}, "a name, a callable"),
+        ({"env": []}, "empty"),
+        ({"env": [Counter] * 2, "num_envs": 3}, "list has 2"),
+        ({"num_envs": 0}, "num_envs must be"),
+        ({"num_envs": 2.0}, "num_envs must be"),
+        ({"workers": 0}, "workers must be"),
+        ({"backend": "threads"}, "backend must be"),
+        ({"array": "cupy"}, "array must be"),
+        ({"device": "cuda"}, 'needs array="torch"'),
+        ({"array": "torch", "device": "gpu7"}, "torch cannot use"),
+        ({"array": "jax", "device": "cpu:9"}, "JAX cannot use"),
+        ({"obs_dtype": "text"}, "obs_dtype must be"),
+        ({"obs_dtype": complex}, "obs_dtype must be"),
+        ({"obs_dtype": "uint8"}, "would drop the fractions"),
+        ({"seed": 1.5}, "seed must be"),
+        ({"seed": [1, 2]}, "list of 1"),
+        ({"timeout": 0}, "timeout must be"),
+        ({"timeout": 1, "backend": "serial"}, 'needs backend="process"'),
+        ({"autoreset": "no"}, "True or False"),
+        ({"transform": 3}, "callable"),
+        ({"wrappers": ["TimeLimit"]}, "wrappers must be"),
+        ({"env_kwargs": [1]}, "must be a dict"),
+    ],
+)
+def test_a_wrong_argument(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        envloom.make_vec(**{"env": Counter, **arguments})
+
+
+def test_auto_chooses_the_back_end(build):
+    assert build(Counter).describe()["backend"] == "serial"
+    assert build(Counter, timeout=5).describe()["backend"] == "process"
+    settings = build(Counter, 64, workers=None).describe()
+    assert (settings["backend"], settings["workers"]) == ("process", _machine.usable_cores())
+
+
+def test_what_a_batch_says_of_itself(batch):
+    clip = functools.partial(gym.wrappers.ClipReward, min_reward=-1, max_reward=1)
+    envs = batch("HalfCheetah-v5", 2, wrappers=[clip], env_kwargs={"max_episode_steps": 9})
+    settings = envs.describe()
+    assert (settings["time_limit"], settings["frame_skip"], settings["clip_reward"]) == (9, 5, True)
+    assert (envs.obs_shape, envs.action_size) == ((17,), 6)
+    assert (envs.observation_space.shape, envs.action_space.shape) == ((2, 17), (2, 6))
+
+
+def test_spaces_must_be_equal(batch):
+    with pytest.raises(UsageError, match=r"equal spaces.*env 0 .* env 1 "):
+        batch(["CartPole-v1", "Acrobot-v1"])
+
+
+def test_a_factory_must_build_a_new_env(build):
+    env = Counter()
+    with pytest.raises(UsageError, match="same object"):
+        build(lambda: env, 2, backend="serial")
+    with pytest.raises(EnvError, match=r"expected one env.*NoneType"):
+        build(lambda: None)
+
+
+def test_each_env_has_its_own_kwargs(batch):
+    envs = batch(lambda config: Counter(config.pop("k")), 4, env_kwargs={"config": {"k": 7}})
+    assert envs.get_attr("length") == [7] * 4
+
+
+def test_the_catalogue(build, monkeypatch):
+    monkeypatch.setattr(catalogue, "_registered", {})
+    envloom.register("toy/counter", Counter, tags=["toy"])
+    assert envloom.list_envs(tag="toy") == envloom.list_envs("COUNTER") == ["toy/counter"]
+    assert envloom.list_envs("Cart*-v1") == ["CartPole-v1"]
+    assert build("toy/counter", env_kwargs={"length": 9}).get_attr("length") == [9]
+    assert build("CartPole").describe()["env"] == "CartPole-v1"
+    for tag, member in {
+        "classic_control": "CartPole-v1",
+        "toy_text": "Taxi-v4",
+        "box2d": "LunarLander-v3",
+        "mujoco": "Ant-v5",
+        "minigrid": "MiniGrid-DoorKey-8x8-v0",
+        "atari": "atari/Pong",
+        "procgen": "procgen/coinrun",
+    }.items():
+        assert member in envloom.list_envs(tag=tag)
+        assert "toy/counter" not in envloom.list_envs(tag=tag)
+    for name in ("CartPole-v1", "atari/Mine", ""):
+        with pytest.raises(UsageError):
+            envloom.register(name, Counter)
+
+
+def test_a_missing_extra_is_named(tmp_path):
+    source = """
+        import sys
+        sys.modules.update(torch=None, jax=None, ale_py=None, minigrid=None)
+        import envloom
+
+        for name, array in [("CartPole-v1", "torch"), ("CartPole-v1", "jax"),
+                            ("ALE/Pong-v5", "numpy"), ("MiniGrid-Empty-5x5-v0", "numpy")]:
+            try:
+                envloom.make_vec(name, array=array)
+            except envloom.UsageError as error:
+                print(error)
+    """
+    advice = ["envloom[torch]", "envloom[jax]", "envloom[atari]", "pip install minigrid"]
+    for line, expected in zip(output_of(tmp_path, source).splitlines(), advice, strict=True):
+        assert expected in line
+
+
+def test_a_batch_that_cannot_fit_is_refused_with_the_figure(batch):
+    class Heavy(Counter):
+        def __init__(self):
+            super().__init__()
+            self.ballast = np.ones(40 * 2**20, np.uint8)
+
+    image = functools.partial(Returns, spaces.Box(0, 255, (2048, 2048, 3), np.uint8))
+    for env, count in ((Counter, 10**12), (image, 100_000), (Heavy, 100_000)):
+        with pytest.raises(UsageError, match=rf"{count:,} envs need at least [\d.,]+ TiB .* avail"):
+            batch(env, count)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/step/cpu.max": "max 100000",
+                "job/cpu.max": "250000 100000",
+                "job/memory.max": "5000",
+                "job/memory.stat": "file 900\nanon 1000",
+            },
+        ),
+        (
+            "4:cpu,cpuacct:/box\n3:memory:/box",
+            {
+                "cpu,cpuacct/box/cpu.cfs_quota_us": "-1",
+                "cpu,cpuacct/box/cpu.cfs_period_us": "100000",
+                "cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "5000",
+                "memory/memory.stat": "total_rss 1000",
+            },
+        ),
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_container_limits(tmp_path, monkeypatch, membership, files):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(_machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    assert (_machine.usable_cores(), _machine.available_memory()) == (3, 4000)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    assert _machine.usable_cores() == 2

@@ -1,0 +1,98 @@
+"""Envs with the old Gym API, from the real `gym` package and from none."""
+
+import gym
+import gymnasium
+import numpy as np
+import pytest
+from oracle import same
+
+
+class Walk(gym.Env):
+    """The API of gym 0.21: seed(), reset's own keywords, and four values from step."""
+
+    observation_space = gym.spaces.Dict(
+        at=gym.spaces.Box(-99, 99, (1,), np.float32),
+        rest=gym.spaces.Tuple([gym.spaces.Discrete(9), gym.spaces.MultiBinary(2)]),
+    )
+    action_space = gym.spaces.MultiDiscrete([2, 2])
+    stride = 1
+
+    def seed(self, seed=None):
+        self.luck = seed
+
+    def reset(self, start=0):
+        self.at = start
+        return self.observe()
+
+    def step(self, action):
+        self.at += self.stride
+        return self.observe(), 1, self.at >= 10, {}
+
+    def observe(self):
+        return {"at": [self.at], "rest": (self.luck, [0, 1])}
+
+
+def test_gyms_own_cartpole(batch):
+    envs = batch(lambda: gym.make("CartPole-v1"), 2, seed=[3, 4])
+    assert envs.single_action_space == gymnasium.spaces.Discrete(2)
+    assert envs.describe()["time_limit"] == 500
+    bare = gym.make("CartPole-v1")
+    same(envs.reset().obs[1], bare.reset(seed=4))
+    for _ in range(40):
+        step, (obs, reward, done, _) = envs.step([0, 1]), bare.step(1)
+        same(step.final_obs[1], obs)
+        assert (step.reward[1], step.terminated[1], step.truncated[1]) == (reward, done, False)
+        same(step.obs[1], bare.reset() if done else obs)
+
+
+def test_seeds_options_and_the_time_limit(batch):
+    envs = batch(lambda: gym.wrappers.TimeLimit(Walk(), 2), 3, seed=[5, 6, 7])
+    step = envs.reset(options=[{}, {"start": 8}, {"start": 9}])
+    assert step.obs["rest"][0].tolist() == [5, 6, 7]
+    actions = np.zeros((3, 2))
+    assert envs.step(actions).terminated.tolist() == [False, False, True]
+    step = envs.step(actions)
+    assert step.terminated.tolist() == [False, True, True]
+    assert step.truncated.tolist() == [True, False, False]
+    assert step.obs["at"][:, 0].tolist() == [0, 8, 9]
+
+
+def test_an_attribute_passes_wrappers_that_forward_only_reads(build):
+    wrappers = [gymnasium.wrappers.RecordEpisodeStatistics]
+    envs = build(lambda: gym.wrappers.TimeLimit(Walk(), 9), seed=[0], wrappers=wrappers)
+    envs.set_attr("stride", 3)
+    envs.reset()
+    assert envs.step([[0, 0]]).obs["at"].tolist() == [[3]]
+
+
+class Duck:
+    """The API of gym 0.26, with no base class."""
+
+    observation_space = gym.spaces.Discrete(9)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return seed, {"options": options}
+
+    def step(self, action):
+        return 1, 0.0, False, True, {}
+
+
+def test_the_new_api_with_old_spaces(build):
+    envs = build(Duck, seed=[4], autoreset=False)
+    step = envs.reset(options={"a": 1})
+    assert (step.obs.tolist(), step.info) == ([4], ({"options": {"a": 1}},))
+    assert envs.step([0]).truncated.tolist() == [True]
+
+
+def test_a_pair_that_is_the_observation_itself(build):
+    class Pair(Duck):
+        observation_space = gym.spaces.Tuple(
+            [gym.spaces.Discrete(9), gym.spaces.Dict(k=gym.spaces.Discrete(9))]
+        )
+
+        def reset(self):
+            return 1, {"k": 2}
+
+    with pytest.warns(UserWarning, match="cannot be seeded"):
+        same(build(Pair, seed=0).reset().obs, (np.array([1]), {"k": np.array([2])}))
