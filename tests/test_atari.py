@@ -177,11 +177,11 @@ def test_reward_during_a_reset_counts_toward_the_score():
     start = bare.reset(seed=0)[1]["episode_frame_number"]
     assert env.score == sum(bare.step(0)[1] for _ in range(frames - start)) < 0
 
-    env = engine("Atlantis", frame_skip=400, noop_max=0, full_action_space=True)
-    plain = engine("Atlantis", frame_skip=400, noop_max=0, full_action_space=True, **PLAIN)
+    env = engine("Pong", frame_skip=400, noop_max=0)  # a FIRE so long that points are lost
+    plain = engine("Pong", frame_skip=400, noop_max=0, **PLAIN)
     env.reset(seed=0)
     plain.reset(seed=0)
-    assert env.score == plain.step(1)[1]
+    assert env.score == plain.step(1)[1] < 0
 
 
 def test_fire_never_swallows_the_end_of_a_game():
@@ -321,8 +321,8 @@ def test_a_replay_that_misses_its_moment_is_undone():
 
 def test_every_game_of_ale_py_loads_and_steps():
     ids = {id_[4:-3] for id_ in gymnasium.registry if id_.startswith("ALE/")}
-    assert atari.names() == [name for name in atari.names() if name[6:] in ids]
-    assert {f"atari/{id_}" for id_ in ids} <= set(envloom.list_envs(tag="atari"))
+    assert set(atari.names()) == {f"atari/{id_}" for id_ in ids}
+    assert set(atari.names()) <= set(envloom.list_envs(tag="atari"))
     for game in ids:
         env = engine(game)
         assert env.reset(seed=0)[0] in env.observation_space, game
