@@ -57,11 +57,12 @@ def torchrl(workload, parallel):
     with contextlib.closing(envs):
         envs.set_seed(0)
         state = envs.reset()
+        [obs_key] = envs.observation_keys
 
         def step(actions):
             nonlocal state
             result, state = envs.step_and_maybe_reset(state.set("action", actions))
-            return result["next", "observation"], result["next", "reward"], result["next", "done"]
+            return result["next", obs_key], result["next", "reward"], result["next", "done"]
 
         batches = action_batches(workload.factory().action_space, count)
         yield timed(step, [torch.from_numpy(batch) for batch in batches], count)

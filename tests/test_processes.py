@@ -16,16 +16,17 @@ from scripts import all_end, output_of, started
 import envloom
 
 CALLER = """
-    import functools, subprocess, sys, time
+    import functools, subprocess, time
     import envloom
     from envs import Faulty
 
     class Parent(Faulty):
         def __init__(self, how):
             super().__init__(how, "step")
-            self.child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(999)"]).pid
+            self.child = subprocess.Popen(["sleep", "999"]).pid
 
-    envs = envloom.make_vec([functools.partial(Parent, how) for how in ("hang", "sleep")], workers=2)
+    stuck = [functools.partial(Parent, how) for how in ("hang", "sleep")]
+    envs = envloom.make_vec(stuck, workers=2)
     envs.reset()
     pids = envs.worker_pids + envs.get_attr("child")
     envs.send([0, 0])
