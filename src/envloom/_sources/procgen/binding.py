@@ -53,6 +53,8 @@ def load(folder: Path) -> ctypes.CDLL:
             f"the Procgen engine in {folder} cannot be loaded ({error}). It needs an x86-64 "
             "system with glib: run `apt-get install libglib2.0-0` or `dnf install glib2`"
         ) from None
+    # A step is too short to be worth giving up the GIL, which adds 1.5% to one of Starpilot.
+    library.libenv_act = ctypes.PyDLL(str(folder / LIBRARY)).libenv_act  # type: ignore[attr-defined]
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     signatures: dict[str, tuple[Any, ...]] = {
         "libenv_make": (pointer, integer, _Options),

@@ -40,8 +40,17 @@ class ProcgenEnv(Engine):
         self._game: Game | None = Game(folder, options, rand_seed=self._levels.rand_seed)
         self._running: Game | None = None  # the same game, while it awaits an action
         self._viewer: Game | None = None
-        self._frame = self._game.handle.frames[0]
-        self._shown = b""  # the caller may edit the array that it was given
+        self._frame = self._game.handle.frames.data.cast("B")
+        self._show_in(np.zeros(FRAME_SHAPE, np.uint8), lent=False)
+
+    def draw_into(self, row: Array) -> None:
+        """From now on, every observation is written to ``row``, and is ``row`` itself.
+
+        This spares two copies a step, a tenth of Starpilot's time. It is for a loop that has no
+        wrapper on this env, and that leaves the contiguous ``row`` as it is between calls.
+        """
+        row[...] = self._shown
+        self._show_in(row, lent=True)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -58,7 +67,7 @@ class ProcgenEnv(Engine):
             game = self._game
         game.begin(self._levels.draw() if level is None else level)
         self._follow(game, running=True)
-        return self._frame.copy(), {}
+        return self._shown if self._lent else self._shown.copy(), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         game, number = self._running, operator.index(action)
@@ -69,14 +78,15 @@ class ProcgenEnv(Engine):
             raise UsageError(f"a Procgen action must be from 0 to {NUM_ACTIONS - 1}, got {number}")
         outcome = game.step(number)
         reward = game.handle.reward[0]
+        if not game.moved_on:
+            self._shown_bytes[:] = self._frame
+        obs = self._shown if self._lent else self._shown.copy()
         if outcome == RUNNING:
             self.level = game.level
-            self._shown = self._frame.tobytes()
-            return self._frame.copy(), reward, False, False, {}
+            return obs, reward, False, False, {}
         self._running = None
         if not game.moved_on:
-            return self._frame.copy(), reward, False, True, {}
-        obs = np.frombuffer(self._shown, np.uint8).reshape(FRAME_SHAPE).copy()
+            return obs, reward, False, True, {}
         info = {"last_frame_repeated": True, "level_complete": bool(game.handle.won[0])}
         return obs, reward, outcome == TERMINATED, outcome == TRUNCATED, info
 
@@ -122,6 +132,7 @@ class ProcgenEnv(Engine):
         return common | dataclasses.asdict(self._options)
 
     def close(self) -> None:
+        self._show_in(self._shown.copy(), lent=False)  # so that a shared row can be unmapped
         games = (self._game, self._viewer)
         self._game = self._running = self._viewer = None
         for game in games:
@@ -135,8 +146,12 @@ class ProcgenEnv(Engine):
     def _follow(self, game: Game, running: bool) -> None:
         self._running = game if running else None
         self.level = game.level
-        self._frame = game.handle.frames[0]
-        self._shown = self._frame.tobytes()
+        self._frame = game.handle.frames.data.cast("B")
+        if running:
+            self._shown_bytes[:] = self._frame
+
+    def _show_in(self, array: Array, lent: bool) -> None:
+        self._shown, self._shown_bytes, self._lent = array, array.data.cast("B"), lent
 
     def _open_game(self) -> Game:
         if self._game is None:

@@ -12,10 +12,13 @@ from envloom._sources.procgen.options import Options
 
 RUNNING, TERMINATED, TRUNCATED = range(3)
 _FORCE_RESET = -1
+# The engine's reset forgets too little in these. Dodgeball's player faces the way it last moved;
+# Miner's exit is open for one step if the last episode left no diamond.
+_REMEMBERING = ("dodgeball", "miner")
 
 
 class Game:
-    """An episode here is a function of its ``first_level`` and ``actions``, and of nothing else.
+    """Each episode is the one that a new handle would play, given ``first_level`` and ``actions``.
 
     Attributes:
         level: Differs from ``first_level`` only with ``use_sequential_levels``.
@@ -36,8 +39,7 @@ class Game:
     def begin(self, level: int) -> None:
         if not self.moved_on:  # also keeps the engine's draws in step with a LevelStream
             self._force_reset()
-        # In Dodgeball the player would face, and throw, the way it last moved on another level.
-        if self.handle.level[0] != level or self._options.game == "dodgeball":
+        if self.handle.level[0] != level or self._options.game in _REMEMBERING:
             self._jump_to(level)
         self.first_level = self.level = level
         self.actions.clear()
@@ -91,7 +93,8 @@ class Game:
         self.handle.act()
 
     def _jump_to(self, level: int) -> None:
-        if self._options.use_generated_assets:  # the engine has no states then
+        # Generated assets have no states, and Miner would remember the step that forces a reset.
+        if self._options.use_generated_assets or self._options.game == "miner":
             only = {"start_level": level, "num_levels": 1}
             old, self.handle = self.handle, Handle(self._folder, self._arguments | only)
             old.close()

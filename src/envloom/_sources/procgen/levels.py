@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import random
+from typing import Any
+
 import numpy as np
 
 _WORDS = 2**32
@@ -18,8 +21,8 @@ class LevelStream:
         if seed >= _WORDS:
             seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self.seed, self.drawn, self._levels = seed, drawn, levels
-        self._twister = np.random.RandomState(_word(np.random.RandomState(seed)))
-        self._twister.randint(_WORDS, size=drawn, dtype=np.uint32)
+        self._twister = _twister(_twister(seed).getrandbits(32))
+        self._twister.getrandbits(32 * drawn)
 
     @property
     def rand_seed(self) -> int:
@@ -28,8 +31,12 @@ class LevelStream:
 
     def draw(self) -> int:
         self.drawn += 1
-        return self._levels[_word(self._twister) % len(self._levels)]
+        return self._levels[self._twister.getrandbits(32) % len(self._levels)]
 
 
-def _word(twister: np.random.RandomState) -> int:
-    return int(twister.randint(_WORDS, dtype=np.uint32))
+def _twister(seed: int) -> random.Random:
+    """C++'s ``mt19937(seed)``: NumPy seeds as that does, and Python draws faster."""
+    state: Any = np.random.RandomState(seed).get_state()
+    twister = random.Random(0)
+    twister.setstate((3, (*state[1].tolist(), state[2]), None))
+    return twister
