@@ -328,7 +328,9 @@ def test_sequential_levels_go_on_after_a_win_with_a_new_time_limit(folder):
 )
 def test_an_option_reaches_the_engine(game, kwargs):
     plain, changed = build(game), build(game, **kwargs)
-    assert any(not np.array_equal(begin(plain, n), begin(changed, n)) for n in range(8))
+    plain.reset(seed=0)
+    changed.reset(seed=0)
+    assert play(plain, [RIGHT] * 100) != play(changed, [RIGHT] * 100)
     assert kwargs.items() <= changed.settings().items()
 
 
@@ -483,14 +485,15 @@ def test_memory_stays_flat():
                 for level in range(4):
                     begin(env, level)
                     env.step(IDLE)
-            closed.append(env := recipe.build())
+            env = recipe.build()
             env.reset()
+            closed.append(env._game.handle)  # or the collector would free what close() did not
             env.close()
 
     churn(20)
     before = resident_memory()
     churn(300)
-    assert resident_memory() - before < 24 * 2**20  # the closed envs; a handle is 0.1 to 1 MB
+    assert resident_memory() - before < 16 * 2**20  # 5 MiB are the closed handles' buffers
 
 
 # Through the public interface
