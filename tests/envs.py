@@ -108,7 +108,8 @@ class Returns(Counter):
 class Sampler(gym.Env):
     """Any spaces: random observations and endings, and its action comes back in the info."""
 
-    def __init__(self, observation_space, action_space):
+    def __init__(self, observation_space, action_space, quiet=False):
+        self.quiet = quiet  # most infos are empty
         self.observation_space = copy.deepcopy(observation_space)
         self.action_space = action_space
 
@@ -120,7 +121,8 @@ class Sampler(gym.Env):
 
     def step(self, action):
         reward, end, cut = self.np_random.random(3)
-        return self.observation_space.sample(), reward, end < 0.15, cut < 0.1, {"action": action}
+        info = {} if self.quiet and reward < 0.7 else {"action": action}
+        return self.observation_space.sample(), reward, end < 0.15, cut < 0.1, info
 
 
 class GlobalNoise(Counter):

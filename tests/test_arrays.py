@@ -165,3 +165,10 @@ def test_a_single_env(array):
         assert isinstance(step.obs, KINDS[array])
         assert tuple(step.obs.shape) == env.obs_shape == (2,)
         assert (type(step.reward), type(step.done)) == (float, bool)
+
+
+def test_a_transform_must_keep_the_batch_axis(build):
+    with pytest.raises(UsageError, match="keep the batch axis"):
+        build("CartPole-v1", 3, backend="serial", transform=np.transpose).reset().as_dict()
+    with envloom.make("CartPole-v1", transform=np.ravel) as env, pytest.raises(UsageError):
+        env.reset().as_dict()

@@ -189,15 +189,16 @@ class Twin:
     ("observation_space", "action_space"),
     [
         (spaces.Box(0, 1, (3,)), spaces.Discrete(4)),
+        (spaces.Box(0, 255, (70, 70, 3), np.uint8), spaces.Box(-1, 1, (2,))),
         (
             spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), text=spaces.Text(4)),
             spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(3)),
         ),
     ],
-    ids=["flat", "nested"],
+    ids=["flat", "image", "nested"],
 )
 def test_random_calls(build, layout, observation_space, action_space, autoreset):
-    factory = functools.partial(Sampler, observation_space, action_space)
+    factory = functools.partial(Sampler, observation_space, action_space, quiet=True)
     envs = build(factory, N, autoreset=autoreset, **layout)
     envs.single_action_space.seed(0)
 

@@ -154,3 +154,11 @@ def test_a_slow_reset_neither_blocks_nor_starves(build, tmp_path):
     while 0 not in (step := envs.recv(1)).env_id:  # a starved env 0 would end in the test's timeout
         envs.send([0], [1])
     assert (step.done[0], step.final_obs[0, 0], step.obs[0, 0]) == (True, 1, 0)
+
+
+def test_a_reset_of_no_envs(batch):
+    envs = batch(Counter, 2)
+    assert len(envs.reset(env_ids=[])) == 0
+    step = envs.reset()
+    assert envs.reset(env_ids=step.env_id[step.done]).obs.shape == (0, 1)
+    assert envs.step([0, 0]).obs.tolist() == [[1], [1]]

@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import psutil
 import pytest
-from envs import Counter, Faulty, Goal, Slow
+from envs import Counter, Faulty, Goal, Returns, Slow
 from scripts import all_end
 
 import envloom
@@ -199,3 +199,34 @@ def test_close_returns_from_an_env_that_is_stuck_in_it(monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"env 0 was stuck in close\(\)"):
         envs.close()
     assert all_end(pids, 0)
+
+
+def test_a_worker_that_waits_to_be_read_is_not_overdue(build):
+    large = functools.partial(Returns, info={"frame": np.zeros(3_000_000, np.uint8)})
+    envs = build([Counter, large], timeout=0.5)
+    envs.reset()
+    envs.send([0, 0])
+    time.sleep(0.3)
+    rows = len(envs.recv(1))
+    time.sleep(1)
+    assert rows == 2 or envs.recv().env_id.tolist() == [1]
+
+
+def test_close_from_a_signal_handler_ends_the_step(batch):
+    envs = batch(functools.partial(Slow, step_seconds=1), 2)
+    envs.reset()
+    previous = signal.signal(signal.SIGUSR1, lambda *_: envs.close())
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    try:
+        with pytest.raises(UsageError, match="closed during this call"):
+            envs.step(np.zeros(2, np.int64))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_close_says_which_envs_it_could_not_close(build):
+    envs = build([functools.partial(Faulty, "hang", "step"), Counter], workers=1)
+    envs.reset()
+    envs.send([0, 0])
+    with pytest.warns(RuntimeWarning, match="envs 0 to 1 were not closed"):
+        envs.close()

@@ -91,6 +91,7 @@ def test_splits_close_unopened_and_need_no_transform():
         {"valid": -1},
         {"test": 1.5},
         {"num_envs": 0},
+        {"array": "cupy"},
         {"levels": [1]},
         {"env": "No-v0"},
     ],
@@ -98,3 +99,12 @@ def test_splits_close_unopened_and_need_no_transform():
 def test_wrong_splits_are_refused_at_once(arguments):
     with pytest.raises(UsageError):
         envloom.make_splits(**{"env": "CartPole-v1", **arguments})
+
+
+def test_splits_keep_the_arguments_that_they_were_given():
+    kwargs = {"g": 9.8}
+    wrappers = iter([gym.wrappers.ClipAction])
+    with envloom.make_splits("Pendulum-v1", 1, wrappers=wrappers, env_kwargs=kwargs) as splits:
+        kwargs["g"] = 1.0
+        assert splits.test.get_attr("g") == [9.8]
+        assert splits.test.describe()["layers"][0] == "ClipAction"

@@ -135,6 +135,7 @@ def test_a_batch_that_cannot_fit_is_refused_with_the_figure(batch):
     for env, count in ((Counter, 10**12), (image, 100_000), (Heavy, 100_000)):
         with pytest.raises(UsageError, match=rf"{count:,} envs need at least [\d.,]+ TiB .* avail"):
             batch(env, count)
+    assert batch([Counter, Heavy, Heavy, *[Counter] * 2000]).num_envs == 2003
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from oracle import same
 
+import envloom
+
 
 class Walk(gym.Env):
     """The API of gym 0.21: seed(), reset's own keywords, and four values from step."""
@@ -96,3 +98,31 @@ def test_a_pair_that_is_the_observation_itself(build):
 
     with pytest.warns(UserWarning, match="cannot be seeded"):
         same(build(Pair, seed=0).reset().obs, (np.array([1]), {"k": np.array([2])}))
+
+
+def test_the_adapter_hides_nothing(build):
+    envs = build(lambda: gym.make("CartPole-v1"))
+    envs.reset()
+    assert envs.get_attr("spec")[0].id == "CartPole-v1"
+    same(envs.render()[0], envs.call("render", mode="rgb_array")[0])
+
+
+def test_a_gymnasium_env_with_a_seed_attribute_is_not_old(build):
+    class Modern(gymnasium.Wrapper):
+        def seed(self, seed=None):
+            raise AssertionError("the seed belongs in reset")
+
+        def reset(self, **kwargs):
+            return self.env.reset(**kwargs)
+
+    envs = build("CartPole-v1", wrappers=[Modern], seed=0)
+    assert envs.reset(options={"low": 0.5, "high": 0.5}).obs.tolist() == [[0.5] * 4]
+
+
+def test_an_env_that_cannot_be_seeded_takes_no_levels(build):
+    class Unseedable(Duck):
+        def reset(self):
+            return 0
+
+    with pytest.raises(envloom.UsageError, match="cannot be given levels"):
+        build(Unseedable, levels=[1])

@@ -206,3 +206,58 @@ def test_a_factory_that_cannot_travel(build):
     with pytest.raises(envloom.UsageError, match=r'must be picklable.*backend="serial"'):
         build(lambda: lock and Counter(), 2)
     assert len(build(functools.partial(Counter, closed=None), 2, backend="serial").reset()) == 2
+
+
+def test_what_a_script_defines_behaves_as_it_does_alone(tmp_path):
+    source = """
+        import pickle, warnings
+        from random import random
+        from numpy.random import default_rng, rand
+        import envloom
+        from envs import Counter
+
+        SCALE = 1
+        class Note:
+            made = 0
+            def scale(self):
+                return SCALE
+
+        class Mine(Counter):
+            def reset(self, *, seed=None, options=None):
+                Note.made += 1
+                pickle.dumps(Note())
+                inner = envloom.make("inner").get_attr("length")
+                return [0], {"note": Note(), "seen": (Note.made, inner), "luck": (random(), rand())}
+
+        envloom.register("inner", lambda: Counter(9))
+        with envloom.make_vec(Mine, 2, workers=2, seed=0) as envs:
+            Note.made, SCALE = 77, 5
+            envs.reset(options={"note": Note()})
+            a, b = envs.reset().info
+        print(a["seen"], Note.made, a["note"].scale(), len({*a["luck"], *b["luck"]}))
+
+        rng = default_rng()
+        with warnings.catch_warnings(record=True) as caught:
+            envloom.make_vec(lambda: Counter(rng.integers(9)), 2, workers=2).close()
+        print("generator 'rng'" in str(caught[0].message))
+    """
+    assert output_of(tmp_path, source).splitlines() == ["(2, 9) 77 5 4", "True"]
+
+
+def test_a_caller_with_closed_standard_streams(tmp_path):
+    source = """
+        import os
+        import envloom
+        from envs import Counter
+
+        class Chatty(Counter):
+            def observe(self):
+                print("noise", flush=True)
+                return super().observe()
+
+        os.close(0), os.close(1)
+        with envloom.make_vec(Chatty, 2) as envs:
+            envs.reset()
+            assert envs.step([0], [1]).obs.tolist() == [[1]]
+    """
+    assert output_of(tmp_path, source) == ""

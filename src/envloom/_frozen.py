@@ -8,9 +8,9 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import cloudpickle
 import numpy as np
 
+from envloom import _pickling as pickling
 from envloom._errors import Misfit, summary
 
 # None and text are their own snapshots. Bytes are a pickle, or a packed dict of numbers.
@@ -36,8 +36,7 @@ def freeze(value: Any, name: str) -> Frozen:
     if value is None or type(value) is str:
         return value
     try:
-        # Workers do not import the caller's script, so its classes must travel by value.
-        return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        return pickling.dumps(value)
     except Exception as error:
         if isinstance(value, dict):
             for key, item in value.items():
@@ -51,14 +50,13 @@ def freeze_result(value: Any, name: str) -> Frozen:
     if value is None or type(value) is str:
         return value
     try:
-        # Protocol 5 would keep a read-only array read-only, and a thawed value is the user's.
         return pickle.dumps(value, 4)
     except Exception:
         return freeze(value, name)
 
 
 def thaw(frozen: Frozen) -> Any:
-    return pickle.loads(frozen) if isinstance(frozen, bytes) else frozen
+    return pickling.loads(frozen) if isinstance(frozen, bytes) else frozen
 
 
 def freeze_info(info: Any) -> Frozen:
@@ -86,7 +84,7 @@ def thaw_info(frozen: Frozen) -> Any:
     if not isinstance(frozen, bytes):
         return {}
     if frozen[0] != _PACKED:
-        return pickle.loads(frozen)
+        return pickling.loads(frozen)
     start = _HEADER.size + _HEADER.unpack_from(frozen)[1]
     keys, types, unpack = _unpacker(frozen[_HEADER.size : start])
     values = unpack(frozen, start)

@@ -100,6 +100,8 @@ class Ledger:
     def record(self, rows: Rows, ids: Array | None) -> None:
         """Takes in rows from the back end, and gives them their ``prev_obs``."""
         latest = self._latest
+        if ids is not None and not len(ids):
+            return
         if ids is None:
             if latest is not None:
                 rows.prev_obs = latest.obs

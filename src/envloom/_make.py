@@ -21,7 +21,7 @@ from envloom._reader import Reader
 from envloom._seeds import Seed, Seeds
 from envloom._session import Session
 from envloom._sources.catalogue import name_of, resolve
-from envloom._sources.recipe import Recipe
+from envloom._sources.recipe import Recipe, own_kwargs
 from envloom._vec_env import VecEnv
 
 Source: TypeAlias = str | Callable[..., Any]
@@ -78,31 +78,41 @@ def make_vec(
         UsageError: An argument is wrong, or the batch cannot fit in memory.
         EnvError: A constructor failed.
     """
-    sources, count = _sources(env, num_envs)
+    return prepare(locals())()
+
+
+def prepare(given: Mapping[str, Any]) -> Callable[[], VecEnv]:
+    """Checks and copies every argument of ``make_vec``. What it returns builds the batch."""
+    sources, count = _sources(given["env"], given["num_envs"])
     plan = Plan(
         num_envs=count,
-        autoreset=_flag(autoreset, "autoreset"),
-        check_nan=_flag(check_nan, "check_nan"),
-        levels=checked_levels(levels),
-        timeout=_timeout(timeout),
+        autoreset=_flag(given["autoreset"], "autoreset"),
+        check_nan=_flag(given["check_nan"], "check_nan"),
+        levels=checked_levels(given["levels"]),
+        timeout=_timeout(given["timeout"]),
         memory=available_memory(),
     )
     require_memory(count, _LEAST_PER_ENV, plan.memory)
-    seeds = seeding.expand(seed, range(count))
-    arrays = arrays_for(array, device)
-    dtype = _obs_dtype(obs_dtype, arrays)
+    seeds = seeding.expand(given["seed"], range(count))
+    workers = _workers(given["backend"], given["workers"], plan)
+    arrays = arrays_for(given["array"], given["device"])
+    dtype, transform = _obs_dtype(given["obs_dtype"], arrays), given["transform"]
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be callable, got {transform!r:.80}")
+    recipes = _recipes(sources, given["wrappers"], given["env_kwargs"], plan)
 
-    recipes = _recipes(sources, wrappers, env_kwargs, plan)
-    carrier = _backend(backend, workers, recipes, plan, seeds)
-    try:
-        reader = Reader(*carrier.survey.layouts(), arrays, dtype, transform)
-        session = Session(carrier, Ledger(count, plan.autoreset), Seeds(seeds))
-        return VecEnv(session, reader, _settings(recipes, plan, carrier, reader))
-    except BaseException:
-        carrier.close()
-        raise
+    def build() -> VecEnv:
+        now = dataclasses.replace(plan, memory=available_memory())
+        backend = _backend(workers, recipes, now, seeds)
+        try:
+            reader = Reader(*backend.survey.layouts(), arrays, dtype, transform)
+            session = Session(backend, Ledger(count, plan.autoreset), Seeds(seeds))
+            return VecEnv(session, reader, _settings(recipes, plan, backend, reader))
+        except BaseException:
+            backend.close()
+            raise
+
+    return build
 
 
 def make(
@@ -162,27 +172,30 @@ def _recipes(sources: list[Any], wrappers: Any, kwargs: Any, plan: Plan) -> list
         raise UsageError(f"wrappers must be functions from an env to an env, got {wrappers!r:.80}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise UsageError(f"env_kwargs must be a dict, got {kwargs!r:.80}")
-    recipes = [resolve(s, dict(kwargs or {}), plan.autoreset, plan.levels) for s in sources]
+    kwargs = own_kwargs(kwargs or {})
+    recipes = [resolve(s, dict(kwargs), plan.autoreset, plan.levels) for s in sources]
     return [dataclasses.replace(recipe, wrappers=wrappers) for recipe in recipes]
 
 
-def _backend(
-    name: str, workers: Any, recipes: list[Recipe], plan: Plan, seeds: list[int | None]
-) -> Backend:
-    workers = usable_cores() if workers is None else positive(workers, "workers")
-    if name == "auto":
-        name = "serial" if plan.num_envs == 1 and plan.timeout is None else "process"
-    if name == "process":
-        from envloom._backends.process.backend import ProcessBackend  # POSIX only
-
-        return ProcessBackend(recipes, plan, seeds, min(workers, plan.num_envs))
-    if name != "serial":
-        raise UsageError(f'backend must be "auto", "serial" or "process", got {name!r}')
-    if plan.timeout is not None:
+def _workers(backend: Any, workers: Any, plan: Plan) -> int:
+    """How many processes the batch gets; 0 for the serial back end."""
+    count = usable_cores() if workers is None else positive(workers, "workers")
+    if backend not in ("auto", "serial", "process"):
+        raise UsageError(f'backend must be "auto", "serial" or "process", got {backend!r}')
+    if backend == "serial" and plan.timeout is not None:
         raise UsageError(
             'timeout needs backend="process": nothing can stop a stuck env in the caller\'s process'
         )
-    return SerialBackend(recipes, plan)
+    alone = plan.num_envs == 1 and plan.timeout is None
+    return 0 if backend == "serial" or (backend == "auto" and alone) else min(count, plan.num_envs)
+
+
+def _backend(workers: int, recipes: list[Recipe], plan: Plan, seeds: list[int | None]) -> Backend:
+    if not workers:
+        return SerialBackend(recipes, plan)
+    from envloom._backends.process.backend import ProcessBackend  # POSIX only
+
+    return ProcessBackend(recipes, plan, seeds, workers)
 
 
 def _settings(

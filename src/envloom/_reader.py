@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -127,7 +127,10 @@ class Reader:
         if columns and not len(columns[0]):
             # Many transforms fail on an empty batch, as reshape(len(x), -1) does.
             return take(self._example(), np.empty(0, np.int64))
-        return self.transform(self._batch(self.obs_layout, columns, self.obs_dtype))
+        batch = self._batch(self.obs_layout, columns, self.obs_dtype)
+        return (
+            _with_rows(self.transform(batch), len(columns[0])) if columns else self.transform(batch)
+        )
 
     def obs_shape(self) -> Any:
         return map_leaves(lambda x: tuple(x.shape[1:]) if is_array(x) else None, self._example())
@@ -145,7 +148,7 @@ class Reader:
                 leaves.append(self.arrays.copy(host, leaf.name, dtype))
         batch = self.obs_layout.join(leaves)
         with np.errstate(all="ignore"):
-            return batch if self.transform is None else self.transform(batch)
+            return batch if self.transform is None else _with_rows(self.transform(batch), 1)
 
     def _patched(self, columns: list[Array], mask: Array, others: list[Array]) -> Any:
         pairs = zip(columns, others, strict=True)
@@ -170,6 +173,23 @@ def since_reset(rows: Rows, column: Array) -> Array:
     column = column.copy()
     column[OPENING.take(rows.flags)] = None if column.dtype == OBJECT else 0
     return column
+
+
+def _with_rows(batch: Any, count: int) -> Any:
+    """The result of a transform, which must have kept the batch axis."""
+
+    def check(leaf: Any) -> None:
+        shape = (
+            tuple(leaf.shape) if is_array(leaf) else (len(leaf),) if isinstance(leaf, Sized) else ()
+        )
+        if shape[:1] != (count,):
+            raise UsageError(
+                f"transform must keep the batch axis: it was given {count} rows (`make` gives it "
+                f"a batch of one), and returned shape {shape}"
+            )
+
+    map_leaves(check, batch)
+    return batch
 
 
 def _patch(column: Array, mask: Array, other: Array) -> Array:

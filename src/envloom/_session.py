@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from envloom._backends.operations import revive
 from envloom._backends.protocol import Backend, Failure
@@ -42,37 +42,37 @@ class Session:
             rows.opening = True
             self.seeds.spend(seeds, listed)
             self.standing.keep_options(options, listed)
+            self.require_open()
             self.ledger.record(rows, ids)
-        except BaseException:
-            self._break()
-            raise
+        except BaseException as error:
+            self._fail(error)
         return rows
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
         try:
             rows = self.backend.step(ids, actions)
+            if self.closed:  # by a signal handler, so the rows may be half written
+                self.require_open()
             self.ledger.record(rows, ids)
-        except BaseException:
-            self._break()
-            raise
+        except BaseException as error:
+            self._fail(error)
         return rows
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         try:
             self.backend.send(ids, actions)
             self.ledger.sent(ids)
-        except BaseException:
-            self._break()
-            raise
+        except BaseException as error:
+            self._fail(error)
 
     def recv(self, min_envs: int) -> Rows:
         try:
             rows = self.backend.recv(min_envs)
             whole = len(rows.env_id) == len(self.ledger.every)
+            self.require_open()
             self.ledger.record(rows, None if whole else rows.env_id)
-        except BaseException:
-            self._break()
-            raise
+        except BaseException as error:
+            self._fail(error)
         return rows
 
     def set_options(self, ids: Array | None, options: list[Frozen]) -> None:
@@ -106,13 +106,15 @@ class Session:
         try:
             self._mend()
             return self.backend.apply(operation, ids, values)
-        except BaseException:
-            self._break()
-            raise
+        except BaseException as error:
+            self._fail(error)
 
-    def _break(self) -> None:
+    def _fail(self, error: BaseException) -> NoReturn:
         self._broken = True
         self.ledger.lose()
+        if self.closed and isinstance(error, Exception):
+            raise UsageError("the envs were closed during this call") from None
+        raise error
 
     def _mend(self) -> None:
         if not self._broken:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 from envloom._errors import UsageError
-from envloom._make import Source, make_vec, positive
-from envloom._sources.catalogue import resolve
+from envloom._make import Source, make_vec, positive, prepare
 from envloom._vec_env import VecEnv
 
 
@@ -36,17 +35,16 @@ def make_splits(
         raise UsageError(
             "make_splits sets the levels itself: give train=, valid= and test= instead"
         )
-    inspect.signature(make_vec).bind(env, num_envs, **arguments)
-    if num_envs is not None:
-        positive(num_envs, "num_envs")
+    if isinstance(arguments.get("wrappers"), Iterator):
+        arguments["wrappers"] = tuple(arguments["wrappers"])  # it is read three times
+    given = inspect.signature(make_vec).bind(env, num_envs, **arguments)
+    given.apply_defaults()
     sizes = {"train": train, "valid": valid, "test": test}
     edges = [0, *itertools.accumulate(positive(size, name) for name, size in sizes.items())]
     levels = dict(zip(sizes, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
-    # A wrong name or a level out of reach shows now, not at the first test, days later.
-    for source in env if isinstance(env, list | tuple) else [env]:
-        kwargs = dict(arguments.get("env_kwargs") or {})
-        resolve(source, kwargs, arguments.get("autoreset", True), range(edges[-1]))
-    return Splits({"env": env, "num_envs": num_envs, **arguments}, levels)
+    # A mistake shows now, not at the first test, days later.
+    builders = {name: prepare({**given.arguments, "levels": own}) for name, own in levels.items()}
+    return Splits(builders, levels)
 
 
 class Splits:
@@ -58,10 +56,10 @@ class Splits:
 
     __module__ = "envloom"
 
-    def __init__(self, arguments: dict[str, Any], levels: dict[str, range]) -> None:
+    def __init__(self, builders: dict[str, Callable[[], VecEnv]], levels: dict[str, range]) -> None:
         """Not for users: call ``make_splits``."""
         self.levels: Mapping[str, range] = MappingProxyType(levels)
-        self._arguments = arguments
+        self._builders = builders
         self._built: dict[str, VecEnv] = {}
         self._closed = False
 
@@ -110,5 +108,5 @@ class Splits:
         if name not in self._built:
             if self._closed:
                 raise UsageError("the splits have been closed")
-            self._built[name] = make_vec(levels=self.levels[name], **self._arguments)
+            self._built[name] = self._builders[name]()
         return self._built[name]

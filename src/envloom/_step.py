@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import pickle
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-import cloudpickle
 import numpy as np
 
+from envloom import _pickling as pickling
 from envloom import _trees as trees
 from envloom._errors import Misfit, UsageError
 from envloom._layout import Array
@@ -164,7 +163,7 @@ class Step:
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = (type(self), self._rows, self._reader, self._replaced, self._made())
-        return _unpickle, (cloudpickle.dumps(state),)  # a transform is often a lambda
+        return _unpickle, (pickling.dumps(state),)  # a transform is often a lambda
 
     def __repr__(self) -> str:
         ids = np.array2string(self._rows.env_id, separator=", ", threshold=8)
@@ -275,7 +274,7 @@ def _assemble(
 
 
 def _unpickle(data: bytes) -> Any:
-    return _assemble(*pickle.loads(data))
+    return _assemble(*pickling.loads(data))
 
 
 def _form(reader: Reader) -> str:

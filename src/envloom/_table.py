@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from envloom._layout import OBJECT, Array, Layout
-from envloom._rows import Rows
+from envloom._rows import RESTARTED, Rows
 
 _CACHE_LINE = 64
+_WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only the rows that count are copied
 _F64, _I64, _U8 = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.uint8)
 
 # A column's shape, dtype and offset in bytes. An object column lives apart, and its "offset" is
@@ -79,6 +80,8 @@ class Table:
         self.objects_out = [self.info, self.final_info]
         self.objects_out += [c for c in self.obs + self.final_obs if c.dtype == OBJECT]
         self._without_final = self._bytes[: form.size_without_final]
+        numeric = all(column.dtype != OBJECT for column in self.final_obs)
+        self._large_finals = numeric and form.size - form.size_without_final > _WORTH_PICKING
         self._flag_bytes, self._no_flags = self.flags.data, self.flags.size * b"\0"
 
     def _column(self, place: _Place) -> Array:
@@ -124,20 +127,25 @@ class Table:
 
     def read_all(self, objects: Callable[[], list[Array]]) -> Rows:
         """Every row, in one copy. ``objects`` gives ``objects_out``, if and when it is wanted."""
-        quiet = self._flag_bytes.tobytes() == self._no_flags
-        return _Snapshot(
-            self.form, bytearray(self._without_final if quiet else self._bytes), objects
-        )
+        if self._flag_bytes.tobytes() == self._no_flags:
+            return _Snapshot(self.form, bytearray(self._without_final), objects)
+        if not self._large_finals:
+            return _Snapshot(self.form, bytearray(self._bytes), objects)
+        rows = _Snapshot(self.form, bytearray(self._without_final), objects)
+        restarted = np.flatnonzero(RESTARTED.take(rows.flags))
+        rows.finals = restarted, [column.take(restarted, 0) for column in self.final_obs]
+        return rows
 
 
 class _Snapshot(Rows):
     """Rows over a copy of a table's bytes. Columns that few read are made on first use."""
 
-    __slots__ = ("_data", "_form", "_objects", "_source")
+    __slots__ = ("_data", "_form", "_objects", "_source", "finals")
 
     def __init__(self, form: Format, data: bytearray, source: Callable[[], list[Array]]) -> None:
         self._form, self._data, self._source = form, data, source
         self._objects: list[Array] | None = None
+        self.finals: tuple[Array, list[Array]] | None = None  # some rows of final_obs, by index
         self.env_id, self.opening = form.env_id, False
         shape, dtype, offset = form.flags
         self.flags = np.ndarray(shape, dtype, data, offset)
@@ -149,8 +157,8 @@ class _Snapshot(Rows):
         if name not in Rows.__slots__:
             raise AttributeError(name)
         place = getattr(self._form, name)
-        if name == "final_obs" and len(self._data) < self._form.size:
-            value: Any = self.obs
+        if name == "final_obs":
+            value: Any = self._final_obs()
         else:
             value = list(map(self._column, place)) if type(place) is list else self._column(place)
         setattr(self, name, value)
@@ -158,6 +166,17 @@ class _Snapshot(Rows):
 
     def __reduce__(self) -> Any:
         return Rows, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    def _final_obs(self) -> list[Array]:
+        if self.finals is not None:
+            index, parts = self.finals
+            columns = [np.zeros_like(column) for column in self.obs]
+            for column, part in zip(columns, parts, strict=True):
+                column[index] = part
+            return columns
+        # Where final_obs takes no bytes, as when it is all text, the whole is always there.
+        whole = len(self._data) == self._form.size
+        return list(map(self._column, self._form.final_obs)) if whole else self.obs
 
     def _column(self, place: _Place) -> Array:
         shape, dtype, offset = place

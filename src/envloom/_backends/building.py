@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from envloom._sources.recipe import GymEnv, Recipe
 _COPIES = 5
 # Memory grows in jumps, so less growth than this says nothing about the cost of an env.
 _MEASURABLE = 64 * 2**20
+_SAMPLED = 64  # envs, after each of which memory is read
 
 
 def fault(mark: memoryview, error: Exception) -> EnvError:
@@ -39,7 +41,9 @@ def build_envs(
     """Appends to ``envs``, so that its owner can close those that were built if one fails."""
     survey = None
     cores: dict[int, int] = {}
-    row_bytes = baseline = 0
+    row_bytes = 0
+    sizes: list[int] = []  # of this process, after each of the first envs
+    alike = all(recipe is recipes[0] for recipe in recipes)
     for count, (env_id, recipe) in enumerate(zip(ids, recipes, strict=True)):
         try:
             mark[0] = env_id * PHASES + Phase.LOAD
@@ -57,17 +61,24 @@ def build_envs(
                 f"envs {twin} and {env_id} are the same object: the factory must build a new env "
                 "each time that it is called"
             )
+        if plan.levels is not None and any(
+            getattr(x, "seedable", True) is False for x in layers(env)
+        ):
+            raise UsageError(f"env {env_id} cannot be seeded, so it cannot be given levels")
         if survey is None:
             survey = Survey(env_id, env.observation_space, env.action_space, settings(env))
             row_bytes = _COPIES * sum(layout.row_bytes for layout in survey.layouts())
-            require_memory(plan.num_envs, row_bytes, plan.memory)
-            baseline = resident_memory()  # the first env also paid for the imports
-            continue
-        survey.require_same(env_id, env.observation_space, env.action_space)
-        if count < 64 or count % 64 == 0:
-            growth = resident_memory() - baseline
-            if growth > _MEASURABLE:
-                require_memory(plan.num_envs, row_bytes + growth / count, plan.memory)
+        else:
+            survey.require_same(env_id, env.observation_space, env.action_space)
+        if count < _SAMPLED:
+            sizes.append(resident_memory())
+            require_memory(plan.num_envs, row_bytes + _env_bytes(sizes, alike), plan.memory)
+        elif (
+            alike
+            and count % _SAMPLED == 0
+            and (growth := resident_memory() - sizes[0]) > _MEASURABLE
+        ):
+            require_memory(plan.num_envs, row_bytes + growth / count, plan.memory)
     assert survey is not None
     return survey
 
@@ -85,6 +96,14 @@ def close_envs(envs: list[GymEnv], ids: range, mark: memoryview) -> None:
     mark[0] = ids.start * PHASES + Phase.EXIT
     for problem in problems:
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
+
+
+def _env_bytes(sizes: list[int], alike: bool) -> float:
+    """The cost of one env, or 0 if that is not known yet. The first also paid for the imports."""
+    costs = sorted(after - before for before, after in itertools.pairwise(sizes))
+    if not alike:
+        costs = costs[: (len(costs) + 1) // 2] if len(costs) > 2 else []  # a few may be heavy
+    return sum(costs) / len(costs) if sum(costs) > _MEASURABLE else 0
 
 
 def _core(env: GymEnv) -> object:

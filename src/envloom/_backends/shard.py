@@ -30,13 +30,25 @@ _PAIRS = (tuple, list)
 class _Slot:
     """An env, with its standing options and the totals of its episode."""
 
-    __slots__ = ("draws", "engine", "env", "id", "length", "options", "stepping", "total", "vector")
+    __slots__ = (
+        "draws",
+        "engine",
+        "env",
+        "id",
+        "length",
+        "options",
+        "row",
+        "stepping",
+        "total",
+        "vector",
+    )
 
     def __init__(self, env_id: int, env: GymEnv, vector: Any, plan: Plan) -> None:
         self.id, self.env = env_id, env
         self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
         self.draws = None if plan.levels is None else LevelDraws(plan.levels)
         self.vector = vector  # see ObsWriter.vectors
+        self.row: Array | None = None  # its observation in the table, where an engine may draw
         self.stepping = env_id * PHASES + _STEP
         self.options: Frozen = None
         self.total, self.length = 0.0, 0
@@ -58,11 +70,16 @@ class Shard:
         layout = table.obs_layout
         self._obs = ObsWriter(layout, table.obs, ids, plan.check_nan)
         self._final_obs = ObsWriter(layout, table.final_obs, ids, plan.check_nan)
-        # Until there is an info or a shapeless leaf, the object columns hold only None.
-        self.has_objects = any(leaf.shapeless for leaf in layout.leaves)
+        self._shapeless = any(leaf.shapeless for leaf in layout.leaves)
+        self.has_objects = self._shapeless  # the last call wrote an info or a shapeless leaf
+        self._infos = table.info[self.span], table.final_info[self.span]
         self._slots = [
             _Slot(i, e, self._obs.vectors.get(i), plan) for i, e in zip(ids, envs, strict=True)
         ]
+        for slot in self._slots:
+            if slot.engine is slot.env and not layout.nested:
+                slot.row = table.obs[0][slot.id]
+                slot.engine.draw_into(slot.row)
         flat = not (table.action_layout.nested or table.objects_in)
         self._flat_actions = table.action[0][self.span] if flat else None
         # A store through a memoryview takes a third of the time of one through NumPy.
@@ -76,6 +93,7 @@ class Shard:
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> None:
         self._mark[1] += 1
+        self._forget_infos()
         try:
             for slot, seed, standing in zip(self._select(ids), seeds, options, strict=True):
                 slot.options = standing
@@ -102,6 +120,8 @@ class Shard:
         else:
             slots, actions = self._select(ids), self._actions(ids)
         mark[1] = count = mark[1] + 1
+        if self.has_objects:
+            self._forget_infos()
         if count >= self._next_bypass:
             self._next_bypass = 2 * count
             for slot in self._slots:
@@ -126,11 +146,12 @@ class Shard:
                     any_ended = True
                     continue
                 flags[i] = 0
-                if self.has_objects or type(info) is not dict or info:
+                if type(info) is not dict or info:
                     self.has_objects = True
                     infos[i] = freeze_info(info)
                 if slot.vector is None:
-                    write_obs(i, obs)
+                    if obs is not slot.row or obs is None:
+                        write_obs(i, obs)
                     continue
                 try:
                     slot.vector[:] = obs
@@ -155,6 +176,12 @@ class Shard:
                 results.append(attempt(operation, slot.env, *value))
         self._mark[0] = self._idle
         return results
+
+    def _forget_infos(self) -> None:
+        """Those of the last call have been read. An empty info is then written by doing nothing."""
+        self._infos[0].fill(None)
+        self._infos[1].fill(None)
+        self.has_objects = self._shapeless
 
     def _fail(self, error: Exception | KeyboardInterrupt) -> NoReturn:
         """Not for ``SystemExit``, after which the mark must still say which env ended a worker."""
@@ -213,7 +240,7 @@ class Shard:
 
     def _write(self, writer: ObsWriter, infos: Array, env_id: int, obs: Any, info: Any) -> None:
         writer.write(env_id, obs)
-        if self.has_objects or type(info) is not dict or info:
+        if type(info) is not dict or info:
             self.has_objects = True
             infos[env_id] = freeze_info(info)
 

@@ -62,6 +62,10 @@ class Watch:
         self._since = 0.0
         self._warned = False
 
+    def restart_if_idle(self) -> None:
+        if self._seen is not None and self._seen[0] % PHASES == Phase.IDLE:
+            self.restart()
+
     def position(self) -> tuple[int, Phase]:
         env_id, phase = divmod(self._mark[0], PHASES)
         return env_id, Phase(phase)

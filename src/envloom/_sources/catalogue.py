@@ -45,6 +45,10 @@ def register(name: str, factory: Callable[..., Any], tags: Iterable[str] = ()) -
     _registered[name] = factory, frozenset([tags] if isinstance(tags, str) else tags)
 
 
+def factories() -> dict[str, Callable[..., Any]]:
+    return {name: factory for name, (factory, _) in _registered.items()}
+
+
 def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
     """The known env names, sorted.
 

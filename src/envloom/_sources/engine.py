@@ -6,6 +6,8 @@ from typing import Any
 
 import gymnasium
 
+from envloom._layout import Array
+
 
 class Engine(gymnasium.Env[Any, Any]):
     """A Gymnasium env, so that wrappers work on it. The loop talks to it past those wrappers.
@@ -30,6 +32,9 @@ class Engine(gymnasium.Env[Any, Any]):
     resume: bool = False
     level: int | None = None
     next_level: int | None = None
+
+    def draw_into(self, row: Array) -> None:
+        """With no wrapper on it, an engine may write observations to ``row`` and return that."""
 
     def settings(self) -> dict[str, Any]:
         """Plain values for ``describe()``, with ``time_limit``, ``frame_skip``, ``clip_reward``."""

@@ -28,7 +28,7 @@ def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
     ``hasattr`` will not do: old wrappers forward reads but not writes, so a value set on one
     would read back right and never reach the env.
     """
-    stack = layers(env)
+    stack = [layer for layer in layers(env) if vars(type(layer)).get("envloom_adapter") is not True]
     for layer in stack:
         found = inspect.getattr_static(layer, name, _MISSING)
         read_only = isinstance(found, property) and found.fset is None

@@ -28,7 +28,7 @@ def modernise(env: Any) -> gymnasium.Env[Any, Any]:
         )
     if isinstance(env, gymnasium.Env):
         keywords = _keywords(type(env).reset)
-        if "seed" in keywords or (_ANY_KEYWORD in keywords and not hasattr(env, "seed")):
+        if _ANY_KEYWORD in keywords or keywords >= {"seed", "options"}:
             return env
     return OldGym(env)
 
@@ -39,8 +39,11 @@ class OldGym(gymnasium.Env[Any, Any]):
     Gym changed these one release at a time, so each is found out by itself.
     """
 
+    envloom_adapter = True  # owns none of the env's attributes; see layers.owner
+
     def __init__(self, env: Any) -> None:
         self.env = env
+        self.metadata = getattr(env, "metadata", None) or {}
         self.observation_space = convert_space(env.observation_space)
         self.action_space = convert_space(env.action_space)
         # Wrappers pass **kwargs on: the first layer that names its keywords decides.
@@ -48,6 +51,14 @@ class OldGym(gymnasium.Env[Any, Any]):
             self._keywords = _keywords(type(layer).reset)
             if self._keywords != {_ANY_KEYWORD}:
                 break
+        self._has_seed_method = "seed" not in self._keywords and callable(
+            getattr(env, "seed", None)
+        )
+        self.seedable = self._has_seed_method or bool(self._keywords & {"seed", _ANY_KEYWORD})
+
+    @property
+    def unwrapped(self) -> gymnasium.Env[Any, Any]:
+        return self.env.unwrapped if isinstance(self.env, gymnasium.Env) else self
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -71,16 +82,22 @@ class OldGym(gymnasium.Env[Any, Any]):
         truncated = bool(done and info.get("TimeLimit.truncated", False))
         return obs, reward, False if truncated else done, truncated, info
 
+    def render(self) -> Any:
+        core = layers(self.env)[-1]
+        if "mode" in _keywords(getattr(type(core), "render", None)):
+            return self.env.render(mode="rgb_array")
+        return self.env.render()
+
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
 
     def _seed(self, seed: int) -> dict[str, Any]:
         """Seeds the env, or returns the keyword with which ``reset`` will."""
-        if "seed" not in self._keywords and callable(getattr(self.env, "seed", None)):
+        if self._has_seed_method:
             self.env.seed(seed)
             return {}
-        if self._keywords & {"seed", _ANY_KEYWORD}:
+        if self.seedable:
             return {"seed": seed}
         warnings.warn(
             f"{type(self.env).__name__} cannot be seeded: it has no seed() or reset(seed=...)",
@@ -146,9 +163,9 @@ class _Foreign(gymnasium.Space[Any]):
 
 
 @functools.lru_cache(maxsize=128)
-def _keywords(reset: Any) -> frozenset[str]:
+def _keywords(method: Any) -> frozenset[str]:
     try:
-        parameters = list(inspect.signature(reset).parameters.values())[1:]
+        parameters = list(inspect.signature(method).parameters.values())[1:]
     except (TypeError, ValueError):  # compiled code may have no signature
         return frozenset({_ANY_KEYWORD})
     return frozenset(

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from envloom._errors import UsageError
 from envloom._layout import Array
 from envloom._sources.engine import Engine
+from envloom._sources.layers import layers
+from envloom._sources.old_gym import OldGym
 from envloom._sources.recipe import GymEnv
 
 
 def picture(env: GymEnv) -> Array:
     """uint8 ``[H, W, 3]``."""
-    core = env.unwrapped
-    name = type(core).__name__
-    if isinstance(core, Engine) or core.render_mode == "rgb_array":
+    core: Any = env.unwrapped
+    if isinstance(core, OldGym):
+        core = layers(core)[-1]
+    name, mode = type(core).__name__, getattr(core, "render_mode", None)
+    metadata = getattr(core, "metadata", {})
+    if isinstance(core, Engine) or mode == "rgb_array":
         frame = env.render()
-    elif core.render_mode is not None:
-        raise UsageError(
-            f"{name} was built with render_mode={core.render_mode!r}, not for pictures"
-        )
-    elif "rgb_array" in core.metadata.get("render_modes", ()):
+    elif mode is not None:
+        raise UsageError(f"{name} was built with render_mode={mode!r}, not for pictures")
+    elif "rgb_array" in (metadata.get("render_modes") or metadata.get("render.modes") or ()):
         # Only for now: some envs draw at every step while they have a mode.
         core.render_mode = "rgb_array"
         try:

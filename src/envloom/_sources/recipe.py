@@ -29,8 +29,7 @@ class Recipe:
             importlib.import_module(module)
 
     def build(self) -> GymEnv:
-        kwargs = {name: _own(value) for name, value in self.kwargs.items()}
-        env = modernise(self.factory(**kwargs))
+        env = modernise(self.factory(**own_kwargs(self.kwargs)))
         try:
             for wrapper in self.wrappers:
                 env = modernise(wrapper(env))
@@ -40,8 +39,12 @@ class Recipe:
         return env
 
 
-def _own(value: Any) -> Any:
+def own_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Envs that shared a mutable argument would behave differently on another worker layout."""
+    return {name: _own(value) for name, value in kwargs.items()}
+
+
+def _own(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
     except Exception:  # a lock or an open file is meant to be shared

@@ -1,45 +1,65 @@
-"""Carries the caller's Gymnasium registry to a worker, so that an id means the same there.
+"""Carries the caller's env names to a worker, so that each means the same there.
 
 A worker does not run the caller's script, and so misses what the script registered or imported.
+Each entry is unpickled on first use, since doing so may import something heavy.
 """
 
 from __future__ import annotations
 
-import pickle
+import functools
 import sys
 import warnings
-from typing import Any
+from typing import Any, TypeAlias
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
+from envloom import _pickling as pickling
 from envloom._errors import summary
+from envloom._sources import catalogue
+
+# Gymnasium's ids and envloom's names, each with its pickle or the reason why it has none.
+Packed: TypeAlias = tuple[dict[str, bytes | str], dict[str, bytes | str]]
 
 _KNOWN_WHILE_SEALED = frozenset({"id", "namespace", "name", "version", "__dict__", "__class__"})
 
 
-def pack() -> dict[str, bytes | str]:
-    """Each id's pickled spec, or the reason why it has none."""
-    packed: dict[str, bytes | str] = {}
-    for env_id, spec in list(gymnasium.registry.items()):
-        try:
-            packed[env_id] = cloudpickle.dumps((vars(spec), _from_script(spec)))
-        except Exception as error:
-            packed[env_id] = summary(error)
-    return packed
+def pack() -> Packed:
+    specs = list(gymnasium.registry.items())
+    return (
+        {env_id: _sealed((vars(spec), _from_script(spec))) for env_id, spec in specs},
+        {name: _sealed(factory) for name, factory in catalogue.factories().items()},
+    )
 
 
-def unpack(packed: dict[str, bytes | str]) -> dict[str, EnvSpec]:
-    """Specs to put in this process's registry."""
+def unpack(packed: Packed) -> dict[str, EnvSpec]:
+    """Registers envloom's names, and returns the specs to put in Gymnasium's registry."""
+    specs, factories = packed
+    for name, data in factories.items():
+        catalogue.register(name, functools.partial(_call_sealed, name, data))
     # A package that a worker imports later registers its ids once more.
     warnings.filterwarnings("ignore", message=".*Overriding environment .* already in registry")
-    return {env_id: _Sealed(env_id, data) for env_id, data in packed.items()}
+    return {env_id: _Sealed(env_id, data) for env_id, data in specs.items()}
+
+
+def _sealed(value: Any) -> bytes | str:
+    try:
+        return pickling.dumps(value)
+    except Exception as error:
+        return summary(error)
+
+
+def _opened(name: str, data: bytes | str) -> Any:
+    if isinstance(data, str):
+        raise TypeError(f"{name} cannot be sent to a worker process: {data}")
+    return pickling.adopt(data)
+
+
+def _call_sealed(name: str, data: bytes | str, /, **kwargs: Any) -> Any:
+    return _opened(name, data)(**kwargs)
 
 
 class _Sealed(EnvSpec):
-    """A spec that is unpickled on first use, since doing so may import something heavy."""
-
     def __init__(self, env_id: str, data: bytes | str) -> None:
         namespace, name, version = parse_env_id(env_id)
         vars(self).update(id=env_id, namespace=namespace, name=name, version=version, data=data)
@@ -47,9 +67,7 @@ class _Sealed(EnvSpec):
     def __getattribute__(self, name: str) -> Any:
         if name not in _KNOWN_WHILE_SEALED:
             own = vars(self)
-            if isinstance(own["data"], str):
-                raise TypeError(f"{self.id} cannot be sent to a worker process: {own['data']}")
-            fields, from_script = pickle.loads(own["data"])
+            fields, from_script = _opened(self.id, own["data"])
             vars(sys.modules["__main__"]).update(from_script)
             own.clear()
             own.update(fields)
@@ -63,4 +81,5 @@ def _from_script(spec: EnvSpec) -> dict[str, Any]:
     names = [
         p.partition(":")[2] for p in points if isinstance(p, str) and p.startswith("__main__:")
     ]
-    return {name: getattr(sys.modules["__main__"], name) for name in names}
+    script = vars(sys.modules["__main__"])
+    return {name: script[name] for name in names if name in script}

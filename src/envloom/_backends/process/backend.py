@@ -6,12 +6,13 @@ import functools
 import itertools
 import marshal
 import pickle
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import cloudpickle
 import numpy as np
 
+from envloom import _pickling as pickling
 from envloom._backends.operations import revive
 from envloom._backends.process import mailbox, wire
 from envloom._backends.process.handle import Worker
@@ -39,14 +40,15 @@ class ProcessBackend:
         edges = [-(-plan.num_envs * k // workers) for k in range(workers + 1)]
         shards = list(itertools.starmap(range, itertools.pairwise(edges)))
         self._worker_of = [index for index, ids in enumerate(shards) for _ in ids]
-        self._recipes = {ids: _pickled(recipes_of(recipes, ids)) for ids in shards}
+        self._recipes = {ids: _pickled(recipes_of(recipes, ids), workers) for ids in shards}
         self._ready: list[int] = []
+        self._had_objects = False
         self._pool = Pool(shards, plan.timeout)
         try:
             workers_started = self._pool.start_missing()
             self._specs = registry.pack()  # while the interpreters start
             self._pickled_survey = self._build(workers_started)
-            self.survey: Survey = pickle.loads(self._pickled_survey)
+            self.survey: Survey = pickling.loads(self._pickled_survey)
             form = self.survey.table_format(plan.num_envs)
             self.table = Table(form, self._pool.share(form.size))
             self._by_mailbox = mailbox.USABLE and not self.table.objects_in
@@ -116,7 +118,7 @@ class ProcessBackend:
 
     def close(self) -> None:
         self._pool.close()
-        self._specs, self._recipes = {}, {}
+        self._specs, self._recipes = ({}, {}), {}
         vars(self).pop("table", None)  # the last hold on the shared memory
 
     def _build(self, workers: Sequence[Worker]) -> bytes:
@@ -126,7 +128,7 @@ class ProcessBackend:
             message = command("build", worker.ids, recipes, self._specs, self._plan, seeds)
             self._pool.post(worker, message, (None, False))
         self._wait(workers)
-        surveys: list[Survey] = [pickle.loads(worker.result) for worker in workers]
+        surveys: list[Survey] = [pickling.loads(worker.result) for worker in workers]
         known = getattr(self, "survey", surveys[0])
         for survey in surveys:
             known.require_same(survey.env_id, survey.observation_space, survey.action_space)
@@ -135,8 +137,6 @@ class ProcessBackend:
 
     def _attach(self, workers: Sequence[Worker]) -> None:
         for worker in workers:
-            for column in self.table.objects_out:
-                column[worker.span] = None  # as in the new worker, which sends only changes to it
             self._pool.post(worker, command("attach", self._pickled_survey), (None, False))
         self._wait(workers)
 
@@ -189,6 +189,10 @@ class ProcessBackend:
                 raise error from (cause and revive(cause))
         elif reply:
             _fill(self.table.objects_out, worker.span if own is None else own, reply)
+            self._had_objects = True
+        elif self._had_objects:
+            for column in (self.table.info, self.table.final_info):
+                column[worker.span if own is None else own] = None
         if later:
             self._ready.extend(worker.ids if own is None else own)
 
@@ -206,11 +210,20 @@ def _fill(columns: list[Array], where: slice | list[int], parcel: bytes) -> None
         column[where] = values
 
 
-def _pickled(recipes: list[Recipe]) -> bytes:
+def _pickled(recipes: list[Recipe], workers: int) -> bytes:
+    pickler = pickling.Pickler()
     try:
-        return bytes(cloudpickle.dumps(recipes))
+        data = pickler.dumps(recipes)
     except Exception as error:
         raise UsageError(
             f"{recipes[0].name} cannot be sent to a worker: its factory, env_kwargs and wrappers "
             f'must be picklable ({summary(error)}); backend="serial" needs no pickling'
         ) from error
+    if pickler.generators and workers > 1:
+        warnings.warn(
+            f"{recipes[0].name} uses the script's generator {pickler.generators[0]!r}, and every "
+            "worker gets a copy that draws the same numbers: use the env's self.np_random",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -59,7 +60,7 @@ class Worker:
         theirs: list[int] = []
         try:
             for ours_reads in (False, True, True):
-                reading, writing = os.pipe()
+                reading, writing = wire.pipe()
                 self._fds.append(reading if ours_reads else writing)
                 theirs.append(writing if ours_reads else reading)
             numbers = ",".join(map(str, (os.getpid(), index, core, *theirs, *shared)))
@@ -85,6 +86,14 @@ class Worker:
 
     def write(self, data: bytes) -> bool:
         """Sends what the pipe takes. True if some is left in the outbox, for a later write."""
+        if not self.outbox and len(data) <= select.PIPE_BUF:
+            try:
+                os.write(self.commands, data)  # all or nothing, so no interrupt can tear it
+            except OSError:
+                pass
+            else:
+                self.words[POSTED] += 1
+                return False
         self.torn = True
         self.outbox += data
         try:
@@ -178,6 +187,11 @@ def shut_down(workers: Sequence[Worker], timeout: float | None) -> None:
                         worker.end()
                 elif (seconds if phase is Phase.EXIT else elapsed) > _KILL_AFTER:
                     worker.end()
+                    if phase not in (Phase.EXIT, Phase.LOAD):
+                        problems.append(
+                            f"env {env_id} was still busy {phase.where}, so its worker was killed "
+                            f"and envs {worker.ids.start} to {worker.ids.stop - 1} were not closed"
+                        )
                 elif interrupt and phase not in (Phase.EXIT, Phase.LOAD):
                     worker.interrupt()
             waiting = [worker for worker in waiting if not worker.ended]

@@ -126,6 +126,7 @@ class Pool:
 
     def take_replies(self, deliver: Deliver, wait: bool = True) -> None:
         """Delivers some replies, maybe none. Raises ``EnvError`` for a dead or overdue worker."""
+        self._require_open()
         poll = self._poller.poll
         self._handle((wire.spin(poll) or self._sleep()) if wait else poll(0), deliver)
 
@@ -163,6 +164,11 @@ class Pool:
         self._listen()
         self._boxes = memoryview(b"")
 
+    def _require_open(self) -> None:
+        """A signal handler may close the batch in the middle of a wait."""
+        if not self._finalizer.alive:
+            raise UsageError("the envs have been closed")
+
     def _listen(self) -> None:
         self._poller = select.poll()
         live = [worker for worker in self.workers if not worker.ended]
@@ -176,6 +182,8 @@ class Pool:
     def _handle(self, events: list[tuple[int, int]], deliver: Deliver) -> None:
         for fd, _ in events:
             worker = self._readers.get(fd)
+            # It may have been waiting on a full pipe while the caller was away: that is no hang.
+            (worker or self._writers[fd]).watch.restart_if_idle()
             if worker is None:
                 if not self._writers[fd].write(b""):
                     self._poller.unregister(fd)
@@ -198,6 +206,7 @@ class Pool:
 
     def _doze(self, late: list[Worker], deliver: Deliver) -> None:
         """Sleeps until one of these workers has answered in its mailbox, or for one interval."""
+        self._require_open()
         for worker in late:
             worker.words[CALLER_ASLEEP] = 1
         os.sched_yield()  # also lets an answer land that was stored just as the flag was

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import struct
 import tempfile
@@ -78,6 +79,20 @@ def spin(poll: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
             return events
 
 
+def pipe() -> tuple[int, int]:
+    reading, writing = os.pipe()
+    return _past_standard(reading), _past_standard(writing)
+
+
+def _past_standard(fd: int) -> int:
+    """In a caller with a closed standard stream, a worker would take this descriptor for it."""
+    if fd > 2:
+        return fd
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.close(fd)
+    return moved
+
+
 def anonymous_file(size: int) -> int:
     """A descriptor to map. The file has no name, so it cannot outlive the processes."""
     if hasattr(os, "memfd_create"):
@@ -86,4 +101,4 @@ def anonymous_file(size: int) -> int:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     os.ftruncate(fd, size)
-    return fd
+    return _past_standard(fd)

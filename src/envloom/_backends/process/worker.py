@@ -16,10 +16,10 @@ import threading
 import time
 from typing import Any
 
-import cloudpickle
 import gymnasium
 import numpy as np
 
+from envloom import _pickling as pickling
 from envloom._backends.building import build_envs, close_envs
 from envloom._backends.operations import failure
 from envloom._backends.process import wire
@@ -75,7 +75,7 @@ class _Host:
         self,
         ids: range,
         recipes: bytes,
-        specs: dict[str, bytes | str],
+        specs: registry.Packed,
         plan: Plan,
         seeds: list[int | None],
     ) -> bytes:
@@ -83,7 +83,7 @@ class _Host:
         registered = registry.unpack(specs)
         gymnasium.registry.update(registered)
         try:
-            loaded = pickle.loads(recipes)
+            loaded = pickling.adopt(recipes)
         except Exception as error:
             advice = "a worker must be able to import the modules that the factory uses"
             cause = f"could not be loaded ({summary(error)}): {advice}"
@@ -96,12 +96,12 @@ class _Host:
 
         survey = build_envs(self._envs, ids, loaded, plan, self._mark, before_each)
         try:
-            return pickle.dumps(("survey", cloudpickle.dumps(survey)))
+            return pickle.dumps(("survey", pickling.dumps(survey)))
         except Exception as error:
             raise EnvError(ids.start, f"has spaces that cannot be pickled: {error}") from error
 
     def attach(self, pickled_survey: bytes) -> bytes:
-        survey: Survey = pickle.loads(pickled_survey)  # env 0's, whose key order is the batch's
+        survey: Survey = pickling.loads(pickled_survey)  # env 0's, whose key order is the batch's
         memory = mmap.mmap(self._table_fd, 0)
         self._table = Table(survey.table_format(self._plan.num_envs), memory)
         self._shard = Shard(self._envs, self._ids, self._plan, self._table, self._mark)
