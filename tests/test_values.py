@@ -133,6 +133,18 @@ def test_infos_are_each_envs_own(batch):
         same(list(step.final_info), infos)
         assert type(step.info[6]) is collections.OrderedDict
     assert envs.reset().info == ({},) * 8
+    for ids in ([3, 0], [1, 3], [4]):
+        same(list(envs.step([0] * len(ids), ids).info), [infos[i] for i in ids])
+
+
+def test_infos_of_numbers_under_any_keys(batch):
+    infos = [{"a": 1, "b": np.float32(2)}, {np.int64(3): 1.0}, {"b": np.int32(-1)}, {"a": False}]
+    envs = batch([functools.partial(Returns, info=info) for info in infos])
+    envs.reset()
+    step = envs.step([0] * 4)
+    same(list(step.info), infos)
+    step.info[2]["b"] = 0
+    same(list(step.final_info), infos)
 
 
 def test_an_info_that_cannot_be_pickled(batch):

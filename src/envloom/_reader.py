@@ -11,8 +11,9 @@ import numpy as np
 
 from envloom._arrays import Arrays, Dtype
 from envloom._errors import UsageError
-from envloom._frozen import thaw, thaw_info
+from envloom._frozen import thaw
 from envloom._layout import OBJECT, Array, Layout, Leaf
+from envloom._parcel import thaw_info
 from envloom._rows import (
     DONE,
     FAULT,
@@ -28,18 +29,12 @@ from envloom._rows import (
 from envloom._trees import Objects, is_array, map_leaves, take
 from envloom._values import integer_range
 
-_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
+_FLOAT32 = np.dtype(np.float32)
 
 
 def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
-    table = IS_SET[bits].tobytes().ljust(256, b"\0")
-
-    def read(reader: Reader, rows: Rows) -> Any:
-        # Half the time of table.take(flags), which first makes the flags into indices.
-        truths = bytearray(rows.flags).translate(table)
-        return reader.arrays.adopt(np.ndarray(len(truths), _BOOL, truths), "flags")
-
-    return read
+    table = IS_SET[bits]
+    return lambda reader, rows: reader.arrays.adopt(table.take(rows.flags), "flags")
 
 
 class Reader:
@@ -97,17 +92,19 @@ class Reader:
         return self.arrays.copy(level, "level")
 
     def info(self, rows: Rows) -> Any:
-        return Objects(map(thaw_info, rows.info.tolist()))
+        return Objects(map(thaw_info, rows.info.tolist(), rows.env_id.tolist()))
 
     def final_info(self, rows: Rows) -> Any:
         frozen = _patch(rows.info, RESTARTED.take(rows.flags), rows.final_info)
-        return Objects(map(thaw_info, frozen.tolist()))
+        return Objects(map(thaw_info, frozen.tolist(), rows.env_id.tolist()))
 
     def action(self, rows: Rows) -> Any:
         columns = [since_reset(rows, column) for column in rows.action]
         return self._batch(self.action_layout, columns, None)
 
     def obs(self, rows: Rows) -> Any:
+        if self._plain:
+            return self.arrays.copy(rows.obs[0], "obs")
         return self.observations(rows.obs)
 
     def prev_obs(self, rows: Rows) -> Any:
@@ -120,8 +117,6 @@ class Reader:
 
     def observations(self, columns: list[Array]) -> Any:
         """Raw observation columns after ``obs_dtype`` and ``transform``."""
-        if self._plain:
-            return self.arrays.copy(columns[0], "obs")
         if self.transform is None:
             return self._batch(self.obs_layout, columns, self.obs_dtype)
         if columns and not len(columns[0]):

@@ -29,11 +29,13 @@ class _Field(Generic[_T]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
+        self._read: Any = getattr(Reader, name, None)
 
     def __get__(self, step: Step | None, owner: type) -> _T:
         if step is None:
             return self  # type: ignore[return-value]
-        value: _T = step._make(self._name)
+        usual = type(step) is Step and self._read is not None
+        value: _T = self._read(step._reader, step._rows) if usual else step._make(self._name)
         step.__dict__[self._name] = value
         return value
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from envloom._layout import OBJECT, Array, Layout
+from envloom._parcel import Parcel, unpack
 from envloom._rows import RESTARTED, Rows
 
 _CACHE_LINE = 64
@@ -17,12 +18,15 @@ _WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only the rows that
 _F64, _I64, _U8 = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.uint8)
 
 # A column's shape, dtype and offset in bytes. An object column lives apart, and its "offset" is
-# its place among the object columns of its direction.
+# its place in objects_out.
 _Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int]
 
 
 class Format:
-    """Where each column lies in one block of bytes. ``final_obs`` comes last."""
+    """Where each column lies in one block of bytes.
+
+    Those that are read at every step come first, up to ``rest_start``. ``final_obs`` comes last.
+    """
 
     def __init__(self, obs: Layout, action: Layout, num_envs: int) -> None:
         self.obs_layout, self.action_layout = obs, action
@@ -30,22 +34,22 @@ class Format:
         self.size = self.objects_out = 0
         self.flags = self._place((), _U8)
         self.reward = self._place((), _F64)
+        self.info = self._place((), OBJECT)
+        self.final_info = self._place((), OBJECT)
+        self.obs = [self._place(leaf.shape, leaf.dtype) for leaf in obs.leaves]
+        self.rest_start = self.size
         self.episode_return = self._place((), _F64)
         self.episode_length = self._place((), _I64)
         self.level = self._place((), _I64)
         self.final_level = self._place((), _I64)
-        self.action = [self._place(leaf.shape, leaf.dtype) for leaf in action.leaves]
-        self.objects_out = 0
-        self.info = self._place((), OBJECT)
-        self.final_info = self._place((), OBJECT)
-        self.obs = [self._place(leaf.shape, leaf.dtype) for leaf in obs.leaves]
+        self.action = [self._place(leaf.shape, leaf.dtype, False) for leaf in action.leaves]
         self.size_without_final = self.size
         self.final_obs = [self._place(leaf.shape, leaf.dtype) for leaf in obs.leaves]
 
-    def _place(self, row: tuple[int, ...], dtype: np.dtype[Any]) -> _Place:
+    def _place(self, row: tuple[int, ...], dtype: np.dtype[Any], out: bool = True) -> _Place:
         shape = (len(self.env_id), *row)
         if dtype == OBJECT:
-            self.objects_out += 1
+            self.objects_out += out
             return shape, dtype, self.objects_out - 1
         offset = self.size
         self.size += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
@@ -79,7 +83,10 @@ class Table:
         self.objects_in = [column for column in self.action if column.dtype == OBJECT]
         self.objects_out = [self.info, self.final_info]
         self.objects_out += [c for c in self.obs + self.final_obs if c.dtype == OBJECT]
-        self._without_final = self._bytes[: form.size_without_final]
+        self._filled = False
+        self._rest = self._bytes[form.rest_start :]
+        self._without_final = self._bytes[form.rest_start : form.size_without_final]
+        self._shapeless = len(self.objects_out) > 2
         numeric = all(column.dtype != OBJECT for column in self.final_obs)
         self._large_finals = numeric and form.size - form.size_without_final > _WORTH_PICKING
         self._flag_bytes, self._no_flags = self.flags.data, self.flags.size * b"\0"
@@ -95,11 +102,16 @@ class Table:
         for index, column in enumerate(self.action):
             column[where] = actions[index]
 
+    def fill(self, where: slice | list[int] | Array, parcel: Parcel | bytes | None) -> None:
+        """Takes in a shard's parcel for these rows, for ``read``."""
+        if self._filled:
+            self.info[where] = self.final_info[where] = None
+        if parcel:
+            self._filled = True
+            unpack(parcel, self.objects_out)
+
     def read(self, ids: Array | None) -> Rows:
         """A copy of these envs' rows (``None``: all), with ``prev_obs`` left to the ledger."""
-        if ids is None and not self.objects_in:
-            objects = [column.copy() for column in self.objects_out]
-            return self.read_all(lambda: objects)
         index = self.form.env_id if ids is None else ids
         flags = self.flags.take(index)
         level = final_level = self.level.take(index)
@@ -125,42 +137,50 @@ class Table:
             [column.take(index, 0) for column in self.action],
         )
 
-    def read_all(self, objects: Callable[[], list[Array]]) -> Rows:
-        """Every row, in one copy. ``objects`` gives ``objects_out``, if and when it is wanted."""
+    def read_all(self, parcels: Sequence[Parcel | bytes]) -> Rows:
+        """Every row, in one copy. The parcels are opened only if an info is read."""
+        rows = _Snapshot.__new__(_Snapshot)
+        rows.form = form = self.form
+        rows.env_id, rows.opening, rows.parcels = form.env_id, False, parcels
+        rows.objects = rows.finals = None
+        rows.flags = self.flags.copy()
+        rows.reward = self.reward.copy()
         if self._flag_bytes.tobytes() == self._no_flags:
-            return _Snapshot(self.form, bytearray(self._without_final), objects)
-        if not self._large_finals:
-            return _Snapshot(self.form, bytearray(self._bytes), objects)
-        rows = _Snapshot(self.form, bytearray(self._without_final), objects)
-        restarted = np.flatnonzero(RESTARTED.take(rows.flags))
-        rows.finals = restarted, [column.take(restarted, 0) for column in self.final_obs]
+            rows.rest = bytearray(self._without_final)
+        elif self._large_finals:
+            rows.rest = bytearray(self._without_final)
+            restarted = np.flatnonzero(RESTARTED.take(rows.flags))
+            rows.finals = restarted, [column.take(restarted, 0) for column in self.final_obs]
+        else:
+            rows.rest = bytearray(self._rest)
+        rows.obs = rows.prev_obs = obs = []
+        for column in self.obs:
+            obs.append(column.copy())
+        if self._shapeless:
+            for index, place in enumerate(form.obs):
+                if place[1].hasobject:
+                    obs[index] = rows.column(place)
         return rows
 
 
 class _Snapshot(Rows):
-    """Rows over a copy of a table's bytes. Columns that few read are made on first use."""
+    """Rows whose less wanted columns are made on first use, from one copy of the table's bytes."""
 
-    __slots__ = ("_data", "_form", "_objects", "_source", "finals")
-
-    def __init__(self, form: Format, data: bytearray, source: Callable[[], list[Array]]) -> None:
-        self._form, self._data, self._source = form, data, source
-        self._objects: list[Array] | None = None
-        self.finals: tuple[Array, list[Array]] | None = None  # some rows of final_obs, by index
-        self.env_id, self.opening = form.env_id, False
-        shape, dtype, offset = form.flags
-        self.flags = np.ndarray(shape, dtype, data, offset)
-        shape, dtype, offset = form.reward
-        self.reward = np.ndarray(shape, dtype, data, offset)
-        self.obs = self.prev_obs = list(map(self._column, form.obs))
+    __slots__ = ("finals", "form", "objects", "parcels", "rest")
+    form: Format
+    rest: bytearray  # from form.rest_start on, less final_obs if that is unneeded or in finals
+    finals: tuple[Array, list[Array]] | None  # some rows of final_obs, and their index
+    parcels: Sequence[Parcel | bytes]
+    objects: list[Array] | None  # objects_out, once the parcels have been opened
 
     def __getattr__(self, name: str) -> Any:
         if name not in Rows.__slots__:
             raise AttributeError(name)
-        place = getattr(self._form, name)
+        place = getattr(self.form, name)
         if name == "final_obs":
             value: Any = self._final_obs()
         else:
-            value = list(map(self._column, place)) if type(place) is list else self._column(place)
+            value = list(map(self.column, place)) if type(place) is list else self.column(place)
         setattr(self, name, value)
         return value
 
@@ -175,13 +195,15 @@ class _Snapshot(Rows):
                 column[index] = part
             return columns
         # Where final_obs takes no bytes, as when it is all text, the whole is always there.
-        whole = len(self._data) == self._form.size
-        return list(map(self._column, self._form.final_obs)) if whole else self.obs
+        whole = self.form.rest_start + len(self.rest) == self.form.size
+        return list(map(self.column, self.form.final_obs)) if whole else self.obs
 
-    def _column(self, place: _Place) -> Array:
+    def column(self, place: _Place) -> Array:
         shape, dtype, offset = place
         if not dtype.hasobject:
-            return np.ndarray(shape, dtype, self._data, offset)
-        if self._objects is None:
-            self._objects = self._source()
-        return self._objects[offset]
+            return np.ndarray(shape, dtype, self.rest, offset - self.form.rest_start)
+        if self.objects is None:
+            self.objects = [np.full(shape, None, OBJECT) for _ in range(self.form.objects_out)]
+            for parcel in self.parcels:
+                unpack(parcel, self.objects)
+        return self.objects[offset]

@@ -11,6 +11,7 @@ from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, Misfit, UsageError, summary, traceback_of
 from envloom._machine import require_memory, resident_memory
 from envloom._sources.layers import layers, settings
+from envloom._sources.old_gym import OldGym
 from envloom._sources.recipe import GymEnv, Recipe
 
 # Copies of an observation alive at once: two in the table, two behind a Step, one handed out.
@@ -62,7 +63,7 @@ def build_envs(
                 "each time that it is called"
             )
         if plan.levels is not None and any(
-            getattr(x, "seedable", True) is False for x in layers(env)
+            isinstance(x, OldGym) and not x.seedable for x in layers(env)
         ):
             raise UsageError(f"env {env_id} cannot be seeded, so it cannot be given levels")
         if survey is None:

@@ -16,6 +16,7 @@ from envloom._backends.protocol import Plan, recipes_of
 from envloom._backends.shard import Shard
 from envloom._frozen import Frozen
 from envloom._layout import Array
+from envloom._parcel import Parcel
 from envloom._rows import Rows
 from envloom._sources.recipe import GymEnv, Recipe
 from envloom._table import Table
@@ -46,13 +47,11 @@ class SerialBackend:
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> Rows:
-        self._shard.reset(ids, seeds, options)
-        return self.table.read(ids)
+        return self._read(ids, self._shard.reset(ids, seeds, options))
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
         self.table.write_actions(ids, actions)
-        self._shard.step(ids)
-        return self.table.read(ids)
+        return self._read(ids, self._shard.step(ids))
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         # The envs step in recv, so that a fault comes from the same call on every back end.
@@ -61,8 +60,7 @@ class SerialBackend:
 
     def recv(self, min_envs: int) -> Rows:
         ids, self._sent = np.sort(np.concatenate(self._sent)), []
-        self._shard.step(ids)
-        return self.table.read(ids)
+        return self._read(ids, self._shard.step(ids))
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         return self._shard.apply(ids, operation, values)
@@ -73,6 +71,12 @@ class SerialBackend:
 
     def close(self) -> None:
         self._finalizer()
+
+    def _read(self, ids: Array | None, parcel: Parcel | None) -> Rows:
+        if ids is None and not self.table.objects_in:
+            return self.table.read_all([parcel] if parcel else [])
+        self.table.fill(slice(None) if ids is None else ids, parcel)
+        return self.table.read(ids)
 
 
 class _Watchdog(threading.Thread):

@@ -16,6 +16,7 @@ from envloom._errors import EnvError, Misfit
 from envloom._frozen import Frozen, freeze_info, thaw
 from envloom._layout import Array
 from envloom._levels import LevelDraws
+from envloom._parcel import SCALARS, Parcel
 from envloom._rows import FIRST, OVER, TERMINATED, TRUNCATED
 from envloom._sources.engine import Engine
 from envloom._sources.layers import bypass_checkers
@@ -47,7 +48,7 @@ class _Slot:
         self.id, self.env = env_id, env
         self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
         self.draws = None if plan.levels is None else LevelDraws(plan.levels)
-        self.vector = vector  # see ObsWriter.vectors
+        self.vector = vector if self.engine is None else None  # see ObsWriter.vectors
         self.row: Array | None = None  # its observation in the table, where an engine may draw
         self.stepping = env_id * PHASES + _STEP
         self.options: Frozen = None
@@ -57,8 +58,9 @@ class _Slot:
 class Shard:
     """Steps its envs one after another. Every back end that runs Python envs uses this class.
 
-    ``ids`` holds ids of the whole batch, or is ``None`` for all envs of the shard. A fault raises
-    ``EnvError``, and leaves the rows of the call unfit to read.
+    ``ids`` holds ids of the whole batch, or is ``None`` for all envs of the shard. Numbers go into
+    the table. Infos and shapeless leaves come back as a parcel for ``Table.fill``, or ``None``
+    if there are none. A fault raises ``EnvError``, and leaves the rows of the call unfit to read.
     """
 
     def __init__(
@@ -68,11 +70,13 @@ class Shard:
         self._plan, self._table, self._mark = plan, table, mark
         self._idle = ids.start * PHASES + _IDLE
         layout = table.obs_layout
-        self._obs = ObsWriter(layout, table.obs, ids, plan.check_nan)
-        self._final_obs = ObsWriter(layout, table.final_obs, ids, plan.check_nan)
-        self._shapeless = any(leaf.shapeless for leaf in layout.leaves)
-        self.has_objects = self._shapeless  # the last call wrote an info or a shapeless leaf
-        self._infos = table.info[self.span], table.final_info[self.span]
+        # What this call has put in each of the table's objects_out, by env id.
+        self._objects: list[dict[int, Frozen]] = [{} for _ in table.objects_out]
+        self._info, self._final_info, *leaves = self._objects
+        self._obs = ObsWriter(layout, table.obs, leaves[: len(leaves) // 2], ids, plan.check_nan)
+        self._final_obs = ObsWriter(
+            layout, table.final_obs, leaves[len(leaves) // 2 :], ids, plan.check_nan
+        )
         self._slots = [
             _Slot(i, e, self._obs.vectors.get(i), plan) for i, e in zip(ids, envs, strict=True)
         ]
@@ -86,14 +90,14 @@ class Shard:
         columns = (table.flags, table.reward, table.episode_return, table.episode_length)
         self._cells: list[Any] = [column.data for column in columns]
         table.level[self.span] = table.final_level[self.span] = -1
+        self._no_flags = bytes(len(ids))
         self._next_bypass = 4  # commands; then ever more rarely, for envs that start late
         mark[0] = self._idle
 
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
-    ) -> None:
+    ) -> Parcel | None:
         self._mark[1] += 1
-        self._forget_infos()
         try:
             for slot, seed, standing in zip(self._select(ids), seeds, options, strict=True):
                 slot.options = standing
@@ -104,24 +108,26 @@ class Shard:
         self._mark[0] = self._idle
         if self._obs.any_nan():
             self._refuse_nan(ids, False)
+        return self._parcel({})
 
-    def step(self, ids: Array | None) -> None:
+    def step(self, ids: Array | None) -> Parcel | None:
         """Steps with the actions that are in the table.
 
         The usual result is handled inline, with no call into NumPy. An env's own code leaves the
         processor's caches cold, so that each line here costs three times what it would alone.
         """
-        mark, infos, write_obs = self._mark, self._table.info, self._obs.write
+        mark, write_obs = self._mark, self._obs.write
+        scalars: dict[int, dict[Any, Any]] = {}
         flags, rewards, returns, lengths = self._cells
         low, high, any_ended = -REWARD_LIMIT, REWARD_LIMIT, False
         actions: Any = self._flat_actions
         if ids is None and actions is not None:
             slots, actions = self._slots, actions.copy()
+            flags[self.span] = self._no_flags
         else:
             slots, actions = self._select(ids), self._actions(ids)
+            self._table.flags[self.span if ids is None else ids] = 0
         mark[1] = count = mark[1] + 1
-        if self.has_objects:
-            self._forget_infos()
         if count >= self._next_bypass:
             self._next_bypass = 2 * count
             for slot in self._slots:
@@ -137,21 +143,24 @@ class Shard:
                 i = slot.id
                 rewards[i] = reward
                 returns[i] = slot.total = slot.total + reward
-                if slot.engine is not None and slot.engine.score is not None:
-                    returns[i] = slot.engine.score
                 lengths[i] = slot.length = slot.length + 1
                 if (terminated is not False or truncated is not False) and self._end(
                     slot, obs, terminated, truncated, info
                 ):
                     any_ended = True
                     continue
-                flags[i] = 0
                 if type(info) is not dict or info:
-                    self.has_objects = True
-                    infos[i] = freeze_info(info)
+                    for value in info.values() if type(info) is dict else (info,):
+                        if type(value) not in SCALARS or value is info:
+                            self._info[i] = freeze_info(info)
+                            break
+                    else:
+                        scalars[i] = info.copy()
                 if slot.vector is None:
                     if obs is not slot.row or obs is None:
                         write_obs(i, obs)
+                    if slot.engine is not None and slot.engine.score is not None:
+                        returns[i] = slot.engine.score
                     continue
                 try:
                     slot.vector[:] = obs
@@ -163,6 +172,9 @@ class Shard:
         mark[0] = self._idle
         if self._obs.any_nan() or (any_ended and self._final_obs.any_nan()):
             self._refuse_nan(ids, True)
+        if any(self._objects):
+            return self._parcel(scalars)
+        return (scalars, None) if scalars else None
 
     def apply(self, ids: Array | None, operation: str, values: Sequence[Any]) -> list[Any]:
         self._mark[1] += 1
@@ -177,16 +189,18 @@ class Shard:
         self._mark[0] = self._idle
         return results
 
-    def _forget_infos(self) -> None:
-        """Those of the last call have been read. An empty info is then written by doing nothing."""
-        self._infos[0].fill(None)
-        self._infos[1].fill(None)
-        self.has_objects = self._shapeless
+    def _parcel(self, scalars: dict[int, dict[Any, Any]]) -> Parcel:
+        """Hands over this call's objects."""
+        frozen = [*map(dict.copy, self._objects)]
+        for column in self._objects:
+            column.clear()
+        return scalars, frozen
 
     def _fail(self, error: Exception | KeyboardInterrupt) -> NoReturn:
         """Not for ``SystemExit``, after which the mark must still say which env ended a worker."""
         failed = fault(self._mark, error) if isinstance(error, Exception) else error
         self._mark[0] = self._idle
+        self._parcel({})
         raise failed
 
     def _reward(self, reward: Any) -> float:
@@ -202,18 +216,20 @@ class Shard:
             return False
         table, i, engine = self._table, slot.id, slot.engine
         flags = TERMINATED * terminated | TRUNCATED * truncated
+        if engine is not None and engine.score is not None:
+            table.episode_return[i] = engine.score
         lost_life = engine is not None and engine.game_goes_on and not truncated
         if not lost_life:
             flags |= OVER
         if self._plan.autoreset:
             # Before the reset, in which an env may reuse the array and clear the dict.
-            self._write(self._final_obs, table.final_info, i, obs, info)
+            self._write(self._final_obs, self._final_info, i, obs, info)
             if engine is not None or slot.draws is not None:
                 table.final_level[i] = table.level[i]
             self._begin(slot, None, lost_life)
             flags |= FIRST
         else:
-            self._write(self._obs, table.info, i, obs, info)
+            self._write(self._obs, self._info, i, obs, info)
         self._cells[0][i] = flags
         return True
 
@@ -232,16 +248,17 @@ class Shard:
         result = slot.env.reset(seed=seed, options=thaw(slot.options))
         if not isinstance(result, _PAIRS) or len(result) != 2:
             raise Misfit(f"expected (obs, info), got {result!r:.80}")
-        self._write(self._obs, table.info, slot.id, result[0], result[1])
+        self._write(self._obs, self._info, slot.id, result[0], result[1])
         if engine is not None and engine.level is not None:
             table.level[slot.id] = engine.level
         if not same_game:
             slot.total, slot.length = 0.0, 0
 
-    def _write(self, writer: ObsWriter, infos: Array, env_id: int, obs: Any, info: Any) -> None:
+    def _write(
+        self, writer: ObsWriter, infos: dict[int, Frozen], env_id: int, obs: Any, info: Any
+    ) -> None:
         writer.write(env_id, obs)
         if type(info) is not dict or info:
-            self.has_objects = True
             infos[env_id] = freeze_info(info)
 
     def _select(self, ids: Array | None) -> list[_Slot]:
@@ -272,4 +289,5 @@ class Shard:
             if self._table.flags[found[0]] & FIRST:
                 phase = Phase.RESET
         cause = f"returned a bad value {phase.where}: {found[1]} must not hold NaN"
+        self._parcel({})
         raise EnvError(found[0], cause)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from envloom._errors import Misfit
-from envloom._frozen import freeze_result
-from envloom._layout import OBJECT, Array, Layout
+from envloom._frozen import Frozen, freeze_result
+from envloom._layout import OBJECT, Array, Layout, Leaf
 from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan
 
 REWARD_LIMIT = float(np.finfo(np.float32).max)
@@ -25,9 +25,20 @@ class ObsWriter:
             it checks type and shape and copies, in one call, at half the cost of doing so in NumPy.
     """
 
-    def __init__(self, layout: Layout, columns: list[Array], ids: range, check_nan: bool) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        columns: list[Array],
+        objects: list[dict[int, Frozen]],
+        ids: range,
+        check_nan: bool,
+    ) -> None:
         self._layout, self._check_nan = layout, check_nan
-        self._pairs = list(zip(layout.leaves, columns, strict=True))
+        spare = iter(objects)  # a shapeless leaf goes to one of these instead of its column
+        self._pairs: list[tuple[Leaf, Any]] = [
+            (leaf, next(spare) if leaf.shapeless else column)
+            for leaf, column in zip(layout.leaves, columns, strict=True)
+        ]
         self._floats = [p for p in self._pairs if check_nan and p[0].dtype.kind == "f"]
         vector = not layout.nested and len(layout.leaves[0].shape) == 1
         self.vectors: dict[int, Any] = {i: columns[0][i].data for i in ids} if vector else {}

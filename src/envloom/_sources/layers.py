@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
@@ -16,7 +17,7 @@ def layers(env: Any) -> list[Any]:
     """The outermost wrapper first, the env itself last."""
     found = [env]
     while True:
-        inner = getattr(found[-1], "__dict__", {}).get("env")
+        inner = _own(found[-1], "env")
         if not hasattr(inner, "step") or any(inner is layer for layer in found):
             return found
         found.append(inner)
@@ -46,13 +47,15 @@ def bypass_checkers(env: Any) -> None:
     Once they are past those, they do nothing but cost 0.9 us, a tenth of a CartPole step. They
     stay in the stack for every other purpose.
     """
-    for layer in reversed(layers(env)):
-        own = getattr(layer, "__dict__", {})
+    stack = layers(env)
+    core = stack[-1]
+    for layer in reversed(stack):
         if type(layer) is PassiveEnvChecker:
-            idle = own.get("checked_step") and own.get("checked_data_reuse", True)
+            idle = layer.checked_step and getattr(layer, "checked_data_reuse", True)
         else:
             idle = type(layer) is OrderEnforcing and layer.has_reset
-        if idle and "step" not in vars(layers(layer)[-1]):  # an env that swaps its step may again
+        # Not if the env has swapped its own step for another, as it may do so again.
+        if idle and core.step == type(core).step.__get__(core):
             layer.step = layer.env.step
 
 
@@ -60,19 +63,31 @@ def settings(env: Any) -> dict[str, Any]:
     """What the layers say about time limits, skipped frames and clipped rewards."""
     stack = layers(env)
     engine = stack[-1].settings() if isinstance(stack[-1], Engine) else {}
-    own = [getattr(layer, "__dict__", {}) for layer in stack if not isinstance(layer, Engine)]
-    own.append({"_max_episode_steps": engine.get("time_limit"), "_skip": engine.get("frame_skip")})
+    outer = [layer for layer in stack if not isinstance(layer, Engine)]
     names = [type(layer).__name__ for layer in stack]
-    limits = [d["_max_episode_steps"] for d in own if isinstance(d.get("_max_episode_steps"), int)]
-    frame_skip = None
-    for attributes in own:
-        for key in ("frame_skip", "_frameskip", "_skip"):
-            if isinstance(attributes.get(key), int):
-                frame_skip = (frame_skip or 1) * attributes[key]
+
+    def numbers(engines: Any, *keys: str) -> list[int]:
+        found = [engines, *(_own(layer, key) for layer in outer for key in keys)]
+        return [number for number in found if isinstance(number, int)]
+
+    limits = numbers(engine.get("time_limit"), "_max_episode_steps")
+    skips = numbers(engine.get("frame_skip"), "frame_skip", "_frameskip", "_skip")
     return {
         **engine,
         "time_limit": min(limits, default=None),
-        "frame_skip": frame_skip,
+        "frame_skip": math.prod(skips) if skips else None,
         "clip_reward": engine.get("clip_reward") or any(n.startswith("ClipReward") for n in names),
         "layers": names,
     }
+
+
+def _own(layer: Any, name: str) -> Any:
+    """An attribute that is not forwarded from another layer, or ``None``.
+
+    Not through ``vars``: once an object's dict has been asked for, Python reads its attributes
+    more slowly, which costs CartPole 3%.
+    """
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import marshal
 import pickle
 import warnings
 from collections.abc import Iterable, Sequence
@@ -24,7 +22,7 @@ from envloom._layout import Array
 from envloom._rows import Rows
 from envloom._sources import registry
 from envloom._sources.recipe import Recipe
-from envloom._table import Format, Table
+from envloom._table import Table
 
 # A worker, its envs in a call (None: all of them), and their positions in that call.
 _Share: TypeAlias = tuple[Worker, list[int] | None, Sequence[int]]
@@ -42,7 +40,6 @@ class ProcessBackend:
         self._worker_of = [index for index, ids in enumerate(shards) for _ in ids]
         self._recipes = {ids: _pickled(recipes_of(recipes, ids), workers) for ids in shards}
         self._ready: list[int] = []
-        self._had_objects = False
         self._pool = Pool(shards, plan.timeout)
         try:
             workers_started = self._pool.start_missing()
@@ -78,8 +75,7 @@ class ProcessBackend:
             return table.read(ids)
         # The whole batch is stepping, so no env is in flight and no reply is owed.
         table.write_actions(None, actions)
-        parcels = pool.step_all(self._deliver)
-        return table.read_all(functools.partial(_unpack, table.form, parcels))
+        return table.read_all(pool.step_all(self._deliver))
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         self._start(ids, actions, True)
@@ -187,27 +183,10 @@ class ProcessBackend:
             if kind == "error":
                 (error, cause), worker.result = worker.result, None
                 raise error from (cause and revive(cause))
-        elif reply:
-            _fill(self.table.objects_out, worker.span if own is None else own, reply)
-            self._had_objects = True
-        elif self._had_objects:
-            for column in (self.table.info, self.table.final_info):
-                column[worker.span if own is None else own] = None
+        else:
+            self.table.fill(worker.span if own is None else own, reply)
         if later:
             self._ready.extend(worker.ids if own is None else own)
-
-
-def _unpack(form: Format, parcels: list[tuple[slice, bytes]]) -> list[Array]:
-    """The object columns of a whole batch, from the replies of the workers that had any."""
-    columns = [np.full(len(form.env_id), None, object) for _ in range(form.objects_out)]
-    for span, parcel in parcels:
-        _fill(columns, span, parcel)
-    return columns
-
-
-def _fill(columns: list[Array], where: slice | list[int], parcel: bytes) -> None:
-    for column, values in zip(columns, marshal.loads(parcel), strict=True):
-        column[where] = values
 
 
 def _pickled(recipes: list[Recipe], workers: int) -> bytes:

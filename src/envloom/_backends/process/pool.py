@@ -85,10 +85,10 @@ class Pool:
             self._writers[worker.commands] = worker
         worker.pending.append(about)
 
-    def step_all(self, deliver: Deliver) -> list[tuple[slice, bytes]]:
+    def step_all(self, deliver: Deliver) -> list[bytes]:
         """Steps every env by mailbox, and waits. No worker may owe a reply.
 
-        Returns the workers' infos and shapeless leaves, unread. An error goes to ``deliver``.
+        Returns the workers' parcels, unread. An error goes to ``deliver``.
         """
         parcels = []
         waiting = self.workers
@@ -111,7 +111,7 @@ class Pool:
                     reply = self._fetch(worker) if long else worker.reply[:length].tobytes()
                     if reply[0] == _PICKLE:
                         deliver(worker, (None, False), reply)
-                    parcels.append((worker.span, reply))
+                    parcels.append(reply)
             if not late:
                 return parcels
             waiting = late

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import fcntl
-import marshal
 import mmap
 import os
 import pickle
@@ -39,6 +38,7 @@ from envloom._backends.shard import Shard
 from envloom._errors import EnvError, UsageError, summary, traceback_of
 from envloom._frozen import Frozen
 from envloom._layout import Array
+from envloom._parcel import Packer, Parcel
 from envloom._seeds import seed_globals
 from envloom._sources import registry
 from envloom._sources.recipe import GymEnv
@@ -58,13 +58,14 @@ class _Host:
         self._mark, self._table_fd = mark, table_fd
         self._envs: list[GymEnv] = []
         self._ids = range(0)
+        self._packer = Packer()
         self.unsent = b""  # a reply that did not fit the mailbox
 
     def handle(self, message: bytes) -> bytes:
         try:
             if not message:
-                self._shard.step(None)
-                return self._objects(None) if self._shard.has_objects else b""
+                parcel = self._shard.step(None)
+                return b"" if parcel is None else self._packer.pack(parcel)
             command, *arguments = pickle.loads(message)
             reply: bytes = getattr(self, command)(*arguments)
             return reply
@@ -111,15 +112,13 @@ class _Host:
         ids = _array(listed)
         if len(seeds) == len(self._ids):
             seed_globals(seeds, self._ids.start)
-        self._shard.reset(ids, seeds, options)
-        return self._objects(ids)
+        return self._packed(self._shard.reset(ids, seeds, options))
 
     def step(self, listed: list[int] | None, objects: list[list[Frozen]]) -> bytes:
         ids = _array(listed)
         for column, values in zip(self._table.objects_in, objects, strict=True):
             column[self._shard.span if ids is None else ids] = values
-        self._shard.step(ids)
-        return self._objects(ids)
+        return self._packed(self._shard.step(ids))
 
     def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
         return pickle.dumps(("values", self._shard.apply(_array(listed), operation, values)))
@@ -134,12 +133,8 @@ class _Host:
     def close(self) -> None:
         close_envs(self._envs, self._ids, self._mark)
 
-    def _objects(self, ids: Array | None) -> bytes:
-        """The infos and shapeless leaves of these rows. They are frozen, so marshal will do."""
-        if not self._shard.has_objects:
-            return b""
-        where = self._shard.span if ids is None else ids
-        return marshal.dumps([column[where].tolist() for column in self._table.objects_out], 2)
+    def _packed(self, parcel: Parcel | None) -> bytes:
+        return b"" if parcel is None else self._packer.pack(parcel)
 
 
 def _array(listed: list[int] | None) -> Array | None:

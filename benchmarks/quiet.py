@@ -1,0 +1,112 @@
+"""Races contenders only while the machine is quiet.
+
+On a shared host, a core drops to half speed whenever a neighbour uses its other hardware thread.
+So a fixed loop is timed on every core before and after each window, and the window is repeated
+unless every core was at full speed both times. The window's own result plays no part in that, and
+all contenders are treated alike.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import time
+
+from envloom._bench.race import race
+
+PROBE_SECONDS = 0.01
+FULL_SPEED = 0.85  # of the fastest probe so far
+
+
+def arguments(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=21, help="windows for each contender")
+    parser.add_argument("--seconds", type=float, default=0.15, help="the length of a window")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=120,
+        help="seconds of waiting for quiet in each race; after that, every window counts",
+    )
+    return parser
+
+
+def quiet_race(contenders, options, after_round=lambda: None):
+    """Returns the results, and a note of how many windows were quiet."""
+    with contextlib.closing(_Gate(options.patience)) as gate:
+        gated = {name: gate.guard(contender) for name, contender in contenders.items()}
+        results = race(gated, options.rounds, options.seconds, after_round)
+    return results, f"{gate.quiet} of {gate.windows}"
+
+
+def ratio(results, name, other):
+    """The median of the rounds' ratios, and their quartiles."""
+    ratios = sorted(results.ratios(name, other))
+    low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
+    return f"**{results.ratio(name, other):.2f}** ({low:.2f} to {high:.2f})"
+
+
+def print_table(corner, columns):
+    """`columns` maps each heading to its cells, by row."""
+    print(f"| {corner} |", " | ".join(columns), "|")
+    print("|---|" + "--:|" * len(columns))
+    for row in next(iter(columns.values())):
+        print(f"| {row} |", " | ".join(column[row] for column in columns.values()), "|")
+
+
+class _Gate:
+    def __init__(self, patience):
+        self.patience, self.fastest = patience, 0.0
+        self.quiet = self.windows = 0
+        self.probes = []
+        context = multiprocessing.get_context("spawn")
+        for core in sorted(os.sched_getaffinity(0)):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_probe, args=(core, theirs), daemon=True)
+            process.start()
+            self.probes.append((process, ours))
+        for _ in range(300):
+            self.is_quiet()
+
+    def is_quiet(self):
+        time.sleep(0.005)  # for the last contender's workers to stop spinning
+        for _, pipe in self.probes:
+            pipe.send(None)
+        speeds = [pipe.recv() for _, pipe in self.probes]
+        self.fastest = max(self.fastest, *speeds)
+        return min(speeds) >= FULL_SPEED * self.fastest
+
+    @contextlib.contextmanager
+    def guard(self, contender):
+        with contender as window:
+            window(0.2)  # so that no repeat is spent on warming up
+            yield lambda seconds: self.measure(window, seconds)
+
+    def measure(self, window, seconds):
+        while True:
+            start = time.monotonic()
+            before = self.is_quiet()
+            if before or self.patience <= 0:
+                rate = window(seconds)
+                quiet = before and self.is_quiet()
+                if quiet or self.patience <= 0:
+                    self.windows += 1
+                    self.quiet += quiet
+                    return rate
+            self.patience -= time.monotonic() - start
+
+    def close(self):
+        for process, _ in self.probes:
+            process.kill()
+            process.join()
+
+
+def _probe(core, pipe):
+    os.sched_setaffinity(0, {core})
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            pipe.recv()
+            count, end = 0, time.perf_counter() + PROBE_SECONDS
+            while time.perf_counter() < end:
+                count += len(sorted(map(str, range(50))))
+            pipe.send(count)
