@@ -1,11 +1,7 @@
-"""Atari with the DeepMind preprocessing: envloom, its two fastest peers, and the bare emulator.
-
-python benchmarks/atari.py --rounds 5 --seconds 2
-"""
+"""Atari with the DeepMind preprocessing: envloom, its two fastest peers, and the bare emulator."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -13,16 +9,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import quiet
 
-import envloom
-from envloom._bench.contenders import Window, Workload, action_batches, limit, timed
-from envloom._bench.race import race
+from envloom._bench.contenders import Window, Workload, action_batches, envloom_batch, limit, timed
 from envloom._machine import usable_cores
 
-GAMES = ("Pong", "Breakout")
 NUM_ENVS = 16
-PEERS = ("AtariVectorEnv", "EnvPool")
-BARE = "bare emulator"
 
 
 class BareEmulator(gymnasium.Env):
@@ -45,18 +37,6 @@ class BareEmulator(gymnasium.Env):
     def step(self, action: Any) -> Any:
         act, code = self.ale.act, self.actions[action]
         return None, act(code) + act(code) + act(code) + act(code), self.ale.game_over(), False, {}
-
-
-@contextlib.contextmanager
-def ours(game: str) -> Iterator[Window]:
-    with envloom.make_vec(f"atari/{game}", NUM_ENVS, seed=0) as envs:
-        envs.reset()
-
-        def step(actions: Any) -> object:
-            result = envs.step(actions)
-            return result.obs, result.reward, result.done
-
-        yield timed(step, action_batches(envs.single_action_space, NUM_ENVS), NUM_ENVS)
 
 
 @contextlib.contextmanager
@@ -93,34 +73,15 @@ def env_pool(game: str) -> Iterator[Window]:
         yield timed(envs.step, [batch.astype(np.int32) for batch in batches], NUM_ENVS)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5, help="windows for each contender")
-    parser.add_argument("--seconds", type=float, default=2.0, help="length of a window")
-    arguments = parser.parse_args()
-
-    names = ("envloom", *PEERS, BARE)
-    print(f"Env steps a second on {usable_cores()} cores; medians of {arguments.rounds} rounds.\n")
-    print(f"| game | {' | '.join(names)} | envloom / faster peer | envloom / bare |")
-    print("|---|" + "---:|" * (len(names) + 2))
-    notes = []
-    for game in GAMES:
-        bare = limit(Workload(functools.partial(BareEmulator, game), NUM_ENVS))
-        contenders = (ours(game), ale_vector(game), env_pool(game), bare)
-        results = race(
-            dict(zip(names, contenders, strict=True)), arguments.rounds, arguments.seconds
-        )
-        ran = results.rates
-        faster = max((peer for peer in PEERS if peer in ran), key=results.rate, default=None)
-        cells = [f"{results.rate(name):,.0f}" if name in ran else "-" for name in names]
-        cells += [
-            f"{results.ratio('envloom', other):.2f}" if other in ran else "-"
-            for other in (faster, BARE)
-        ]
-        print(f"| {game} x{NUM_ENVS} | {' | '.join(cells)} |", flush=True)
-        notes += [f"\n{name} did not run {game}: {why}" for name, why in results.failures.items()]
-    print(*notes, sep="", end="\n" if notes else "")
+def measure(game: str, options: Any) -> dict[str, str]:
+    peers = {"ale-py `AtariVectorEnv`": ale_vector(game), "EnvPool": env_pool(game)}
+    ours = {
+        "bare emulator": limit(Workload(functools.partial(BareEmulator, game), NUM_ENVS)),
+        "envloom": envloom_batch(f"atari/{game}", NUM_ENVS),
+    }
+    return quiet.column(ours | peers, options, "bare emulator", list(peers))
 
 
 if __name__ == "__main__":
-    main()
+    options = quiet.arguments(__doc__).parse_args()
+    quiet.print_table({f"{g} x{NUM_ENVS}": measure(g, options) for g in ("Pong", "Breakout")})

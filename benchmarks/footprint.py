@@ -1,21 +1,19 @@
 """Start-up time, memory, and how both scale with the batch. Prints Markdown tables."""
 
-import functools
 import statistics
+import sys
 import time
 
-import gymnasium as gym
-import psutil
+import quiet
 
 import envloom
 from envloom._bench import contenders
-from envloom._bench.race import race
 
 SIZES = (64, 160, 320, 640)
 
 
 def worker_mib(envs):
-    return [psutil.Process(pid).memory_full_info().pss / 2**20 for pid in envs.worker_pids]
+    return [quiet.pss_mib(pid) for pid in envs.worker_pids]
 
 
 def start_up():
@@ -37,15 +35,15 @@ def start_up():
         )
 
 
-def scaling(env_id):
-    factory = functools.partial(gym.make, env_id)
-    field = {str(n): contenders.envloom_batch(contenders.Workload(factory, n)) for n in SIZES}
-    results = race(field, rounds=15, seconds=0.2)
+def scaling(env_id, options):
+    field = {str(n): contenders.envloom_batch(env_id, n) for n in SIZES}
+    results, note = quiet.quiet_race(field, options)
     print(
         f"| {env_id}, µs an env step |",
         " | ".join(f"{1e6 / results.rate(n):.1f}" for n in field),
         "|",
     )
+    print(f"{note} windows were quiet", file=sys.stderr)
     totals = []
     for size in SIZES:
         with envloom.make_vec(env_id, size) as envs:
@@ -56,7 +54,8 @@ def scaling(env_id):
 
 
 if __name__ == "__main__":
+    options = quiet.arguments(__doc__).parse_args()
     start_up()
     print("\n| envs |", " | ".join(map(str, SIZES)), "|\n|---|" + "--:|" * len(SIZES))
-    scaling("CartPole-v1")
-    scaling("HalfCheetah-v5")
+    scaling("CartPole-v1", options)
+    scaling("HalfCheetah-v5", options)

@@ -1,15 +1,14 @@
 """Gymnasium envs on envloom's defaults, beside the peers and the limit. Prints a Markdown table."""
 
-import argparse
 import contextlib
 import functools
 import warnings
 
 import gymnasium as gym
+import quiet
 
 from envloom._bench import contenders
 from envloom._bench.contenders import Workload, action_batches, timed
-from envloom._bench.race import race
 
 
 def minigrid_image():
@@ -68,7 +67,7 @@ def torchrl(workload, parallel):
         yield timed(step, [torch.from_numpy(batch) for batch in batches], count)
 
 
-def measure(workload, rounds, seconds):
+def measure(workload, options):
     peers = {
         "Gymnasium sync": contenders.gymnasium_batch(workload, asynchronous=False),
         "Gymnasium async": contenders.gymnasium_batch(workload, asynchronous=True),
@@ -79,33 +78,15 @@ def measure(workload, rounds, seconds):
     }
     ours = {
         "limit": contenders.limit(workload),
-        "**envloom**": contenders.envloom_batch(workload),
-        "envloom serial": contenders.envloom_batch(workload, backend="serial"),
+        "envloom": contenders.envloom_batch(workload.factory, workload.num_envs),
+        "envloom serial": contenders.envloom_batch(
+            workload.factory, workload.num_envs, backend="serial"
+        ),
     }
-    results = race(peers | ours, rounds, seconds)
-    if results.failures:
-        raise SystemExit(f"could not run: {results.failures}")
-    column = {name: f"{results.rate(name):,.0f}" for name in [*ours, *peers]}
-    best = max(peers, key=results.rate)
-    for label, other in (("the limit", "limit"), ("the best peer", best)):
-        ratios = sorted(results.ratios("**envloom**", other))
-        spread = f"{ratios[len(ratios) // 4]:.2f} to {ratios[-1 - len(ratios) // 4]:.2f}"
-        column[f"envloom / {label}"] = f"**{results.ratio('**envloom**', other):.2f}** ({spread})"
-    return column
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--seconds", type=float, default=0.2)
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    columns = [measure(w, arguments.rounds, arguments.seconds) for w in WORKLOADS.values()]
-    print("| env steps per second |", " | ".join(WORKLOADS), "|")
-    print("|---|" + "--:|" * len(columns))
-    for row in columns[0]:
-        print(f"| {row} |", " | ".join(column[row] for column in columns), "|")
+    return quiet.column(peers | ours, options, "limit", list(peers))
 
 
 if __name__ == "__main__":
-    main()
+    options = quiet.arguments(__doc__).parse_args()
+    warnings.simplefilter("ignore")
+    quiet.print_table({name: measure(workload, options) for name, workload in WORKLOADS.items()})

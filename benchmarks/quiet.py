@@ -10,7 +10,10 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import sys
 import time
+
+import psutil
 
 from envloom._bench.race import race
 
@@ -20,8 +23,8 @@ FULL_SPEED = 0.85  # of the fastest probe so far
 
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=21, help="windows for each contender")
-    parser.add_argument("--seconds", type=float, default=0.15, help="the length of a window")
+    parser.add_argument("--rounds", type=int, default=15, help="windows for each contender")
+    parser.add_argument("--seconds", type=float, default=0.1, help="the length of a window")
     parser.add_argument(
         "--patience",
         type=float,
@@ -36,7 +39,21 @@ def quiet_race(contenders, options, after_round=lambda: None):
     with contextlib.closing(_Gate(options.patience)) as gate:
         gated = {name: gate.guard(contender) for name, contender in contenders.items()}
         results = race(gated, options.rounds, options.seconds, after_round)
+    if results.failures:
+        raise SystemExit(f"could not run: {results.failures}")
     return results, f"{gate.quiet} of {gate.windows}"
+
+
+def column(contenders, options, ceiling, peers, after_round=lambda: None):
+    """The cells of one workload: every rate, and envloom's ratios to the ceiling and the peers."""
+    results, note = quiet_race(contenders, options, after_round)
+    order = sorted(contenders, key=lambda name: (name != ceiling, name in peers))
+    cells = {name: f"{results.rate(name):,.0f}" for name in order}
+    cells[f"envloom / {ceiling}"] = ratio(results, "envloom", ceiling)
+    cells["envloom / best peer"] = ratio(results, "envloom", max(peers, key=results.rate))
+    cells["quiet windows"] = note
+    print(cells, file=sys.stderr, flush=True)  # a table takes minutes
+    return cells
 
 
 def ratio(results, name, other):
@@ -46,12 +63,17 @@ def ratio(results, name, other):
     return f"**{results.ratio(name, other):.2f}** ({low:.2f} to {high:.2f})"
 
 
-def print_table(corner, columns):
+def print_table(columns):
     """`columns` maps each heading to its cells, by row."""
-    print(f"| {corner} |", " | ".join(columns), "|")
+    print("| env steps per second |", " | ".join(columns), "|")
     print("|---|" + "--:|" * len(columns))
     for row in next(iter(columns.values())):
         print(f"| {row} |", " | ".join(column[row] for column in columns.values()), "|")
+
+
+def pss_mib(pid):
+    """A process's memory, with shared pages divided among those that share them."""
+    return psutil.Process(pid).memory_full_info().pss / 2**20
 
 
 class _Gate:

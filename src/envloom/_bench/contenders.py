@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import multiprocessing
 import pickle
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeAlias
@@ -19,7 +21,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from envloom._layout import Space
 from envloom._machine import usable_cores
-from envloom._make import make_vec
+from envloom._make import Source, make_vec
 from envloom._sources.recipe import GymEnv
 
 # Steps for so many seconds, and returns env steps per second.
@@ -58,16 +60,20 @@ def timed(step: Callable[[Any], object], batches: list[Any], num_envs: int) -> W
 
 
 @contextlib.contextmanager
-def envloom_batch(workload: Workload, **arguments: Any) -> Iterator[Window]:
-    """With the defaults, reading what a learner reads of every step."""
-    with make_vec(workload.factory, workload.num_envs, seed=0, **arguments) as envs:
+def envloom_batch(
+    env: Source, num_envs: int, pids: list[int] | None = None, **arguments: Any
+) -> Iterator[Window]:
+    """With the defaults, reading what a learner reads of every step. ``pids`` gets the workers."""
+    with make_vec(env, num_envs, seed=0, **arguments) as envs:
         envs.reset()
+        if pids is not None:
+            pids += envs.worker_pids
 
         def step(actions: Any) -> object:
             result = envs.step(actions)
             return result.obs, result.reward, result.done
 
-        yield timed(step, action_batches(envs.single_action_space, envs.num_envs), envs.num_envs)
+        yield timed(step, action_batches(envs.single_action_space, num_envs), num_envs)
 
 
 @contextlib.contextmanager
@@ -88,22 +94,33 @@ def gymnasium_batch(workload: Workload, asynchronous: bool) -> Iterator[Window]:
         envs.close()
 
 
-@contextlib.contextmanager
-def limit(workload: Workload) -> Iterator[Window]:
+def limit(workload: Workload) -> AbstractContextManager[Window]:
     """A process per core, each of which steps its share of the envs in a bare loop, alone."""
+    return side_by_side(functools.partial(_bare_loop, workload), workload.num_envs)
+
+
+@contextlib.contextmanager
+def side_by_side(
+    loop: Callable[[slice], AbstractContextManager[Window]],
+    num_envs: int,
+    pids: list[int] | None = None,
+) -> Iterator[Window]:
+    """Runs ``loop`` on each core, with that core's share of the envs, and adds up their rates."""
     context = multiprocessing.get_context("spawn")
-    cores = min(usable_cores(), workload.num_envs)
+    cores = min(usable_cores(), num_envs)
     pipes, processes = [], []
     try:
         for index in range(cores):
             ours, theirs = context.Pipe()
             share = slice(index, None, cores)
-            arguments = (cloudpickle.dumps(workload), share, theirs)
-            process = context.Process(target=_bare_loop, args=arguments, daemon=True)
+            arguments = (cloudpickle.dumps(loop), share, theirs)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             pipes.append(ours)
             processes.append(process)
+            if pids is not None and process.pid:
+                pids.append(process.pid)
 
         def window(seconds: float) -> float:
             for pipe in pipes:
@@ -120,8 +137,14 @@ def limit(workload: Workload) -> Iterator[Window]:
             process.join()
 
 
-def _bare_loop(pickled: bytes, share: slice, pipe: Connection) -> None:
-    workload: Workload = pickle.loads(pickled)
+def _serve(loop: bytes, share: slice, pipe: Connection) -> None:
+    with pickle.loads(loop)(share) as window, contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            pipe.send(window(pipe.recv()))
+
+
+@contextlib.contextmanager
+def _bare_loop(workload: Workload, share: slice) -> Iterator[Window]:
     seeds = range(workload.num_envs)[share]
     envs = [workload.factory() for _ in seeds]
     for env, seed in zip(envs, seeds, strict=True):
@@ -136,9 +159,6 @@ def _bare_loop(pickled: bytes, share: slice, pipe: Connection) -> None:
             if terminated or truncated:
                 env.reset()
 
-    window = timed(step, pairs, len(envs))
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while True:
-            pipe.send(window(pipe.recv()))
+    yield timed(step, pairs, len(envs))
     for env in envs:
         env.close()

@@ -41,8 +41,12 @@ def bench(
         recipe = resolve(env_id, kwargs)
         workload = contenders.Workload(functools.partial(_build, recipe), num_envs)
         field = {
-            "envloom process": contenders.envloom_batch(workload, backend="process"),
-            "envloom serial": contenders.envloom_batch(workload, backend="serial"),
+            "envloom process": contenders.envloom_batch(
+                workload.factory, num_envs, backend="process"
+            ),
+            "envloom serial": contenders.envloom_batch(
+                workload.factory, num_envs, backend="serial"
+            ),
             "Gymnasium sync": contenders.gymnasium_batch(workload, asynchronous=False),
             "Gymnasium async": contenders.gymnasium_batch(workload, asynchronous=True),
             "limit": contenders.limit(workload),

@@ -15,7 +15,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from envloom._backends.process import wire
-from envloom._backends.process.mailbox import ANSWERED, ASKED, POSTED, Mailbox
+from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, POSTED, Mailbox
+from envloom._backends.process.pace import clock
 from envloom._backends.process.worker import DUMP_STACK
 from envloom._backends.watch import PHASES, Phase, Watch
 from envloom._errors import EnvError
@@ -86,6 +87,7 @@ class Worker:
 
     def write(self, data: bytes) -> bool:
         """Sends what the pipe takes. True if some is left in the outbox, for a later write."""
+        self.words[ASKED_AT] = clock()
         if not self.outbox and len(data) <= select.PIPE_BUF:
             try:
                 os.write(self.commands, data)  # all or nothing, so no interrupt can tear it

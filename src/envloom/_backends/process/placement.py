@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import time
 
-_EVERY = 0.002  # seconds between looks, which also bounds a tug of war with the scheduler
+from envloom._backends.process.pace import clock
+
+_EVERY = 2_000_000  # ns between looks, which also bounds a tug of war with the scheduler
 
 
 def homes(workers: int) -> list[int]:
@@ -27,10 +28,10 @@ class Home:
     def __init__(self, core: int) -> None:
         self._core = core
         self._current = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if core >= 0 else None
-        self.next_look = 0.0 if self._current else float("inf")
+        self.next_look: float = 0 if self._current else float("inf")
 
     def look(self) -> None:
-        self.next_look = time.perf_counter() + _EVERY
+        self.next_look = clock() + _EVERY
         if self._current is not None and self._current() != self._core:
             allowed = os.sched_getaffinity(0)
             if self._core in allowed:

@@ -15,13 +15,16 @@ from envloom._backends.process import mailbox, wire
 from envloom._backends.process.handle import Worker, shut_down
 from envloom._backends.process.mailbox import (
     ANSWERED,
+    ANSWERED_AT,
     ASKED,
+    ASKED_AT,
     CALLER_ASLEEP,
     LENGTH,
     TOO_LONG,
     WORKER_ASLEEP,
     Mailbox,
 )
+from envloom._backends.process.pace import LATE, Pace, clock
 from envloom._backends.process.placement import homes
 from envloom._errors import EnvError, UsageError
 from envloom._machine import usable_cores
@@ -55,6 +58,7 @@ class Pool:
         self._threads = max(1, usable_cores() // len(shards))
         self._interval = min(_LOOK_EVERY, timeout / 4) if timeout else _LOOK_EVERY
         self._next_look = 0.0
+        self._pace = Pace()
         self._listen()
         _pools.add(self)
 
@@ -92,15 +96,19 @@ class Pool:
         """
         parcels = []
         waiting = self.workers
+        start = now = clock()
         for worker in waiting:
             words = worker.words
+            words[ASKED_AT] = start
             words[ASKED] += 1
             if words[WORKER_ASLEEP]:
                 worker.write(wire.NUDGE)
-        clock, give_way = time.perf_counter, os.sched_yield
-        deadline = clock() + wire.SPIN_SECONDS
+        deadline = self._pace.deadline(start)
         while True:
-            give_way()
+            if spinning := now < deadline:
+                os.sched_yield()
+            else:
+                self._doze(waiting, deliver)
             late = []
             for worker in waiting:
                 words = worker.words
@@ -112,11 +120,12 @@ class Pool:
                     if reply[0] == _PICKLE:
                         deliver(worker, (None, False), reply)
                     parcels.append(reply)
+            now = clock()
             if not late:
+                if spinning and now - start > LATE:
+                    self._noticed()
                 return parcels
             waiting = late
-            if clock() > deadline:
-                self._doze(late, deliver)
 
     def wait(self, workers: Iterable[Worker], deliver: Deliver) -> None:
         """Until these workers have answered every command."""
@@ -127,8 +136,7 @@ class Pool:
     def take_replies(self, deliver: Deliver, wait: bool = True) -> None:
         """Delivers some replies, maybe none. Raises ``EnvError`` for a dead or overdue worker."""
         self._require_open()
-        poll = self._poller.poll
-        self._handle((wire.spin(poll) or self._sleep()) if wait else poll(0), deliver)
+        self._handle((self._spin() or self._sleep()) if wait else self._poller.poll(0), deliver)
 
     def settle(self) -> None:
         """Drops all that is under way. Afterwards each worker is idle, or has been ended."""
@@ -209,11 +217,27 @@ class Pool:
         self._require_open()
         for worker in late:
             worker.words[CALLER_ASLEEP] = 1
-        os.sched_yield()  # also lets an answer land that was stored just as the flag was
+        self._poller.poll(0)  # time for an answer to land that was stored just as the flag was
         if all(worker.busy() for worker in late):
             self._handle(self._sleep(), deliver)
         for worker in late:
             worker.words[CALLER_ASLEEP] = 0
+
+    def _spin(self) -> list[tuple[int, int]]:
+        start = now = clock()
+        deadline = self._pace.deadline(start)
+        while now < deadline:
+            os.sched_yield()
+            now = clock()
+            if events := self._poller.poll(0):
+                if now - start > LATE:
+                    self._noticed()
+                return events
+        return []
+
+    def _noticed(self) -> None:
+        # The last reply, since the caller may rightly have waited behind the worker that gave it.
+        self._pace.noticed(max(worker.words[ANSWERED_AT] for worker in self.workers))
 
     def _sleep(self) -> list[tuple[int, int]]:
         start = time.monotonic()

@@ -1,4 +1,4 @@
-"""Messages over pipes, shared memory with no name, and how each side waits."""
+"""Messages over pipes, and shared memory with no name."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import fcntl
 import os
 import struct
 import tempfile
-import time
-from collections.abc import Callable
 
 _LENGTH = struct.Struct("<Q")
 _CHUNK = 65536
@@ -17,10 +15,6 @@ EMPTY = _LENGTH.pack(0)
 # Wakes the other side, to look in the mailbox. It gets no reply, and is no reply.
 _NUDGE_PAYLOAD = b"!"
 NUDGE = _LENGTH.pack(1) + _NUDGE_PAYLOAD
-
-# A sleeping process takes some 50 us to wake, as long as five CartPole steps. So each side first
-# spins this long, yielding its core at every turn to whoever has work to do.
-SPIN_SECONDS = float(os.environ.get("SPIN", 1e-3))
 
 
 def frame(payload: bytes) -> bytes:
@@ -67,16 +61,6 @@ class Inbox:
         """Drops all before ``message``. This works even if an interrupt has lost some bytes."""
         self._buffer.clear()
         self._skip_until = frame(message)
-
-
-def spin(poll: Callable[[int], list[tuple[int, int]]]) -> list[tuple[int, int]]:
-    """The first events of ``poll`` within ``SPIN_SECONDS``, without sleeping; or none."""
-    deadline = time.perf_counter() + SPIN_SECONDS
-    while True:
-        os.sched_yield()
-        events = poll(0)
-        if events or time.perf_counter() > deadline:
-            return events
 
 
 def pipe() -> tuple[int, int]:

@@ -24,7 +24,9 @@ from envloom._backends.operations import failure
 from envloom._backends.process import wire
 from envloom._backends.process.mailbox import (
     ANSWERED,
+    ANSWERED_AT,
     ASKED,
+    ASKED_AT,
     CALLER_ASLEEP,
     LENGTH,
     POSTED,
@@ -32,6 +34,7 @@ from envloom._backends.process.mailbox import (
     WORKER_ASLEEP,
     Mailbox,
 )
+from envloom._backends.process.pace import LATE, Pace, clock
 from envloom._backends.process.placement import Home
 from envloom._backends.protocol import Plan, Survey
 from envloom._backends.shard import Shard
@@ -146,7 +149,7 @@ def _serve(host: _Host, mailbox: Mailbox, home: Home, commands: int, replies: in
     poller = select.poll()
     poller.register(commands, select.POLLIN)
     words, room = mailbox.words, len(mailbox.reply)
-    clock, give_way = time.perf_counter, os.sched_yield
+    pace, give_way = Pace(), os.sched_yield
     answered = posted = 0
     messages: list[bytes] = []
     while True:
@@ -159,20 +162,26 @@ def _serve(host: _Host, mailbox: Mailbox, home: Home, commands: int, replies: in
             elif length:
                 mailbox.reply[:length] = reply
             words[LENGTH] = length
+            words[ANSWERED_AT] = clock()
             words[ANSWERED] = answered = answered + 1
             if words[CALLER_ASLEEP]:
                 _write(replies, wire.NUDGE)
         while messages:
-            _write(replies, wire.frame(host.handle(messages.pop(0))))
-        now = clock()
-        if now > home.next_look:
+            reply = host.handle(messages.pop(0))
+            words[ANSWERED_AT] = clock()
+            _write(replies, wire.frame(reply))
+        start = now = clock()
+        deadline = pace.deadline(now)
+        if now > home.next_look and deadline:  # on a crowded machine, the kernel knows better
             home.look()
-        deadline = now + wire.SPIN_SECONDS
-        while words[ASKED] == answered and words[POSTED] == posted and clock() < deadline:
+        while words[ASKED] == answered and words[POSTED] == posted and now < deadline:
             give_way()
+            now = clock()
+        if now - start > LATE and (words[ASKED] != answered or words[POSTED] != posted):
+            pace.noticed(words[ASKED_AT])
         if words[ASKED] == answered:
             posted = words[POSTED]
-            if poller.poll(0) or (clock() >= deadline and _sleep(poller, words, answered)):
+            if poller.poll(0) or (now >= deadline and _sleep(poller, words, answered)):
                 messages = inbox.read()
 
 
