@@ -14,6 +14,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# EnvPool's Procgen needs Qt 5: apt-get install libqt5gui5
 bench: .venv/.bench
 	$(BIN)/python benchmarks/gymnasium_envs.py
 	$(BIN)/python benchmarks/footprint.py

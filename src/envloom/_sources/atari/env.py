@@ -39,6 +39,7 @@ class Atari(Engine):
         height, width = ale.getScreenDims()
         self._frames = Frames(height, width, settings)
         self._lives = ale.lives()
+        self._lent = False
         self.score = 0.0
         self.metadata = {**self.metadata, "render_fps": 60 / settings.frame_skip}
         self.observation_space = spaces.Box(0, 255, self._frames.stack.shape, np.uint8)
@@ -54,7 +55,7 @@ class Atari(Engine):
         if not (self._fires and self._fire()):
             self._grab(self._frames.newer)
         self._frames.restart()
-        return self._frames.stack.copy(), self._info()
+        return self._obs(), self._info()
 
     def step(self, action: Any) -> tuple[Pixels, float, bool, bool, dict[str, Any]]:
         try:
@@ -75,7 +76,12 @@ class Atari(Engine):
         self.score += reward
         if settings.clip_reward:
             reward = (reward > 0) - (reward < 0)
-        return self._frames.stack.copy(), float(reward), terminated, truncated, self._info()
+        return self._obs(), float(reward), terminated, truncated, self._info()
+
+    def draw_into(self, row: Pixels) -> None:
+        row[...] = self._frames.stack
+        self._frames.keep_in(row)
+        self._lent = True
 
     def render(self) -> Pixels:
         """The whole screen in colour, uint8 ``[height, 160, 3]``."""
@@ -164,6 +170,9 @@ class Atari(Engine):
         if np.ndim(action) == 0 and (index := np.asarray(action).item()) in self._codes:
             return self._codes[index]
         raise UsageError(f"action must be from 0 to {len(self._codes) - 1}, got {action!r:.80}")
+
+    def _obs(self) -> Pixels:
+        return self._frames.stack if self._lent else self._frames.stack.copy()
 
     def _info(self) -> dict[str, Any]:
         return {"lives": self._lives, "episode_frame_number": self._ale.getEpisodeFrameNumber()}

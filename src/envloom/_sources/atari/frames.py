@@ -28,15 +28,19 @@ class Frames:
         self.older: Pixels = np.zeros((height, width, *colours), np.uint8)
         self.newer: Pixels = self.older.copy()
         self.pooled: Pixels = self.older.copy()
-        self.stack: Pixels = np.zeros((settings.frame_stack, size, size, *colours), np.uint8)
-        self._size, self._newest = size, self.stack[-1]
-        flat, one = self.stack.reshape(-1).data, self._newest.size
-        self._shift = flat[: len(flat) - one], flat[one:]
+        self._size = size
         # Each 5 rows of the screen make 2 of the frame, by weights that are exact in binary.
         self._bands = size // 2 if 2 * height == 5 * size and width >= size else 0
+        self._rows = (-1, width, *colours)
+        self.keep_in(np.zeros((settings.frame_stack, size, size, *colours), np.uint8))
+
+    def keep_in(self, stack: Pixels) -> None:
+        """Makes this contiguous array the stack, with the frames that it holds."""
+        self.stack, self._newest = stack, stack[-1]
+        flat, one = stack.reshape(-1).data, self._newest.size
+        self._shift = flat[: len(flat) - one], flat[one:]
         if self._bands:
             self._newest_bands = self._newest.reshape(self._bands, -1)
-            self._rows = (-1, width, *colours)
 
     def restart(self) -> None:
         """Fills the whole stack with ``newer``."""
