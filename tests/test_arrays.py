@@ -161,7 +161,7 @@ def test_jax_narrows_floats_and_refuses_large_integers(build):
 def test_a_single_env(array):
     with envloom.make("CartPole-v1", array=array, transform=lambda obs: obs[:, :2]) as env:
         env.reset(seed=0)
-        step = env.step(env.sample_action())
+        step = env.step(env.sample_actions())
         assert isinstance(step.obs, KINDS[array])
         assert tuple(step.obs.shape) == env.obs_shape == (2,)
         assert (type(step.reward), type(step.done)) == (float, bool)

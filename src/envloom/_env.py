@@ -60,6 +60,8 @@ class Env:
             raise UsageError("the episode has finished: call reset() first")
         return map_leaves(lambda leaf: leaf[0], self._batch.sample_actions())
 
+    sample_actions = sample_action  # the name that VecEnv has
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._batch.call(name, *args, **kwargs)[0]
 

@@ -138,7 +138,7 @@ class Table:
         )
 
     def read_all(self, parcels: Sequence[Parcel | bytes]) -> Rows:
-        """Every row, in one copy. The parcels are opened only if an info is read."""
+        """A copy of every row. The parcels are opened only if an info is read."""
         rows = _Snapshot.__new__(_Snapshot)
         rows.form = form = self.form
         rows.env_id, rows.opening, rows.parcels = form.env_id, False, parcels

@@ -32,7 +32,7 @@ from envloom._machine import usable_cores
 _LOOK_EVERY = 0.05  # seconds between looks at the workers that owe a reply
 _SUSPENDED = 2.0  # a sleep that overran by this much means that the whole job was stopped
 _ABANDONED_SECONDS = 5.0  # how long a call whose result nobody wants may go on, with no timeout
-_PICKLE = pickle.PROTO[0]  # how an error begins; infos are marshalled
+_PICKLE = pickle.PROTO[0]  # how an error begins, and no parcel does
 
 # Takes a reply: the worker, what was posted with the command, and the payload.
 Deliver: TypeAlias = Callable[[Worker, Any, bytes], None]

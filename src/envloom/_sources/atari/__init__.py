@@ -27,7 +27,7 @@ def recipe(
     """The recipe holds ``kwargs`` already. A level is a reset seed, which the loop passes."""
     for module, package in _NEEDS.items():
         if importlib.util.find_spec(module) is None:
-            raise UsageError(f"atari/{game} needs {package}; run `pip install 'envloom[atari]'`")
+            raise UsageError(f"atari/{game} needs {package}; install the extra envloom[atari]")
     rom = games.find(game)
     factory = functools.partial(_build, rom, settle(kwargs, autoreset))
     return Recipe(f"atari/{games.title(rom)}", factory, (f"{__name__}.env",))
