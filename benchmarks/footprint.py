@@ -43,7 +43,7 @@ def scaling(env_id, options):
         " | ".join(f"{1e6 / results.rate(n):.1f}" for n in field),
         "|",
     )
-    print(f"{note} windows were quiet", file=sys.stderr)
+    print(f"{note} windows were steady", file=sys.stderr)
     totals = []
     for size in SIZES:
         with envloom.make_vec(env_id, size) as envs:

@@ -1,9 +1,9 @@
-"""Races contenders only while the machine is quiet.
+"""Races contenders only while the machine is steady.
 
 On a shared host, a core drops to half speed whenever a neighbour uses its other hardware thread.
 So a fixed loop is timed on every core before and after each window, and the window is repeated
-unless every core was at full speed both times. The window's own result plays no part in that, and
-all contenders are treated alike.
+unless all those speeds agree. The window's own result plays no part in that, and all contenders
+are treated alike.
 """
 
 import argparse
@@ -18,24 +18,24 @@ import psutil
 from envloom._bench.race import race
 
 PROBE_SECONDS = 0.01
-FULL_SPEED = 0.85  # of the fastest probe so far
+AGREEMENT = 0.85  # the slowest probe, as a share of the fastest
 
 
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=15, help="windows for each contender")
+    parser.add_argument("--rounds", type=int, default=21, help="windows for each contender")
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of a window")
     parser.add_argument(
         "--patience",
         type=float,
-        default=120,
-        help="seconds of waiting for quiet in each race; after that, every window counts",
+        default=60,
+        help="seconds to wait for steadiness in each race; then every window counts",
     )
     return parser
 
 
 def quiet_race(contenders, options, after_round=lambda: None):
-    """Returns the results, and a note of how many windows were quiet."""
+    """Returns the results, and a note of how many windows were steady."""
     with contextlib.closing(_Gate(options.patience)) as gate:
         gated = {name: gate.guard(contender) for name, contender in contenders.items()}
         results = race(gated, options.rounds, options.seconds, after_round)
@@ -51,7 +51,7 @@ def column(contenders, options, ceiling, peers, after_round=lambda: None):
     cells = {name: f"{results.rate(name):,.0f}" for name in order}
     cells[f"envloom / {ceiling}"] = ratio(results, "envloom", ceiling)
     cells["envloom / best peer"] = ratio(results, "envloom", max(peers, key=results.rate))
-    cells["quiet windows"] = note
+    cells["steady windows"] = note
     print(cells, file=sys.stderr, flush=True)  # a table takes minutes
     return cells
 
@@ -78,7 +78,7 @@ def pss_mib(pid):
 
 class _Gate:
     def __init__(self, patience):
-        self.patience, self.fastest = patience, 0.0
+        self.patience = patience
         self.quiet = self.windows = 0
         self.probes = []
         context = multiprocessing.get_context("spawn")
@@ -87,16 +87,12 @@ class _Gate:
             process = context.Process(target=_probe, args=(core, theirs), daemon=True)
             process.start()
             self.probes.append((process, ours))
-        for _ in range(300):
-            self.is_quiet()
 
-    def is_quiet(self):
-        time.sleep(0.005)  # for the last contender's workers to stop spinning
+    def speeds(self):
+        time.sleep(0.012)  # for the last contender's workers to stop spinning
         for _, pipe in self.probes:
             pipe.send(None)
-        speeds = [pipe.recv() for _, pipe in self.probes]
-        self.fastest = max(self.fastest, *speeds)
-        return min(speeds) >= FULL_SPEED * self.fastest
+        return [pipe.recv() for _, pipe in self.probes]
 
     @contextlib.contextmanager
     def guard(self, contender):
@@ -107,10 +103,10 @@ class _Gate:
     def measure(self, window, seconds):
         while True:
             start = time.monotonic()
-            before = self.is_quiet()
-            if before or self.patience <= 0:
+            before = self.speeds()
+            if _agree(before) or self.patience <= 0:
                 rate = window(seconds)
-                quiet = before and self.is_quiet()
+                quiet = _agree(before + self.speeds())
                 if quiet or self.patience <= 0:
                     self.windows += 1
                     self.quiet += quiet
@@ -121,6 +117,10 @@ class _Gate:
         for process, _ in self.probes:
             process.kill()
             process.join()
+
+
+def _agree(speeds):
+    return min(speeds) >= AGREEMENT * max(speeds)
 
 
 def _probe(core, pipe):
