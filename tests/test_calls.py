@@ -199,3 +199,18 @@ def test_a_batch_cannot_be_copied(build):
 
 def test_usage_error_is_a_value_error():
     assert issubclass(envloom.UsageError, ValueError)
+
+
+def test_a_time_limit_stays_true_while_the_loop_counts_for_it(batch):
+    envs = batch("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 20})
+    envs.reset()
+
+    def lengths(steps):
+        rows = envloom.Step.concat(envs.step(np.zeros((2, 1))) for _ in range(steps))
+        return rows[rows.truncated].episode_length.tolist()
+
+    assert lengths(30) == [20, 20]
+    assert envs.get_attr("_elapsed_steps") == [10, 10]
+    envs.set_attr("_max_episode_steps", 15, env_ids=[0])
+    envs.set_attr("_elapsed_steps", 0, env_ids=[1])
+    assert lengths(40) == [15, 15, 30, 15, 20]

@@ -10,49 +10,21 @@ import numpy as np
 from envloom._backends.building import fault
 from envloom._backends.operations import attempt
 from envloom._backends.protocol import Plan
+from envloom._backends.slot import Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._backends.writer import REWARD_LIMIT, ObsWriter, checked_flag, checked_reward
 from envloom._errors import EnvError, Misfit
 from envloom._frozen import Frozen, freeze_info, thaw
 from envloom._layout import Array
-from envloom._levels import LevelDraws
 from envloom._parcel import SCALARS, Parcel
 from envloom._rows import FIRST, OVER, TERMINATED, TRUNCATED
-from envloom._sources.engine import Engine
-from envloom._sources.layers import bypass_checkers
 from envloom._sources.recipe import GymEnv
 from envloom._table import Table
 
-_RESET, _STEP, _APPLY, _IDLE = map(int, (Phase.RESET, Phase.STEP, Phase.APPLY, Phase.IDLE))
+_RESET, _APPLY, _IDLE = map(int, (Phase.RESET, Phase.APPLY, Phase.IDLE))
 _REALS = frozenset({int, np.float64, np.float32})
+_SHORT_CUT_EVERY = 256  # commands; for envs that started late, or were looked at since
 _PAIRS = (tuple, list)
-
-
-class _Slot:
-    """An env, with its standing options and the totals of its episode."""
-
-    __slots__ = (
-        "draws",
-        "engine",
-        "env",
-        "id",
-        "length",
-        "options",
-        "row",
-        "stepping",
-        "total",
-        "vector",
-    )
-
-    def __init__(self, env_id: int, env: GymEnv, vector: Any, plan: Plan) -> None:
-        self.id, self.env = env_id, env
-        self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
-        self.draws = None if plan.levels is None else LevelDraws(plan.levels)
-        self.vector = vector if self.engine is None else None  # see ObsWriter.vectors
-        self.row: Array | None = None  # its observation in the table, where an engine may draw
-        self.stepping = env_id * PHASES + _STEP
-        self.options: Frozen = None
-        self.total, self.length = 0.0, 0
 
 
 class Shard:
@@ -78,7 +50,8 @@ class Shard:
             layout, table.final_obs, leaves[len(leaves) // 2 :], ids, plan.check_nan
         )
         self._slots = [
-            _Slot(i, e, self._obs.vectors.get(i), plan) for i, e in zip(ids, envs, strict=True)
+            Slot(i, e, self._obs.vectors.get(i), plan.levels)
+            for i, e in zip(ids, envs, strict=True)
         ]
         for slot in self._slots:
             if slot.engine is slot.env and not layout.nested:
@@ -91,7 +64,7 @@ class Shard:
         self._cells: list[Any] = [column.data for column in columns]
         table.level[self.span] = table.final_level[self.span] = -1
         self._no_flags = bytes(len(ids))
-        self._next_bypass = 4  # commands; then ever more rarely, for envs that start late
+        self._next_short_cut = 4
         mark[0] = self._idle
 
     def reset(
@@ -128,14 +101,14 @@ class Shard:
             slots, actions = self._select(ids), self._actions(ids)
             self._table.flags[self.span if ids is None else ids] = 0
         mark[1] = count = mark[1] + 1
-        if count >= self._next_bypass:
-            self._next_bypass = 2 * count
+        if count >= self._next_short_cut:
+            self._next_short_cut = count + min(count, _SHORT_CUT_EVERY)
             for slot in self._slots:
-                bypass_checkers(slot.env)
+                slot.take_short_cut()
         try:
             for slot, action in zip(slots, actions):  # noqa: B905 (strict= costs 0.4 us)
                 mark[0] = slot.stepping
-                obs, reward, terminated, truncated, info = slot.env.step(action)
+                obs, reward, terminated, truncated, info = slot.target.step(action)
                 if type(reward) is not float:
                     reward = float(reward) if type(reward) in _REALS else self._reward(reward)
                 if not low <= reward <= high:
@@ -143,7 +116,9 @@ class Shard:
                 i = slot.id
                 rewards[i] = reward
                 returns[i] = slot.total = slot.total + reward
-                lengths[i] = slot.length = slot.length + 1
+                lengths[i] = slot.length = length = slot.length + 1
+                if length >= slot.limit:
+                    truncated = True
                 if (terminated is not False or truncated is not False) and self._end(
                     slot, obs, terminated, truncated, info
                 ):
@@ -185,6 +160,7 @@ class Shard:
                 slot.options = value
                 results.append(None)
             else:
+                slot.leave_short_cut()
                 results.append(attempt(operation, slot.env, *value))
         self._mark[0] = self._idle
         return results
@@ -206,7 +182,7 @@ class Shard:
     def _reward(self, reward: Any) -> float:
         return checked_reward(reward, self._plan.check_nan)
 
-    def _end(self, slot: _Slot, obs: Any, terminated: Any, truncated: Any, info: Any) -> bool:
+    def _end(self, slot: Slot, obs: Any, terminated: Any, truncated: Any, info: Any) -> bool:
         """The rule for the end of an episode. Writes the row and returns true, if this is one."""
         if type(terminated) is not bool:
             terminated = checked_flag(terminated, "terminated")
@@ -233,7 +209,7 @@ class Shard:
         self._cells[0][i] = flags
         return True
 
-    def _begin(self, slot: _Slot, seed: int | None, same_game: bool = False) -> None:
+    def _begin(self, slot: Slot, seed: int | None, same_game: bool = False) -> None:
         """Resets an env. ``same_game``: after a lost life, with the level and totals kept."""
         self._mark[0] = slot.id * PHASES + _RESET
         table, engine = self._table, slot.engine
@@ -261,7 +237,7 @@ class Shard:
         if type(info) is not dict or info:
             infos[env_id] = freeze_info(info)
 
-    def _select(self, ids: Array | None) -> list[_Slot]:
+    def _select(self, ids: Array | None) -> list[Slot]:
         slots, start = self._slots, self.span.start
         return slots if ids is None else [slots[i - start] for i in ids.tolist()]
 

@@ -6,7 +6,7 @@ import inspect
 import math
 from typing import Any
 
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._sources.engine import Engine
 
@@ -41,22 +41,23 @@ def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
     raise AttributeError(f"{type(stack[-1]).__name__} and its wrappers have no {kind} {name!r}")
 
 
-def bypass_checkers(env: Any) -> None:
-    """Lets ``step`` skip the two wrappers of ``gymnasium.make`` that check only the first calls.
+def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
+    """The outermost layer that must see each step, and the ``TimeLimit`` outside it, if any.
 
-    Once they are past those, they do nothing but cost 0.9 us, a tenth of a CartPole step. They
-    stay in the stack for every other purpose.
+    ``gymnasium.make`` adds three wrappers, which cost a seventh of a CartPole step. Two check only
+    an env's first calls. The third only counts, and is skipped if its count is ``elapsed``: whoever
+    skips it must then truncate in its place.
     """
-    stack = layers(env)
-    core = stack[-1]
-    for layer in reversed(stack):
-        if type(layer) is PassiveEnvChecker:
-            idle = layer.checked_step and getattr(layer, "checked_data_reuse", True)
-        else:
-            idle = type(layer) is OrderEnforcing and layer.has_reset
-        # Not if the env has swapped its own step for another, as it may do so again.
-        if idle and core.step == type(core).step.__get__(core):
-            layer.step = layer.env.step
+    limit = None
+    while True:
+        if type(env) is TimeLimit and limit is None and env._elapsed_steps == elapsed:
+            limit = env
+        elif type(env) is PassiveEnvChecker:
+            if not (env.checked_step and getattr(env, "checked_data_reuse", True)):
+                return env, limit
+        elif not (type(env) is OrderEnforcing and env.has_reset):
+            return env, limit
+        env = env.env
 
 
 def settings(env: Any) -> dict[str, Any]:
