@@ -79,6 +79,10 @@ class Session:
         self._apply("options", ids, options)
         self.standing.keep_options(options, self.ledger.spelled(ids).tolist())
 
+    def pin_levels(self, ids: Array | None, levels: Sequence[int]) -> None:
+        """Each env's next episode plays this level. Only for a batch that has levels."""
+        self._apply("level", ids, levels)
+
     def ask(self, operation: str, ids: Array | None, name: str, value: Frozen) -> list[Any]:
         """The result of an operation on each env. An env's exception is raised as it is."""
         listed = self.ledger.spelled(ids).tolist()

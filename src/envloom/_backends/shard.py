@@ -159,6 +159,10 @@ class Shard:
             if operation == "options":
                 slot.options = value
                 results.append(None)
+            elif operation == "level":
+                assert slot.draws is not None
+                slot.draws.pinned = value
+                results.append(None)
             else:
                 slot.leave_short_cut()
                 results.append(attempt(operation, slot.env, *value))

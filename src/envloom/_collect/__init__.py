@@ -1,0 +1,1 @@
+"""Collects experience from a batch: rollouts and evaluations."""

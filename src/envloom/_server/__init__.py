@@ -1,0 +1,1 @@
+"""Batches over HTTP: the server and its client."""

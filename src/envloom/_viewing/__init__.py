@@ -1,0 +1,1 @@
+"""Shows envs in a terminal, and records them."""
