@@ -4,6 +4,7 @@ import itertools
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -17,6 +18,7 @@ ale_py = pytest.importorskip("ale_py")
 pytest.importorskip("cv2")
 
 backends = pytest.mark.parametrize("backend", ["serial", "process"])
+DATA = Path(__file__).parent / "data"
 PLAIN = {"fire_reset": False, "episodic_life": False, "clip_reward": False}
 
 
@@ -287,19 +289,31 @@ def test_states_through_a_batch(backend):
         np.testing.assert_array_equal([envs.step(action).obs for action in actions], future)
 
 
+@pytest.mark.skipif(ale_py.__version__ != "0.12.1", reason="a state is for one version of ale-py")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_of_each_format_loads(version):
+    env, twin = engine("Pong", sticky=0.25), engine("Pong", sticky=0.25)
+    env.set_state((DATA / f"atari_state_{version}.bin").read_bytes())
+    twin.reset(seed=0)
+    play(twin, [t % 6 for t in range(70)])
+    assert play(env, random_actions(env, 20)) == play(twin, random_actions(env, 20))
+
+
 def test_a_bad_state_is_refused_and_changes_nothing():
     env, twin = engine("Pong", sticky=0.25), engine("Pong", sticky=0.25)
     env.reset(seed=0)
     twin.reset(seed=0)
     state = env.get_state()
     for bad, message in [
-        (b"", "not a state"),
-        (pickle.dumps({}), "not a state"),
-        ("text", "must be the bytes"),
-        (state[:-9], "corrupt"),
-        (state[:99] + bytes([state[99] ^ 1]) + state[100:], "corrupt"),
-        (engine("Boxing", sticky=0.25).get_state(), "game is 'Boxing' there and 'Pong' here"),
-        (engine("Pong").get_state(), "sticky is 0.0 there and 0.25 here"),
+        (b"", "not from get_state"),
+        (pickle.dumps({}), "not from get_state"),
+        ("text", "expected bytes"),
+        (state[:-9], "damaged"),
+        (state.replace(b"state 2", b"state 3", 1), "newer envloom"),
+        ((DATA / "procgen_state_1.bin").read_bytes(), "saved by procgen/starpilot"),
+        (state[:99] + bytes([state[99] ^ 1]) + state[100:], "damaged"),
+        (engine("Boxing", sticky=0.25).get_state(), "game='Boxing', not 'Pong'"),
+        (engine("Pong").get_state(), "sticky=0.0, not 0.25"),
     ]:
         with pytest.raises(envloom.UsageError, match=message):
             env.set_state(bad)

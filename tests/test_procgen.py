@@ -31,7 +31,8 @@ pytestmark = pytest.mark.skipif(
     reason="the reference frames are those of the x86-64 Linux engine",
 )
 
-REFERENCE = json.loads((Path(__file__).parent / "data/procgen_reference.json").read_text())
+DATA = Path(__file__).parent / "data"
+REFERENCE = json.loads((DATA / "procgen_reference.json").read_text())
 IDLE, UP, RIGHT = 4, 5, 7
 REPEATED = "last_frame_repeated"
 GENERATED = {"use_generated_assets": True}
@@ -445,6 +446,15 @@ def test_a_state_at_the_edge_of_an_episode(moves):
             other.step(IDLE)
         assert np.array_equal(other.reset()[0], env.reset()[0])
     assert play(other, [IDLE] * 3) == play(env, [IDLE] * 3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_of_each_format_loads(version):
+    env, twin = build("starpilot"), build("starpilot")
+    env.set_state((DATA / f"procgen_state_{version}.bin").read_bytes())
+    twin.reset(seed=0)
+    play(twin, [IDLE] * 30)
+    assert play(env, actions(200)) == play(twin, actions(200))
 
 
 def test_a_bad_state_is_refused_and_changes_nothing(folder):

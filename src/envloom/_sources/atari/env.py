@@ -11,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from envloom._errors import UsageError
-from envloom._sources.atari import games, snapshot
+from envloom._sources import states
+from envloom._sources.atari import games
 from envloom._sources.atari.console import Console, Moment
 from envloom._sources.atari.frames import Frames, Pixels
 from envloom._sources.atari.settings import Settings
@@ -35,6 +36,9 @@ class Atari(Engine):
         self._codes = {index: action.value for index, action in enumerate(self._actions)}
         self._fires = settings.fire_reset and ale_py.Action.FIRE in minimal
         self._game, self._settings = games.title(rom), settings
+        self._identity = {"game": self._game, "ale-py": ale_py.__version__}
+        self._identity |= dataclasses.asdict(settings)
+        del self._identity["preset"]  # only a name for the others
         self._grab = ale.getScreenGrayscale if settings.grayscale else ale.getScreenRGB
         height, width = ale.getScreenDims()
         self._frames = Frames(height, width, settings)
@@ -104,12 +108,13 @@ class Atari(Engine):
             "score": self.score,
             "game_goes_on": self.game_goes_on,
         }
-        pictures = self._frames.pooled.tobytes(), self._frames.stack.tobytes()
-        return snapshot.pack(self._identity(), values, [before_game, inputs, mark, *pictures])
+        buffers = [before_game, inputs, mark, *self._frames.save()]
+        return states.pack("atari", self._identity, values, buffers, compress=True)
 
     def set_state(self, state: bytes) -> None:
         """Raises ``UsageError``, with nothing changed, unless an env like this one saved it."""
-        values, (before_game, inputs, mark, *pictures) = snapshot.unpack(state, self._identity())
+        values, buffers = states.unpack("atari", self._identity, state)
+        before_game, inputs, mark, *pictures = buffers
         generator = np.random.default_rng(0)
         generator.bit_generator.state = values["generator"]
         moment = Moment(before_game, inputs, mark, values["mark_frame"], values["checksum"])
@@ -176,8 +181,3 @@ class Atari(Engine):
 
     def _info(self) -> dict[str, Any]:
         return {"lives": self._lives, "episode_frame_number": self._ale.getEpisodeFrameNumber()}
-
-    def _identity(self) -> dict[str, Any]:
-        settings = dataclasses.asdict(self._settings)
-        del settings["preset"]  # only a name for the others
-        return {"game": self._game, "ale-py": ale_py.__version__, **settings}

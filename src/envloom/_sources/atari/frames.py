@@ -65,6 +65,9 @@ class Frames:
             small = self._resized(bands.take(changed, 0).reshape(self._rows), 2 * count)
             self._newest_bands[changed] = small.reshape(count, -1)
 
+    def save(self) -> tuple[bytes, bytes]:
+        return self.pooled.tobytes(), self.stack.tobytes()
+
     def load(self, pooled: bytes, stack: bytes) -> None:
         self.older.fill(0)  # it is nowhere brighter than pooled, so it has no more effect
         self.pooled.reshape(-1)[:] = np.frombuffer(pooled, np.uint8)

@@ -12,9 +12,9 @@ from gymnasium import spaces
 
 from envloom._errors import UsageError
 from envloom._layout import Array
+from envloom._sources import states
 from envloom._sources.engine import Engine
 from envloom._sources.procgen.binding import FRAME_SHAPE, NUM_ACTIONS
-from envloom._sources.procgen.envelope import seal, unseal
 from envloom._sources.procgen.game import RUNNING, TERMINATED, TRUNCATED, Game
 from envloom._sources.procgen.levels import LevelStream
 from envloom._sources.procgen.options import Options, checked_level
@@ -36,6 +36,7 @@ class ProcgenEnv(Engine):
         self.action_space = spaces.Discrete(NUM_ACTIONS)
         self.level = -1
         self._folder, self._options = folder, options
+        self._identity = dataclasses.asdict(options)
         self._levels = LevelStream(options.levels, int(self.np_random.integers(2**32)))
         self._game: Game | None = Game(folder, options, rand_seed=self._levels.rand_seed)
         self._running: Game | None = None  # the same game, while it awaits an action
@@ -116,20 +117,20 @@ class ProcgenEnv(Engine):
             "game": game.progress(),
             "running": self._running is not None,
         }
-        return seal(self._options, values, game.handle.get_state())
+        return states.pack("procgen", self._identity, values, [game.handle.get_state()])
 
     def set_state(self, state: bytes) -> None:
         """Needs no ``reset``. A state that is refused leaves the env as it was."""
         self._require_states()
         game = self._open_game()
-        values, engine_state = unseal(self._options, state)
+        values, (engine_state,) = states.unpack("procgen", self._identity, state)
         self._levels = LevelStream(self._options.levels, *values["levels"])
         game.restore(values["game"], engine_state)
         self._follow(game, values["running"])
 
     def settings(self) -> dict[str, Any]:
         common = {"time_limit": self._options.time_limit, "frame_skip": 1, "clip_reward": False}
-        return common | dataclasses.asdict(self._options)
+        return common | self._identity
 
     def close(self) -> None:
         self._show_in(self._shown.copy(), lent=False)  # so that a shared row can be unmapped
