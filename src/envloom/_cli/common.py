@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from envloom._errors import UsageError
+from envloom._errors import UsageError, summary
+from envloom._step import Step
 
 EnvId = Annotated[str, typer.Argument(metavar="ID", help="An env's name; see `envloom list`.")]
 NumEnvs = Annotated[int, typer.Option(min=1, help="Envs in the batch.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 EnvKwargs = Annotated[
     str, typer.Option(metavar="JSON", help="Arguments for the env's constructor.")
+]
+Seed = Annotated[int | None, typer.Option(min=0, help="Makes the run repeat.")]
+Policy = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODULE:FUNCTION",
+        help="Called with step.running; returns actions. By default they are random.",
+    ),
 ]
 
 
@@ -32,6 +42,28 @@ def parse_kwargs(text: str) -> dict[str, Any]:
     if not isinstance(kwargs, dict):
         raise UsageError(f'--env-kwargs must be a JSON object such as {{"g": 9.8}}, got {text}')
     return kwargs
+
+
+def load_policy(name: str) -> Callable[[Step], Any]:
+    module, _, attribute = name.rpartition(":")
+    if not module or not attribute:
+        raise UsageError(f"--policy must have the form module:function, got {name!r}")
+    try:
+        function = getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise UsageError(f"cannot load the policy {name}: {summary(error)}") from error
+    if not callable(function):
+        raise UsageError(f"the policy {name} is not a function")
+
+    def act(running: Step) -> Any:
+        try:
+            return function(running)
+        except Exception as error:
+            raise UsageError(
+                f"the policy {name}, which is given a Step, raised {summary(error)}"
+            ) from error
+
+    return act
 
 
 def progress_bar() -> Progress:

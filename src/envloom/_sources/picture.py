@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -38,3 +39,17 @@ def picture(env: GymEnv) -> Array:
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
         raise UsageError(f"{name} drew {array.dtype} {list(array.shape)}, not uint8 [H, W, 3]")
     return array
+
+
+def frame_rate(env: GymEnv) -> float:
+    """Steps a second at which the env looks natural."""
+    return rate_in(*(getattr(layer, "metadata", None) for layer in layers(env)))
+
+
+def rate_in(*metadata: Any) -> float:
+    """The first frame rate that these ``metadata`` dicts declare, or 30."""
+    for declared in filter(None, metadata):
+        rate = declared.get("render_fps") or declared.get("video.frames_per_second")
+        if isinstance(rate, numbers.Real) and 0.01 <= float(rate) <= 10_000:
+            return float(rate)
+    return 30.0

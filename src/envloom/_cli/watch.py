@@ -1,0 +1,100 @@
+"""``envloom watch``."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from envloom._cli import common
+from envloom._errors import UsageError
+from envloom._make import make_vec
+from envloom._sources.picture import rate_in
+from envloom._step import Step
+from envloom._vec_env import VecEnv
+from envloom._viewing import terminal
+from envloom._viewing.screen import Screen
+
+
+def watch(
+    env_id: common.EnvId,
+    policy: common.Policy = None,
+    scale: Annotated[
+        float | None, typer.Option(help="Columns for each pixel. By default the picture is fitted.")
+    ] = None,
+    fps: Annotated[
+        float | None, typer.Option(help="Steps a second, at most. By default the env's own rate.")
+    ] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Stop after these episodes.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Stop after these steps.")] = None,
+    seed: common.Seed = None,
+    env_kwargs: common.EnvKwargs = "{}",
+) -> None:
+    """Play an env in the terminal, until Ctrl-C."""
+    kwargs, scale = common.parse_kwargs(env_kwargs), terminal.checked_scale(scale)
+    if fps is not None and not fps >= 0.001:
+        raise UsageError(f"--fps must be 0.001 or more, got {fps:g}")
+    if episodes is None and steps is None and not sys.stdout.isatty():
+        episodes = 1  # a file would grow for ever
+    returns: list[float] = []
+    with (
+        open(os.dup(1), "w", encoding=sys.stdout.encoding) as out,
+        common.chatter_to_stderr(),
+    ):
+        act = None if policy is None else common.load_policy(policy)
+        # With no automatic reset, an episode's last frame is seen too.
+        with (
+            make_vec(env_id, 1, seed=seed, autoreset=False, env_kwargs=kwargs) as envs,
+            Screen(out, scale) as screen,
+        ):
+            ticks = _ticks(fps or _own_rate(envs))
+            for step, _ in zip(_play(envs, act, steps), ticks, strict=False):
+                length, total = int(step.episode_length[0]), float(step.episode_return[0])
+                caption = f"{env_id}  episode {len(returns) + 1}  step {length}  return {total:.6g}"
+                last = f"  last {returns[-1]:.6g}" if returns else ""
+                try:
+                    screen.draw(envs.render()[0], caption + last)
+                except BrokenPipeError:  # as into `head`
+                    return
+                if step.episode_over[0]:
+                    returns.append(total)
+                    if len(returns) == episodes:
+                        break
+    mean = f"{sum(returns) / len(returns):.6g}" if returns else "none: no episode ended"
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, f"episodes {len(returns)}  mean return {mean}\n".encode())
+
+
+def _play(envs: VecEnv, act: Callable[[Step], Any] | None, steps: int | None) -> Iterator[Step]:
+    """Every moment that has a picture: each reset and each step."""
+    step = envs.reset()
+    yield step
+    for _ in itertools.count() if steps is None else range(steps):
+        if step.done[0]:
+            step = envs.reset()
+            yield step
+        step = envs.step(envs.sample_actions() if act is None else act(step.running))
+        yield step
+
+
+def _own_rate(envs: VecEnv) -> float:
+    try:
+        return rate_in(*envs.get_attr("metadata"))
+    except (AttributeError, TypeError):  # it has none, or one that cannot be copied
+        return rate_in()
+
+
+def _ticks(fps: float) -> Iterator[None]:
+    """Waits for each frame's time. After a delay it does not hurry to catch up."""
+    due = time.monotonic()
+    while True:
+        yield
+        now = time.monotonic()
+        due = max(due + 1 / fps, now)
+        time.sleep(due - now)
