@@ -10,12 +10,14 @@ from envloom._sources.catalogue import list_envs, register
 from envloom._splits import Splits, make_splits
 from envloom._step import Step
 from envloom._vec_env import VecEnv
+from envloom._viewing.recording import Record
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Env",
     "EnvError",
+    "Record",
     "Splits",
     "Step",
     "UsageError",

@@ -76,6 +76,9 @@ class Env:
         frame: Array = self._batch.render()[0]
         return frame
 
+    def show(self, scale: float | None = None) -> None:
+        self._batch.show(0, scale)
+
     def describe(self) -> dict[str, Any]:
         return self._batch.describe()
 

@@ -29,9 +29,10 @@ class Ledger:
 
     def __init__(self, num_envs: int, autoreset: bool) -> None:
         self.every = np.arange(num_envs, dtype=np.int64)
-        self._autoreset = autoreset
+        self.autoreset = autoreset
         self._status = np.full(num_envs, _UNRESET, np.uint8)
         self.all_running = False
+        self.moves = 0  # calls that have moved an env
         self._lost = False
         self._latest: Rows | None = None  # a row for every env
         self._latest_is_shared = False  # with a Step, so it must be copied before it is changed
@@ -92,6 +93,11 @@ class Ledger:
         self.all_running = False
         self._status[... if ids is None else ids] = _IN_FLIGHT
 
+    def set_aside(self, ids: Array | None) -> None:
+        """These envs, which are at rest, take no action until they are reset."""
+        self.all_running = False
+        self._status[... if ids is None else ids] = _UNRESET
+
     def lose(self) -> None:
         """After a fault or an interrupt: envs have moved whose rows nobody saw."""
         self.all_running, self._lost = False, True
@@ -99,6 +105,7 @@ class Ledger:
 
     def record(self, rows: Rows, ids: Array | None) -> None:
         """Takes in rows from the back end, and gives them their ``prev_obs``."""
+        self.moves += 1
         latest = self._latest
         if ids is not None and not len(ids):
             return
@@ -106,7 +113,7 @@ class Ledger:
             if latest is not None:
                 rows.prev_obs = latest.obs
             self._latest, self._latest_is_shared = rows, True
-            if self.all_running and self._autoreset:
+            if self.all_running and self.autoreset:
                 return
         else:
             if latest is None:
@@ -121,9 +128,18 @@ class Ledger:
         self._status[... if ids is None else ids] = _STATUS_AFTER.take(rows.flags)
         self.all_running = not np.count_nonzero(self._status)
 
-    def latest(self) -> Rows:
-        self._require(None, _FINISHED)
+    def started(self) -> Array:
+        """The envs that have a latest row: those that are running or have finished."""
+        return np.flatnonzero(self._status <= _FINISHED)
+
+    def latest(self, env_ids: Any = None) -> Rows:
+        ids = None if env_ids is None else self._parse(env_ids)
+        if ids is not None and not len(ids):
+            raise UsageError("env_ids is empty: there is nothing to observe")
+        self._require(ids, _FINISHED)
         assert self._latest is not None
+        if ids is not None:
+            return self._latest.take(ids)
         self._latest_is_shared = True
         return self._latest
 

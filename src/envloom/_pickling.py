@@ -52,7 +52,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(obj, type):
                 _complete.add(obj)
         elif isinstance(obj, _GENERATORS):
-            for index, shared in enumerate(_global_generators()):
+            for index, shared in enumerate(global_generators()):
                 if obj is shared:  # reached through `from random import random`, say
                     return _global_generator, (index,)
             self.generators += [name for name, value in script.items() if value is obj]
@@ -96,9 +96,9 @@ def adopt(data: bytes) -> Any:
     return value
 
 
-def _global_generators() -> tuple[Any, Any]:
+def global_generators() -> tuple[Any, Any]:
     return random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 
 
 def _global_generator(index: int) -> Any:
-    return _global_generators()[index]
+    return global_generators()[index]

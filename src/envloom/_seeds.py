@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,6 +60,19 @@ class Seeds:
             seed = self.latest[i]
             if seed is not None and self._unused[i] is None:
                 self._unused[i] = _draw(seed, _REBUILT, i)
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """For episodes with seeds of their own, which must not decide what the envs play later."""
+        latest, unused = list(self.latest), list(self._unused)
+        try:
+            yield
+        finally:
+            ids = range(len(latest))
+            fresh = expand(np.random.SeedSequence().entropy, ids)
+            self.latest = latest
+            self._unused = [fresh[i] if latest[i] is None else unused[i] for i in ids]
+            self.renew(ids)
 
     def for_actions(self) -> int | None:
         known = [seed for seed in self.latest if seed is not None]

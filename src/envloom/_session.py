@@ -83,6 +83,10 @@ class Session:
         """Each env's next episode plays this level. Only for a batch that has levels."""
         self._apply("level", ids, levels)
 
+    def stop_autoreset(self) -> None:
+        self._apply("autoreset", None, [False] * len(self.ledger.every))
+        self.ledger.autoreset = False
+
     def ask(self, operation: str, ids: Array | None, name: str, value: Frozen) -> list[Any]:
         """The result of an operation on each env. An env's exception is raised as it is."""
         listed = self.ledger.spelled(ids).tolist()
@@ -133,6 +137,8 @@ class Session:
                     del self.standing.attributes[env_id][setting[0]]
                     raise EnvError(env_id, cause, result.traceback)
         if rebuilt:
+            modes = [self.ledger.autoreset] * len(rebuilt)
+            self.backend.apply("autoreset", self.ledger.every[rebuilt], modes)
             _log.warning("envs %s lost their worker, and were built again", rebuilt)
         self.seeds.renew(rebuilt)
         self._rebuilt.clear()

@@ -170,6 +170,16 @@ class VecEnv:
             raise UsageError(f"the pictures differ in size, {shapes}: render these envs apart")
         return np.stack(frames)
 
+    def show(self, env_id: int = 0, scale: float | None = None) -> None:
+        """Draws an env in the terminal, over the last picture.
+
+        Args:
+            scale: Columns of text for each pixel. By default the picture fits the terminal.
+        """
+        from envloom._viewing import terminal
+
+        terminal.show(self.render([env_id])[0], scale)
+
     def describe(self) -> dict[str, Any]:
         """The settings in effect, as plain values. Those of the env itself are env 0's."""
         return copy.deepcopy(self._settings)
@@ -190,6 +200,13 @@ class VecEnv:
     def __repr__(self) -> str:
         env, backend = self._settings["env"], self._settings["backend"]
         return f"VecEnv({env!r}, num_envs={self.num_envs}, backend={backend!r})"
+
+    def _stop_autoreset(self) -> bool:
+        """For the adapters: as if the batch had ``autoreset=False``. False if it cannot be."""
+        self._at_rest(None)
+        self._session.stop_autoreset()
+        self._settings["autoreset"] = False
+        return True
 
     def _checked(self, actions: Any, env_ids: EnvIds) -> tuple[Array | None, list[Array]]:
         self._session.require_open()

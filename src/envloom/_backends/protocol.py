@@ -92,8 +92,9 @@ class Backend(Protocol):
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         """Runs an operation on each env, with that env's value.
 
-        It is ``"options"``, with frozen options; ``"level"``, with the next episode's; or one of
-        ``operations.OPERATIONS``, with a name and a frozen value.
+        It is ``"options"``, with frozen options; ``"level"``, with the next episode's;
+        ``"autoreset"``, with a bool; or one of ``operations.OPERATIONS``, with a name and a frozen
+        value.
         """
 
     def recover(self) -> list[int]:

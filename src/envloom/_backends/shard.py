@@ -50,8 +50,7 @@ class Shard:
             layout, table.final_obs, leaves[len(leaves) // 2 :], ids, plan.check_nan
         )
         self._slots = [
-            Slot(i, e, self._obs.vectors.get(i), plan.levels)
-            for i, e in zip(ids, envs, strict=True)
+            Slot(i, e, self._obs.vectors.get(i), plan) for i, e in zip(ids, envs, strict=True)
         ]
         for slot in self._slots:
             if slot.engine is slot.env and not layout.nested:
@@ -159,6 +158,9 @@ class Shard:
             if operation == "options":
                 slot.options = value
                 results.append(None)
+            elif operation == "autoreset":
+                slot.autoreset = value
+                results.append(None)
             elif operation == "level":
                 assert slot.draws is not None
                 slot.draws.pinned = value
@@ -201,7 +203,7 @@ class Shard:
         lost_life = engine is not None and engine.game_goes_on and not truncated
         if not lost_life:
             flags |= OVER
-        if self._plan.autoreset:
+        if slot.autoreset:
             # Before the reset, in which an env may reuse the array and clear the dict.
             self._write(self._final_obs, self._final_info, i, obs, info)
             if engine is not None or slot.draws is not None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from envloom._backends.protocol import Plan
 from envloom._backends.watch import PHASES, Phase
 from envloom._frozen import Frozen
 from envloom._layout import Array
@@ -24,6 +24,7 @@ class Slot:
     engine: Engine | None
     draws: LevelDraws | None
     options: Frozen
+    autoreset: bool
     total: float  # of the episode so far
     length: int
     stepping: int  # its mark while it steps
@@ -33,10 +34,10 @@ class Slot:
     limit: int  # the length at which the loop truncates, in place of a skipped TimeLimit
     _time_limit: Any
 
-    def __init__(self, env_id: int, env: GymEnv, vector: Any, levels: Sequence[int] | None) -> None:
-        self.id, self.env = env_id, env
+    def __init__(self, env_id: int, env: GymEnv, vector: Any, plan: Plan) -> None:
+        self.id, self.env, self.autoreset = env_id, env, plan.autoreset
         self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
-        self.draws = None if levels is None else LevelDraws(levels)
+        self.draws = None if plan.levels is None else LevelDraws(plan.levels)
         self.options, self.total, self.length = None, 0.0, 0
         self.stepping = env_id * PHASES + int(Phase.STEP)
         self.vector = vector if self.engine is None else None

@@ -10,6 +10,7 @@ import typer
 from envloom._cli.bench import bench
 from envloom._cli.catalogue import info, list_
 from envloom._cli.run import run
+from envloom._cli.watch import watch
 from envloom._errors import EnvError, UsageError
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app.command()(run)
 app.command("list")(list_)
 app.command()(info)
 app.command()(bench)
+app.command()(watch)
 
 
 def main() -> None:
