@@ -1,0 +1,226 @@
+"""``evaluate``: a fixed list of episodes, each played to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envloom import _seeds as seeding
+from envloom._collect.decision import Decision, Policy, check_players, meddling
+from envloom._collect.intervals import Spread, interval, spread_of_mean
+from envloom._collect.progress import progress_bar
+from envloom._errors import EnvError, UsageError
+from envloom._layout import Array
+from envloom._make import positive
+from envloom._rows import FAULT, FINISHED, IS_SET, OVER, Rows
+from envloom._step import Step
+from envloom._vec_env import VecEnv
+
+_USUAL_EPISODES = 100
+_MOST_LEVELS = 1_000_000  # that are played unasked; a larger range stands for "any level"
+_LIVES = (
+    "evaluate plays whole games, but with autoreset=False a lost life ends the env's episode: "
+    "leave out episodic_life=True, or use autoreset=True"
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """The episodes of ``evaluate``, in the order of their seeds. Its arrays are NumPy's.
+
+    Attributes:
+        returns: float64. For Atari, the unclipped score of the whole game.
+        lengths: int64.
+        seeds: int64. ``evaluate(envs, policy, seeds=seeds)`` plays the same episodes.
+        levels: int64. Each episode's level, or -1.
+        stopped: bool. ``max_steps`` ended the episode, whose return is that of the steps it had.
+    """
+
+    __module__ = "envloom"
+    returns: Array
+    lengths: Array
+    seeds: Array
+    levels: Array
+    stopped: Array
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def ci95(self) -> tuple[float, float]:
+        """The low and high ends of Student's interval for ``mean``; infinite for one episode.
+
+        Episodes on one level, or with one seed, count as one sample.
+        """
+        return interval(self.mean, self._spread())
+
+    def __len__(self) -> int:
+        return len(self.returns)
+
+    def __repr__(self) -> str:
+        low, high = self.ci95
+        stopped = f", stopped={self.stopped.sum()}" if self.stopped.any() else ""
+        figures = f"mean={self.mean:.5g}, ci95=({low:.5g}, {high:.5g})"
+        return f"Evaluation({figures}, episodes={len(self)}{stopped})"
+
+    def _spread(self) -> Spread:
+        return spread_of_mean(self.returns, self.levels if self.levels.min() >= 0 else self.seeds)
+
+
+def evaluate(
+    envs: VecEnv,
+    policy: Policy,
+    episodes: int | None = None,
+    *,
+    seed: int = 0,
+    seeds: Sequence[int] | None = None,
+    max_steps: int | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Plays episodes that do not depend on ``num_envs``, and counts every one of them.
+
+    It abandons the episodes that the batch was in, and leaves it in need of a ``reset``.
+
+    Args:
+        envs: Episode ``i`` is played by env ``i % num_envs``.
+        policy: As for ``rollout``. It sees only the envs that still have an episode to play.
+        episodes: By default one for each of ``seeds``, else one for each level, else 100. They
+            take the batch's levels in order, over and over.
+        seed: The episodes' seeds are derived from it, as those of envs are.
+        seeds: A seed for each episode, in place of that.
+        max_steps: Stops an episode that has taken this many steps.
+        progress: Shows a bar, if standard error is a terminal.
+
+    Raises:
+        EnvError: An episode was cut by a fault, even with ``on_fault="restart"``.
+    """
+    check_players("evaluate", envs, policy)
+    return play(envs, policy, episodes, seed, seeds, max_steps, progress, "evaluating")
+
+
+def play(
+    envs: VecEnv,
+    policy: Policy,
+    episodes: int | None,
+    seed: int,
+    seeds: Sequence[int] | None,
+    max_steps: int | None,
+    progress: bool,
+    label: str,
+) -> Evaluation:
+    """``evaluate``, with a label for its bar."""
+    session, settings = envs._session, envs._settings
+    listed = _episode_seeds(episodes, seed, seeds, settings["levels"])
+    max_steps = None if max_steps is None else positive(max_steps, "max_steps")
+    if settings.get("episodic_life") and not settings["autoreset"]:
+        raise UsageError(_LIVES)
+    session.require_open()
+    session.ledger.at_rest(None)
+    match = _Match(envs, listed, max_steps)
+    with session.seeds.lent(), progress_bar(label, len(listed), progress) as report:
+        try:
+            session.ledger.set_aside(None)
+            match.run(policy, report)
+        finally:
+            session.ledger.set_aside(None)
+    return match.result
+
+
+class _Match:
+    """Gives each env its episodes in turn, and writes down how they ended.
+
+    The episodes are dealt out beforehand. If each went to the first env to be free, an env whose
+    episodes are short would play more of them, which matters where the envs differ.
+    """
+
+    def __init__(self, envs: VecEnv, seeds: list[int], max_steps: int | None) -> None:
+        self._envs, self._seeds, self._max_steps = envs, seeds, max_steps
+        self._episode = np.arange(envs.num_envs)  # that each env is playing
+        count = len(seeds)
+        lengths, levels = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self.result = Evaluation(
+            np.zeros(count), lengths, np.array(seeds, np.int64), levels, np.zeros(count, bool)
+        )
+
+    def run(self, policy: Policy, report: Callable[[int, int], None]) -> None:
+        envs, ledger = self._envs, self._envs._ledger
+        rows = self._begin(ledger.every[: len(self._seeds)])
+        episodes = steps = 0
+        while len(rows.flags):
+            moves = ledger.moves
+            actions = policy(Step(rows, envs._reader).running)
+            if ledger.moves != moves:
+                raise meddling()
+            rows = envs.step(actions.actions if isinstance(actions, Decision) else actions)._rows
+            steps += len(rows.flags)
+            ended = self._ended(rows)
+            if count := int(np.count_nonzero(ended)):
+                episodes += count
+                self._write_down(rows, ended)
+                rows = self._move_on(rows, ended)
+            report(episodes, steps)
+
+    def _begin(self, ids: Array) -> Rows:
+        envs, episodes = self._envs, self._episode[ids].tolist()
+        if (levels := envs._settings["levels"]) is not None:
+            chosen = [levels[episode % len(levels)] for episode in episodes]
+            envs._session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
+        return envs.reset([self._seeds[episode] for episode in episodes], env_ids=ids)._rows
+
+    def _ended(self, rows: Rows) -> Array:
+        ended: Array = IS_SET[OVER].take(rows.flags)
+        if np.count_nonzero(rows.flags):
+            if len(cut := rows.env_id[IS_SET[FAULT].take(rows.flags)]):
+                episode = self._episode[cut[0]]
+                raise EnvError(
+                    int(cut[0]),
+                    f"had episode {episode} (seed {self._seeds[episode]}) of an evaluation cut by "
+                    "a fault; its return is unknown, and leaving it out would bias the mean",
+                )
+            if np.count_nonzero(FINISHED.take(rows.flags) & ~ended):
+                raise UsageError(_LIVES)
+        if self._max_steps is not None:
+            ended |= rows.episode_length >= self._max_steps
+        return ended
+
+    def _write_down(self, rows: Rows, ended: Array) -> None:
+        result, episodes = self.result, self._episode[rows.env_id[ended]]
+        result.returns[episodes] = rows.episode_return[ended]
+        result.lengths[episodes] = rows.episode_length[ended]
+        result.levels[episodes] = self._envs._reader.on_host.level(rows)[ended]
+        result.stopped[episodes] = ~IS_SET[OVER].take(rows.flags[ended])
+
+    def _move_on(self, rows: Rows, ended: Array) -> Rows:
+        """Starts the next episode of the envs that have one. Returns the rows that play on."""
+        ids = rows.env_id[ended]
+        self._envs._ledger.set_aside(ids)
+        self._episode[ids] += self._envs.num_envs
+        ids = ids[self._episode[ids] < len(self._seeds)]
+        kept = np.flatnonzero(~ended)
+        if not len(ids):
+            return rows.take(kept)
+        rows = Rows.concat([rows.take(kept), self._begin(ids)])
+        return rows.take(rows.env_id.argsort())
+
+
+def _episode_seeds(episodes: Any, seed: Any, seeds: Any, levels: Sequence[int] | None) -> list[int]:
+    count = None if episodes is None else positive(episodes, "episodes")
+    if seeds is None:
+        if count is None and levels is not None and len(levels) > _MOST_LEVELS:
+            raise UsageError(f"{len(levels):,} levels are too many to play each: pass episodes=")
+        count = count or (_USUAL_EPISODES if levels is None else len(levels))
+        seeds = seeding.expand(seeding.checked(seed), range(count))
+    elif hasattr(seeds, "tolist"):
+        seeds = seeds.tolist()
+    if not isinstance(seeds, list | tuple | range) or not len(seeds):
+        raise UsageError(f"seeds must be a list with an int for each episode, got {seeds!r:.80}")
+    if count not in (None, len(seeds)):
+        raise UsageError(f"episodes is {count}, but there are {len(seeds)} seeds")
+    listed = list(map(seeding.checked, seeds))
+    if max(listed) >= 2**63:
+        raise UsageError(f"an episode's seed must fit int64, got {max(listed)}")
+    return listed

@@ -1,0 +1,89 @@
+"""Keeps the extras of a policy's decisions, and joins them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from envloom._arrays import Arrays
+from envloom._errors import Misfit, UsageError
+from envloom._trees import map_leaves
+from envloom._values import as_numbers
+
+
+class Extras:
+    """A copy of each decision's extras, as the policy may go on to change its own arrays.
+
+    Tensors for a torch batch stay on their device. All else is kept as NumPy arrays, so that JAX
+    compiles nothing for the join, and may donate its buffers.
+    """
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._tensor = sys.modules["torch"].Tensor if arrays.name == "torch" else ()
+        self._kept: list[dict[str, Any]] = []
+        self._form: list[Any] = []
+
+    def keep(self, extras: dict[str, Any], count: int) -> None:
+        """Raises ``UsageError`` unless they have ``count`` rows, and the form of the first."""
+        form: list[Any] = []
+        copies = {name: self._copy(value, (name,), count, form) for name, value in extras.items()}
+        if not self._kept:
+            self._form = form
+        elif form != self._form and set(form) != set(self._form):
+            raise UsageError(
+                f"the policy's extras must keep their form: at first it gave {_spell(self._form)}, "
+                f"and now {_spell(form)}"
+            )
+        self._kept.append(copies)
+
+    def joined(self, decisions: int) -> dict[str, Any]:
+        """The rows of the first so many decisions end to end, as arrays of the batch's kind."""
+        joined: dict[str, Any] = map_leaves(self._join, *self._kept[:decisions])
+        return joined
+
+    def _copy(self, value: Any, path: tuple[Any, ...], count: int, form: list[Any]) -> Any:
+        copy: Any
+        if type(value) is np.ndarray and value.dtype.kind in "biuf":
+            copy = value.copy()
+        elif isinstance(value, self._tensor):
+            copy = (value.detach() if value.requires_grad else value).clone()
+        elif isinstance(value, Mapping):
+            return {key: self._copy(v, (*path, key), count, form) for key, v in value.items()}
+        elif isinstance(value, tuple) and not any(map(np.isscalar, value)):
+            parts = [self._copy(v, (*path, i), count, form) for i, v in enumerate(value)]
+            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        else:
+            try:
+                copy = as_numbers(value, _name(path)).copy()
+            except Misfit as error:
+                raise UsageError(str(error)) from None
+            if self._arrays.name == "jax" and hasattr(value, "at"):
+                copy = copy.astype(value.dtype, copy=False)  # bfloat16 has been widened
+        shape = copy.shape
+        if not shape or shape[0] != count:
+            raise UsageError(
+                f"{_name(path)} must have a row for each of the {count} envs that the policy saw, "
+                f"on its first axis, got shape {tuple(shape)}"
+            )
+        form.append((path, type(copy), shape[1:]))
+        return copy
+
+    def _join(self, *parts: Any) -> Any:
+        arrays = self._arrays
+        if isinstance(parts[0], np.ndarray):
+            return arrays.adopt(np.concatenate(parts), "an extra")
+        tensor = sys.modules["torch"].cat(parts)
+        return tensor if tensor.device == arrays.device else arrays.move(tensor)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "extras" + "".join(f"[{key!r}]" for key in path)
+
+
+def _spell(form: list[Any]) -> str:
+    leaves = [f"{_name(path)} ({kind.__name__}, rows of {tuple(row)})" for path, kind, row in form]
+    return ", ".join(leaves) or "none"
