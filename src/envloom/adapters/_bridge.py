@@ -1,0 +1,230 @@
+"""What every adapter needs of a batch: resets at the library's moment, and plain NumPy rows."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom._errors import Misfit, UsageError
+from envloom._frozen import thaw
+from envloom._layout import Array, Layout, Space
+from envloom._rows import FINISHED, RESTARTED
+from envloom._step import Step
+from envloom._trees import is_array
+from envloom._values import as_numbers
+from envloom._vec_env import VecEnv
+from envloom.adapters._observations import Observations
+
+
+class Bridge:
+    """Every ``Step`` that it returns holds NumPy arrays, and raw observations.
+
+    Attributes:
+        late: Resets come in a later call than the step that ends an episode.
+    """
+
+    def __init__(self, envs: VecEnv, space: Space | None, *, keep_tensors: bool = False) -> None:
+        if not isinstance(envs, VecEnv):
+            raise UsageError(
+                f"an adapter takes a batch from envloom.make_vec, got {type(envs).__name__}"
+            )
+        envs._at_rest(None)
+        self.envs, self.late, self.settings = envs, False, envs.describe()
+        self.every = np.arange(envs.num_envs)
+        self.observations = Observations(envs._reader, space, keep_tensors)
+        self._host = envs._reader.on_host
+        self._actions = Layout(envs.single_action_space, "action")
+        self._autoreset = bool(self.settings["autoreset"])
+        if self.settings.get("episodic_life") and not self._autoreset:
+            raise UsageError(
+                "with episodic_life and autoreset=False, every lost life would start a new game: "
+                "make the batch with autoreset=True, or without episodic_life"
+            )
+        self._caught_up = np.ones(envs.num_envs, bool)  # reset since its latest step
+
+    def delay_resets(self) -> None:
+        """From now on, an env stays at the end of its episode until ``reset`` is called for it.
+
+        For that the batch's own autoreset is turned off. Where it must stay on, as only it goes on
+        with an Atari game after a lost life, an ended env runs *ahead*: it has started anew, which
+        is kept from the library until that asks for the reset.
+        """
+        self.late = True
+        if self._autoreset and not self.settings.get("episodic_life"):
+            self._autoreset = not self.envs._stop_autoreset()
+
+    def on_host(self, step: Step) -> Step:
+        return Step(step._rows, self._host)
+
+    def step(self, actions: Any, ids: Array | None = None) -> Step:
+        """``actions`` has a row for every env, and those outside ``ids`` are ignored."""
+        if ids is None:
+            step = self.envs.step(actions)
+            self._caught_up[:] = False
+        else:
+            step = self.envs.step(self.pick(actions, ids), ids)
+            self._caught_up[ids] = False
+        return self.on_host(step)
+
+    def pick(self, actions: Any, ids: Array) -> Any:
+        """The actions of some envs, out of a whole batch of them."""
+        layout, count, picked = self._actions, len(self.every), []
+        try:
+            for leaf, part in zip(layout.leaves, layout.split(actions), strict=True):
+                rows = part if leaf.shapeless else as_numbers(part, leaf.name)
+                shape = (len(rows),) if isinstance(rows, list | tuple) else np.shape(rows)
+                if shape[:1] != (count,):
+                    raise Misfit(f"{leaf.name} must have {count} rows, one per env, got {shape}")
+                picked.append(rows[ids] if is_array(rows) else [rows[i] for i in ids])
+        except Misfit as error:
+            raise UsageError(str(error)) from None
+        return layout.join(picked)
+
+    def ended(self) -> Array:
+        """A mask of the envs that await a reset. Only if ``late``."""
+        flags = self.envs.observe()._rows.flags
+        ended: Array = FINISHED.take(flags)
+        return ended | (RESTARTED.take(flags) & ~self._caught_up) if self._autoreset else ended
+
+    def reset(
+        self,
+        ids: Array | None,
+        seeds: Sequence[int | None] | None = None,
+        options: Sequence[Mapping[str, Any] | None] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Resets all envs or some, and returns their infos. The options hold for this reset only.
+
+        After a lost life, a plain reset of some envs goes on with the game, and one of all does
+        not. ``seeds`` and ``options`` have an entry for each env that is reset.
+        """
+        listed = (self.every if ids is None else ids).tolist()
+        seeds = [None] * len(listed) if seeds is None else seeds
+        options = [None] * len(listed) if options is None else options
+        infos = self._opened_already(listed, seeds, options, ids is not None)
+        rest = [row for row, i in enumerate(listed) if i not in infos]
+        if rest:
+            own = [listed[row] for row in rest]
+            step = self._reset(own, [seeds[r] for r in rest], [options[r] or None for r in rest])
+            infos.update(zip(own, step.info, strict=True))
+        self._caught_up[listed] = True
+        return [infos[i] for i in listed]
+
+    def restart(self, step: Step) -> tuple[Array, list[Any], list[dict[str, Any]]]:
+        """For a step of the whole batch, unless ``late``: sees that ended envs have started anew.
+
+        Returns their ids, their last observations and the infos of their resets.
+        """
+        ids = np.flatnonzero(step.done)
+        if not len(ids):
+            return ids, [], []
+        rows = step._rows
+        columns = rows.final_obs if self._autoreset else rows.obs
+        last = self.observations.each([column.take(ids, 0) for column in columns])
+        if not self._autoreset:
+            return ids, last, self.reset(ids)
+        infos = self._host.info(rows.take(ids))
+        return ids, last, list(infos)
+
+    def obs(self) -> Any:
+        """What every env shows now. If ``late``, that of an ended env is its episode's last."""
+        rows = self.envs.observe()._rows
+        columns = rows.obs
+        if self.late and self._autoreset and np.count_nonzero(ahead := self._ahead()):
+            columns = [column.copy() for column in columns]
+            for column, final in zip(columns, rows.final_obs, strict=True):
+                column[ahead] = final[ahead]
+        return self.observations.batch(columns)
+
+    def infos(self, step: Step) -> list[dict[str, Any]]:
+        """The infos of a step itself, before any reset. That of a fault row says so."""
+        infos = list(step.final_info)
+        if np.count_nonzero(step.fault):
+            for row in np.flatnonzero(step.fault):
+                infos[row]["fault"] = True
+        return infos
+
+    def rewards(self, step: Step) -> Array:
+        """Of a step, not a reset: float64, as the envs gave them."""
+        return step._rows.reward.astype(np.float64)
+
+    def call(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], ids: Sequence[int] | None
+    ) -> list[Any]:
+        if "env_ids" in kwargs:
+            raise UsageError(f"the batch takes env_ids for itself: pass it to {name}() by position")
+        return self.envs.call(name, *args, env_ids=ids, **kwargs)
+
+    def set_attr(self, name: str, value: Any, ids: Sequence[int]) -> None:
+        """As in both libraries, a name that no layer has is made on the outermost."""
+        try:
+            self.envs.set_attr(name, value, ids)
+        except AttributeError:
+            if len(ids) == 1:
+                self.envs.call("__setattr__", name, value, env_ids=ids)
+                self.envs.set_attr(name, value, ids)  # so that it outlives a worker
+            else:  # some of them may have it
+                for i in ids:
+                    self.set_attr(name, value, [i])
+
+    def first_attr(self, name: str, default: Any) -> Any:
+        """Env 0's, or ``default`` if it has none or the batch does not tell."""
+        try:
+            return self.envs.get_attr(name, [0])[0]
+        except (AttributeError, UsageError):
+            return default
+
+    def is_wrapped(self, kind: type, ids: Sequence[int]) -> list[bool]:
+        try:
+            return self.envs._ask("wrapped", f"{kind.__module__}.{kind.__qualname__}", None, ids)
+        except UsageError:  # a batch that does not tell still names the layers of env 0
+            self.envs._at_rest(ids)
+            return [kind.__name__ in self.settings.get("layers", ())] * len(ids)
+
+    def warn_if_ahead(self, what: str) -> None:
+        if self.late and self._autoreset and np.count_nonzero(self._ahead()):
+            warnings.warn(
+                f"{what} reached an env whose episode has ended, and this batch has already begun "
+                "the next: call it after the reset, or make the batch with autoreset=False",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    def _ahead(self) -> Array:
+        try:
+            flags = self.envs.observe()._rows.flags
+        except UsageError:  # not reset yet, or not since a fault
+            return np.zeros_like(self._caught_up)
+        ahead: Array = RESTARTED.take(flags) & ~self._caught_up
+        return ahead
+
+    def _opened_already(
+        self, ids: list[int], seeds: Sequence[int | None], options: Sequence[Any], go_on: bool
+    ) -> dict[int, dict[str, Any]]:
+        """The reset infos of the envs that are ahead by just the reset that is asked for."""
+        if not (self.late and self._autoreset and np.count_nonzero(ahead := self._ahead())):
+            return {}
+        latest, infos = self.on_host(self.envs.observe()), {}
+        for i, seed, own in zip(ids, seeds, options, strict=True):
+            if not ahead[i] or seed is not None:
+                continue
+            lost_life = not (latest.episode_over[i] or latest.fault[i])
+            if own and not lost_life:
+                raise UsageError(
+                    f"env {i} has already begun its next episode, without these options: pass a "
+                    "seed as well, or make the batch with autoreset=False"
+                )
+            if not own and (go_on or not lost_life):
+                infos[i] = latest.info[i]
+        return infos
+
+    def _reset(self, ids: list[int], seeds: list[int | None], options: list[Any]) -> Step:
+        envs = self.envs
+        if not any(options):
+            return envs.reset(seeds if seeds.count(None) < len(seeds) else None, None, ids)
+        standing = [thaw(own) or {} for own in envs._session.standing.options_with(None, ids)]
+        step = envs.reset(seeds, options, ids)
+        envs.set_options(standing, ids)
+        return step

@@ -1,0 +1,195 @@
+"""`to_sb3` against `DummyVecEnv` over `Monitor`s, which is its oracle."""
+
+import functools
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from envs import Counter, Goal, Sampler
+from gymnasium import spaces
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.atari_wrappers import ClipRewardEnv
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+
+from envloom import UsageError
+from envloom.adapters import to_sb3
+
+BOX = spaces.Box(-1, 1, (3,), np.float32)
+DICT = spaces.Dict(image=spaces.Box(0, 255, (2, 2, 3), np.uint8), cell=spaces.Discrete(5))
+
+
+@pytest.fixture
+def serial(build):
+    return functools.partial(build, backend="serial")
+
+
+def dummy(factory, count):
+    return DummyVecEnv([lambda: Monitor(factory())] * count)
+
+
+def compare(ours, theirs, steps=60):
+    assert ours.observation_space == theirs.observation_space
+    theirs.action_space.seed(0)
+    episodes = 0
+    for seed, options in [(5, [{"goal": i} for i in range(ours.num_envs)]), (None, None)]:
+        for envs in (ours, theirs):
+            envs.set_options(options)
+            if seed is not None:
+                envs.seed(seed)
+        np.testing.assert_equal(ours.reset(), theirs.reset())
+        for _ in range(steps // 2):
+            assert ours.unwrapped.reset_infos == theirs.unwrapped.reset_infos
+            actions = np.array([theirs.action_space.sample() for _ in range(ours.num_envs)])
+            got, wanted = ours.step(actions), theirs.step(actions)
+            for info in got[3] + wanted[3]:
+                episodes += info.get("episode", {}).pop("t", -1) >= 0
+            np.testing.assert_equal(got, wanted)
+            assert (got[1].dtype, got[2].dtype) == (wanted[1].dtype, wanted[2].dtype)
+    assert episodes
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize("space", [BOX, DICT, spaces.Tuple([BOX, spaces.Discrete(2)])])
+def test_it_equals_dummy(serial, autoreset, space):
+    factory = functools.partial(Sampler, space, spaces.Discrete(3))
+    envs = to_sb3(serial(factory, 3, autoreset=autoreset))
+    assert isinstance(envs, VecEnv)
+    compare(envs, dummy(factory, 3))
+
+
+@pytest.mark.parametrize("wrap", [VecNormalize, functools.partial(VecFrameStack, n_stack=2)])
+def test_it_equals_dummy_under_wrappers(batch, wrap):
+    factory = functools.partial(Sampler, BOX, BOX)
+    compare(wrap(to_sb3(batch(factory, 3))), wrap(dummy(factory, 3)))
+
+
+def test_a_torch_batch_with_a_transform(serial):
+    plain = functools.partial(Sampler, DICT, BOX)
+
+    def factory():
+        space = spaces.Box(0, 255, (3, 2, 2), np.uint8)
+        return gym.wrappers.TransformObservation(
+            plain(), lambda obs: obs["image"].transpose(2, 0, 1), space
+        )
+
+    envs = serial(plain, 3, array="torch", transform=lambda obs: obs["image"].permute(0, 3, 1, 2))
+    compare(to_sb3(envs), dummy(factory, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "learner", "arguments"),
+    [
+        ("CartPole-v1", "auto", PPO, {"n_steps": 32, "n_epochs": 2}),
+        ("Pendulum-v1", "process", PPO, {"n_steps": 32, "n_epochs": 2}),
+        ("Pendulum-v1", "serial", SAC, {"train_freq": 8, "batch_size": 32, "buffer_size": 999}),
+    ],
+)
+def test_learning_ends_with_the_same_weights(build, name, backend, learner, arguments):
+    def trained(envs):
+        model = learner("MlpPolicy", envs, seed=3, device="cpu", **arguments).learn(384)
+        return model.policy.state_dict(), [(e["r"], e["l"]) for e in model.ep_info_buffer]
+
+    limit = {} if name == "CartPole-v1" else {"max_episode_steps": 20}
+    weights, episodes = trained(to_sb3(build(name, 4, backend=backend, env_kwargs=limit)))
+    expected, expected_episodes = trained(dummy(lambda: gym.make(name, **limit), 4))
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    assert episodes == expected_episodes != []
+
+
+def test_attributes_and_methods(batch):
+    envs = to_sb3(batch(Counter, 3))
+    envs.reset()
+    envs.set_attr("length", 9, indices=[0, -1])
+    assert envs.get_attr("length") == [9, 3, 9]
+    assert envs.get_attr("length", np.int64(1)) == [3]
+    assert envs.env_method("add", 1, b=2, indices=1) == [3]
+    assert not envs.has_attr("made_up")
+    envs.set_attr("made_up", 1, 0)
+    envs.set_attr("made_up", 2)
+    assert envs.get_attr("made_up") == [2, 2, 2]
+    with pytest.raises(UsageError, match="no env -4"):
+        envs.get_attr("length", -4)
+    with pytest.raises(UsageError, match="env_ids"):
+        envs.env_method("add", env_ids=[0])
+
+
+def test_has_attr_of_what_cannot_travel(serial):
+    def factory():
+        env = Counter()
+        env.lock = threading.Lock()
+        return env
+
+    envs = to_sb3(serial(factory, 2))
+    assert envs.has_attr("lock")
+    assert envs.has_attr("add")
+
+
+def test_env_is_wrapped(serial):
+    envs = to_sb3(serial([Counter, lambda: ClipRewardEnv(Counter())]))
+    assert envs.env_is_wrapped(ClipRewardEnv) == [False, True]
+    assert envs.env_is_wrapped(gym.RewardWrapper, [1, 0]) == [True, False]
+    assert envs.env_is_wrapped(Monitor) == [True, True]
+
+
+def test_an_envs_own_monitor_is_left_alone(serial):
+    class Cut(gym.Wrapper):
+        """Ends an episode at each step and doubles its reward, which Monitor does not see."""
+
+        def step(self, action):
+            obs, reward, self.over, _, info = self.env.step(action)
+            return obs, 2 * reward, True, False, info
+
+        def reset(self, **kwargs):
+            if getattr(self, "over", True):
+                return self.env.reset(**kwargs)
+            return self.unwrapped.observe(), {}
+
+    envs = to_sb3(serial(Counter, wrappers=[Monitor, Cut]))
+    envs.reset()
+    infos = [envs.step([0])[3][0] for _ in range(3)]
+    assert [info.get("episode", {}).get("r") for info in infos] == [None, None, 3]
+
+
+def test_reset_drops_a_step_under_way(batch):
+    envs = to_sb3(batch(Goal, 2))
+    envs.reset()
+    envs.step_async(np.zeros(2, int))
+    envs.set_options({"goal": 4})
+    assert envs.reset().tolist() == [[4], [4]]
+    with pytest.raises(UsageError, match="step_async"):
+        envs.step_wait()
+    envs.set_options([{"goal": 4}])
+    with pytest.raises(UsageError, match="a list of 2"):
+        envs.reset()
+
+
+def test_render_and_close(serial):
+    batch = serial("CartPole-v1", 2, env_kwargs={"render_mode": "rgb_array"})
+    envs = to_sb3(batch)
+    envs.reset()
+    assert envs.render().shape == (800, 600, 3)
+    assert envs.metadata["render_fps"] == 50
+    envs.close()
+    with pytest.raises(UsageError, match="closed"):
+        batch.reset()
+
+
+def test_evaluation_scores_whole_atari_games(serial):
+    class Fire:
+        def predict(self, obs, **_):
+            return np.ones(len(obs), int), None
+
+    envs, twin = to_sb3(serial("atari/SpaceInvaders")), serial("atari/SpaceInvaders")
+    envs.seed(0)
+    returns, lengths = evaluate_policy(Fire(), envs, 1, return_episode_rewards=True)
+    step, lives, clipped = twin.reset([0]), 0, 0
+    while not step.episode_over[0]:
+        step = twin.step([1])
+        lives, clipped = lives + step.done[0], clipped + step.reward[0]
+    assert (returns, lengths) == (step.episode_return.tolist(), step.episode_length.tolist())
+    assert lives == 3
+    assert returns[0] > clipped
