@@ -1,0 +1,1 @@
+"""The compiled back end. Only ``jit`` and ``native`` import Numba."""

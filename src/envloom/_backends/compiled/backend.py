@@ -1,0 +1,243 @@
+"""The compiled back end: a bank of records in the caller's process, with real envs on demand."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from envloom._backends.building import fault
+from envloom._backends.compiled import loop
+from envloom._backends.compiled.bank import Bank
+from envloom._backends.compiled.classic.stock import Unfit
+from envloom._backends.compiled.crew import Crew, Watchdog
+from envloom._backends.compiled.filming import Filming
+from envloom._backends.compiled.kernel import row_bytes
+from envloom._backends.compiled.ties import StockTie, Tie
+from envloom._backends.compiled.twins import Twins
+from envloom._backends.operations import attempt, failure
+from envloom._backends.protocol import Plan, Survey
+from envloom._backends.serial import SerialBackend
+from envloom._backends.slot import Slot
+from envloom._errors import EnvError, UsageError
+from envloom._frozen import Frozen
+from envloom._layout import Array
+from envloom._machine import require_memory
+from envloom._rows import FIRST, Rows
+from envloom._sources.layers import layers, settings
+from envloom._sources.recipe import Recipe
+
+_log = logging.getLogger("envloom")
+
+_GENERATOR_BYTES = 1024
+_COPIES = 5  # of an observation, alive at once
+_READ_ONLY = frozenset({"get", "can_set", "render", "wrapped"})
+
+
+class CompiledBackend:
+    """If an env is changed in a way that its kernel cannot follow, the batch turns serial.
+
+    Args:
+        demanded: The user asked for this back end, so such a ``set_attr`` is refused instead.
+    """
+
+    name = "compiled"
+
+    def __init__(self, tie: Tie, plan: Plan, threads: int, demanded: bool) -> None:
+        self._plan, self._demanded, self._name = plan, demanded, tie.recipe.name
+        env, kernel, first = tie.template, tie.kernel, tie.kernel.blank()
+        rows = _COPIES * (row_bytes(kernel.observation_space) + row_bytes(kernel.action_space))
+        require_memory(plan.num_envs, first.nbytes + rows + _GENERATOR_BYTES, plan.memory)
+        self.survey = Survey(0, env.observation_space, env.action_space, settings(env))
+        tie.read(env, first)
+        self._bank = bank = Bank(kernel, first, plan.num_envs, plan.check_nan, threads)
+        self._twins = Twins(tie, bank, plan)
+        self._filming = Filming(self._twins, plan, env)
+        self._serial: SerialBackend | None = None
+        self._autoreset = plan.autoreset
+        self._sent: list[tuple[Array, Array]] = []
+        self._choose_mode()
+        marks = [bank.crew.mark(seat) for seat in range(threads)]
+        watchdog = None if isinstance(tie, StockTie) else Watchdog(marks)
+        self._finalizer = weakref.finalize(
+            self, _shut_down, bank.crew, watchdog, self._filming, self._twins, os.getpid()
+        )
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def reset(
+        self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
+    ) -> Rows:
+        if self._serial:
+            return self._serial.reset(ids, seeds, options)
+        ids = self._spelled(ids)
+        self._twins.set_options(ids, options)
+        self._choose_mode()
+        return self._begin(ids, seeds)
+
+    def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        if self._mode is None:
+            return self._step_in_parts(ids, actions)
+        try:
+            return self._bank.step(self._mode, ids, actions[0])
+        except Exception as error:
+            self._fail(error)
+
+    def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
+        # The envs step in recv, so that a fault comes from the same call on every back end.
+        if self._serial:
+            self._serial.send(ids, actions)
+        else:
+            self._sent.append((self._spelled(ids), actions[0].copy()))
+
+    def recv(self, min_envs: int) -> Rows:
+        if self._serial:
+            return self._serial.recv(min_envs)
+        sent, self._sent = self._sent, []
+        ids, actions = sent[0] if len(sent) == 1 else map(np.concatenate, zip(*sent, strict=True))
+        if ids is not self._bank.every:
+            order = ids.argsort()
+            ids, actions = ids.take(order), actions.take(order, 0)
+        return self.step(None if len(ids) == self._plan.num_envs else ids, [actions])
+
+    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+        if self._serial:
+            return self._serial.apply(operation, ids, values)
+        ids = self._spelled(ids)
+        if operation == "options":
+            self._twins.set_options(ids, values)
+        elif operation == "autoreset":
+            [self._autoreset] = set(values)  # a batch has one mode
+        elif operation == "level":
+            for env_id, level in zip(ids.tolist(), values, strict=True):
+                self._twins.draws(env_id).pinned = level
+        else:
+            return self._ask(operation, ids, values)
+        self._choose_mode()
+        return [None] * len(ids)
+
+    def recover(self) -> list[int]:
+        self._sent = []
+        self._bank.crew.dismiss()
+        return self._serial.recover() if self._serial else []
+
+    def close(self) -> None:
+        self._finalizer()
+        if self._serial:
+            self._serial.close()
+
+    def _spelled(self, ids: Array | None) -> Array:
+        return self._bank.every if ids is None else ids
+
+    def _choose_mode(self) -> None:
+        """``None`` where Python has something to do between a step and an automatic reset."""
+        by_hand = self._serial or self._plan.levels or self._filming or self._twins.refusals
+        self._mode = None if by_hand else loop.STEP_ON if self._autoreset else loop.STEP
+
+    def _begin(self, ids: Array, seeds: Sequence[int | None]) -> Rows:
+        try:
+            rows = self._twins.begin(ids, seeds)
+        except Exception as error:
+            self._fail(error)
+        self._filming.began(rows)
+        return rows
+
+    def _step_in_parts(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        if self._serial:
+            return self._serial.step(ids, actions)
+        try:
+            rows = self._bank.step(loop.STEP, ids, actions[0])
+        except Exception as error:
+            self._fail(error)
+        rows.level = rows.final_level = self._twins.levels.take(rows.env_id)
+        self._filming.stepped(rows)
+        ended = rows.flags.nonzero()[0]
+        if self._autoreset and len(ended):
+            fresh = self._begin(rows.env_id.take(ended), [None] * len(ended))
+            rows.final_obs = [rows.obs[0].copy()]
+            rows.obs[0][ended] = fresh.obs[0]
+            rows.flags[ended] |= FIRST
+            rows.level = self._twins.levels.take(rows.env_id)
+        return rows
+
+    def _fail(self, error: Exception) -> NoReturn:
+        failed = error if isinstance(error, EnvError) else fault(self._bank.crew.mark(0), error)
+        self._bank.crew.dismiss()
+        raise failed
+
+    def _ask(self, operation: str, ids: Array, values: Sequence[Any]) -> list[Any]:
+        results: list[Any] = []
+        for env_id, (name, value) in zip(ids.tolist(), values, strict=True):
+            slot = self._twins.slot(env_id)
+            before = _attributes(slot) if operation == "set" and self._demanded else None
+            results.append(attempt(operation, slot.env, name, value))
+            if operation in _READ_ONLY:
+                self._twins.take_generator(slot)
+                continue
+            try:
+                self._twins.take(slot)
+            except Unfit as why:
+                if before is None:
+                    self._turn_serial(slot, why)
+                    done = len(results)
+                    return results + self.apply(operation, ids[done:], values[done:])
+                _undo(before)
+                results[-1] = failure(
+                    UsageError(
+                        f"the kernel of {self._name} cannot honour this {name!r}: {why}; "
+                        'backend="process" takes any value'
+                    )
+                )
+        return results
+
+    def _turn_serial(self, changed: Slot, why: Unfit) -> None:
+        """Hands every env, as it stands, to the loop that steps Python envs."""
+        _log.warning(
+            "the kernel of %s cannot follow env %d, since %s; the batch goes on in Python, in this "
+            'process, where backend="process" would be faster',
+            *(self._name, changed.id, why),
+        )
+        self._filming.close()
+        slots = self._twins.give_up(changed)
+        recipes = [Recipe(self._name, lambda env=slot.env: env) for slot in slots]
+        serial = SerialBackend(recipes, dataclasses.replace(self._plan, autoreset=self._autoreset))
+        for own, slot in zip(serial._shard._slots, slots, strict=True):
+            own.options, own.draws = slot.options, slot.draws
+            own.total, own.length = slot.total, slot.length
+        serial.table.level[:] = self._twins.levels
+        for ids, actions in self._sent:
+            serial.send(ids, [actions])
+        self._serial, self._sent, self.name = serial, [], serial.name
+        self._choose_mode()
+        self._finalizer()
+
+
+def _attributes(slot: Slot) -> list[tuple[Any, dict[str, Any]]]:
+    return [(layer, dict(vars(layer))) for layer in layers(slot.env)]
+
+
+def _undo(before: list[tuple[Any, dict[str, Any]]]) -> None:
+    for layer, attributes in before:
+        vars(layer).clear()
+        vars(layer).update(attributes)
+
+
+def _shut_down(
+    crew: Crew, watchdog: Watchdog | None, filming: Filming, twins: Twins, pid: int
+) -> None:
+    if os.getpid() != pid:  # a forked child must not close its parent's files
+        return
+    crew.dismiss()
+    if watchdog is not None:
+        watchdog.stop()
+    try:
+        filming.close()
+    finally:
+        twins.close()

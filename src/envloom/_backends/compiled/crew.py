@@ -1,0 +1,130 @@
+"""Threads that share a step, where it is long enough to pay for them.
+
+They are plain threads that wait in compiled code. Numba's own pools would clash with torch's
+OpenMP or with a fork, and make every step wait for their slowest thread to wake. Here the caller
+takes any part that no helper has begun, so a helper that is late costs nothing.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from envloom._backends import watch
+from envloom._backends.building import fault
+from envloom._backends.compiled import loop
+from envloom._errors import EnvError
+from envloom._layout import Array
+
+SHARE = 12e-6  # seconds of a step that pay for one thread
+_TRIALS = 8  # steps that are timed before helpers start
+_PATIENCE = 300e-6  # for which a helper awaits the next step before it sleeps
+_WORTH_WAKING = 150e-6  # a shorter step is over before a helper is awake
+
+
+class Crew:
+    """Runs the loop on the caller's thread, and on up to ``most - 1`` others."""
+
+    def __init__(self, run: Callable[..., None], board: Array, most: int, idle: tuple[Any, ...]):
+        """``idle``: arguments of the right types, for the helpers to call the loop with."""
+        self._run, self._board, self._most, self._idle = run, board, most, idle
+        self._cells = board.data
+        self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._asleep: list[threading.Lock] = []
+        self._faults: list[EnvError] = []
+        self._times: list[float] = []
+        self._cost = self._ended = 0.0
+        self._job: tuple[Any, ...] = ()
+        self.alone = most == 1  # if so, for good
+        board[loop.PATIENCE] = _PATIENCE * 1e9
+        self.dismiss()
+
+    @property
+    def threads(self) -> int:
+        return 1 + len(self._helpers)
+
+    def mark(self, seat: int) -> memoryview:
+        start = loop.SEAT + seat * loop.SEAT_SIZE
+        return self._cells[start : start + 2]
+
+    def step(self, *job: Any) -> None:
+        """Steps the whole batch. A fault on the caller's thread comes as the kernel raised it."""
+        start = time.perf_counter()
+        if not self._helpers:
+            self._run(self._board, loop.ALONE, *job)
+            self._times.append(time.perf_counter() - start)
+            if len(self._times) == _TRIALS:
+                self._hire()
+            return
+        if self._asleep and (self._cost > _WORTH_WAKING or start - self._ended < _PATIENCE):
+            for _ in range(len(self._asleep)):
+                self._asleep.pop().release()
+        self._job = job  # after a fault, helpers write to these arrays until they are dismissed
+        self._run(self._board, loop.LEAD, *job)
+        if self._faults:
+            raise self._faults[0]
+        self._ended = time.perf_counter()
+
+    def dismiss(self) -> None:
+        """Ends the helpers, and drops what is left of a job. Later steps may hire others."""
+        self._cells[loop.STOP] = 1
+        for thread, bell in self._helpers:
+            if bell.locked():
+                bell.release()
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join()
+        self._helpers, self._asleep, self._faults, self._times, self._job = [], [], [], [], ()
+        self._board[loop.SEAT :].reshape(-1, loop.SEAT_SIZE)[:, loop.LINE :] = 0
+        self._board[loop.SEAT :: loop.SEAT_SIZE] = watch.Phase.IDLE
+
+    def _hire(self) -> None:
+        self._cost, self._times = min(self._times), []
+        seats = min(self._most, int(self._cost / SHARE))
+        self.alone = seats < 2
+        self._cells[loop.SEATS], self._cells[loop.STOP] = seats, 0
+        for seat in range(1, seats):
+            bell = threading.Lock()
+            bell.acquire()
+            thread = threading.Thread(
+                target=self._help, args=(seat, bell), name="envloom-compiled", daemon=True
+            )
+            self._helpers.append((thread, bell))
+            try:
+                thread.start()
+            except RuntimeError:  # the process may have no more threads; the others do its parts
+                break
+
+    def _help(self, seat: int, bell: threading.Lock) -> None:
+        while not self._cells[loop.STOP]:
+            try:
+                self._run(self._board, seat, *self._idle)
+            except Exception as error:
+                self._faults.append(fault(self.mark(seat), error))
+                self._cells[loop.STOP] = 1
+                return
+            if not self._cells[loop.STOP]:
+                self._asleep.append(bell)
+                bell.acquire()
+
+
+class Watchdog(threading.Thread):
+    """Warns of a kernel that is stuck, on whichever thread."""
+
+    def __init__(self, marks: list[memoryview]) -> None:
+        super().__init__(name="envloom-watchdog", daemon=True)
+        self._watches = [watch.Watch(mark, None) for mark in marks]
+        self._stopped = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self._stopped.wait(watch.WARN_AFTER / 20):
+            for one in self._watches:
+                if one.look()[1] is not watch.Phase.IDLE:
+                    one.overdue()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self.is_alive() and self is not threading.current_thread():
+            self.join()

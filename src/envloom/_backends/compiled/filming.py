@@ -1,0 +1,58 @@
+"""Records compiled envs, by drawing their twins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from envloom._backends.building import fault
+from envloom._backends.compiled.twins import Twins, mark_of
+from envloom._backends.protocol import Plan
+from envloom._backends.watch import Phase
+from envloom._rows import OVER, Rows
+from envloom._sources.picture import frame_rate, picture, require_picture
+from envloom._sources.recipe import GymEnv
+from envloom._viewing.recording import Camera
+
+
+class Filming:
+    """False if no env is recorded. It must see each step before any automatic reset."""
+
+    def __init__(self, twins: Twins, plan: Plan, template: GymEnv) -> None:
+        self._twins = twins
+        self._cameras: dict[int, Camera] = {}
+        if (record := getattr(plan, "record", None)) is not None:
+            require_picture(template)
+            self._cameras = {i: Camera(record, i, frame_rate(template)) for i in record.env_ids}
+
+    def __bool__(self) -> bool:
+        return bool(self._cameras)
+
+    def began(self, rows: Rows) -> None:
+        for env_id, _ in self._recorded(rows):
+            self.start(env_id)
+
+    def start(self, env_id: int) -> None:
+        try:
+            if env_id in self._cameras:
+                self._cameras[env_id].start(picture(self._twins.slot(env_id).env))
+        except Exception as error:
+            raise fault(mark_of(env_id, Phase.RESET), error) from error
+
+    def stepped(self, rows: Rows) -> None:
+        for env_id, row in self._recorded(rows):
+            try:
+                self._cameras[env_id].add(picture(self._twins.slot(env_id).env))
+                if rows.flags[row] & OVER:
+                    self._cameras[env_id].finish()
+            except Exception as error:
+                raise fault(mark_of(env_id, Phase.STEP), error) from error
+
+    def close(self) -> None:
+        cameras, self._cameras = self._cameras, {}
+        for camera in cameras.values():
+            camera.close()
+
+    def _recorded(self, rows: Rows) -> Iterator[tuple[int, int]]:
+        for env_id in self._cameras:
+            for row in (rows.env_id == env_id).nonzero()[0].tolist():
+                yield env_id, row

@@ -1,0 +1,219 @@
+"""Compiles the loop around a kernel, and keeps the result on disk.
+
+Numba's own cache looks only at the file of the outermost function, so it would go on using a
+kernel after an edit. Here each function is copied under a name that holds a digest of all the code
+and every constant that the loop can reach.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import hashlib
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.errors import NumbaError
+from numba.extending import is_jitted
+
+from envloom._backends.compiled import loop, native
+from envloom._backends.compiled.kernel import Kernel, row_bytes, row_shape
+from envloom._errors import UsageError
+
+_LIBRARIES = {"numpy", "numba", *sys.stdlib_module_names} - {"__main__"}  # Numba knows these
+_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...), slice, np.generic)
+_NATIVE = Path(native.__file__).read_bytes()
+
+_lock = threading.Lock()
+_compiled: dict[str, Callable[..., None]] = {}
+
+
+def compile_loop(kernel: Kernel) -> Callable[..., None]:
+    """``loop.run`` for this kernel. It does not check its arguments' types, which takes 1 us."""
+    with _lock:
+        linker = _Linker(_names(kernel))
+        run = linker.link(loop.run)
+        digest = linker.seal()
+        if linker.known and digest in _compiled:
+            return _compiled[digest]
+        try:
+            entry = _compile(run, _signature(kernel), linker.known)
+        except (NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
+            raise UsageError(f"Numba cannot compile {kernel.name}: {_cause(error)}") from error
+        _compiled[digest] = entry
+        return entry
+
+
+def _compile(run: Any, signature: tuple[Any, ...], cached: bool) -> Callable[..., None]:
+    entry: Callable[..., None]
+    if cached:
+        try:
+            entry = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy", cache=True)(
+                run.py_func
+            ).compile(signature)
+        except NumbaError:
+            raise
+        except Exception:  # no folder takes files, or a file there is damaged
+            with contextlib.suppress(Exception):
+                numba.njit(cache=True)(run.py_func).recompile()  # empties that entry
+        else:
+            return entry
+    entry = numba.njit(nogil=True, error_model="numpy")(run.py_func).compile(signature)
+    return entry
+
+
+def _cause(error: Exception) -> str:
+    """Numba's message, up to where it turns to the loop around the user's code."""
+    lines = [line for line in str(error).splitlines() if not line.startswith("Failed in nopython")]
+    own = "\n".join(lines).partition("\nDuring: Pass ")[0]
+    return own.strip()
+
+
+def _names(kernel: Kernel) -> ModuleType:
+    """What the loop calls ``kernel``."""
+    module = ModuleType("kernel")
+    for prefix, space in (("OBS", kernel.observation_space), ("ACTION", kernel.action_space)):
+        shape = row_shape(space)
+        vars(module)[prefix] = np.dtype(space.dtype)
+        vars(module)[f"{prefix}_SHAPE"] = shape or (1,)
+        vars(module)[f"{prefix}_SIZE"] = math.prod(shape)
+        vars(module)[f"{prefix}_BYTES"] = row_bytes(space)
+    vars(module).update(
+        ENV=kernel.blank().dtype,
+        OPTIONS=kernel.read_options(None).dtype,
+        reset=kernel.reset,
+        step=kernel.step,
+        action_at=loop.array_action if kernel.action_space.shape else loop.scalar_action,
+    )
+    return module
+
+
+def _signature(kernel: Kernel) -> tuple[Any, ...]:
+    def batch(space: Any) -> Any:
+        item = numba.from_dtype(np.dtype(space.dtype))
+        return numba.types.Array(item, 1 + len(space.shape), "C", readonly=True)
+
+    ints, octets = numba.int64[::1], numba.uint8[::1]
+    actions, obs = batch(kernel.action_space), batch(kernel.observation_space)
+    return ints, numba.int64, numba.int64, ints, actions, obs, octets, numba.float64[::1], octets
+
+
+class _Linker:
+    """Follows the names in a function, makes each plain function a compiled one, and digests all.
+
+    Attributes:
+        known: The digest covers everything that was met, so the code may be cached under it.
+    """
+
+    def __init__(self, kernel: ModuleType) -> None:
+        self.known = True
+        self._kernel = kernel
+        self._digest = hashlib.sha256(_NATIVE + np.__version__.encode())
+        self._linked: dict[Any, Any] = {}
+
+    def link(self, value: Any, names: tuple[str, ...] = ()) -> Any:
+        """What compiled code gets in place of ``value``. ``names``: those that its user spells."""
+        if is_jitted(value):
+            value = value.py_func  # its machine code may hold constants that have changed since
+        if isinstance(value, FunctionType):
+            value = native.STAND_INS.get(value, value)
+        if isinstance(value, FunctionType) and not _of_library(value.__module__):
+            return self._function(value)
+        if isinstance(value, ModuleType) and not _of_library(value.__name__):
+            return self._module(value, names)
+        self._note(value)
+        return value
+
+    def seal(self) -> str:
+        """Gives the functions their names, which Numba uses for its files and symbols."""
+        digest = self._digest.hexdigest()[:24]
+        for index, function in enumerate(self._linked.values()):
+            function.py_func.__qualname__ = f"{function.py_func.__name__}_{index}_{digest}"
+        return digest
+
+    def _function(self, function: FunctionType) -> Any:
+        if function in self._linked:
+            self._note(list(self._linked).index(function))
+            return self._linked[function]
+        code, scope = function.__code__, {"__name__": loop.__name__}
+        cells = tuple(CellType() for _ in code.co_freevars)
+        copy = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
+        ours = function.__module__.startswith(f"{__package__}.")
+        self._linked[function] = numba.njit(
+            error_model="numpy",
+            boundscheck=not ours,
+            forceinline=True,
+            no_cpython_wrapper=True,
+            no_cfunc_wrapper=True,
+        )(copy)
+        self._note((code, function.__defaults__, ours))
+        names = tuple(dict.fromkeys(_names_in(code)))
+        outer = function.__globals__
+        if outer is vars(loop):
+            outer = {**outer, "kernel": self._kernel}
+        for name in names:
+            if name in outer:
+                self._note(name)
+                scope[name] = self.link(outer[name], names)
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self.link(original.cell_contents, names)
+        return self._linked[function]
+
+    def _module(self, module: ModuleType, names: tuple[str, ...]) -> ModuleType:
+        copy = ModuleType(module.__name__)
+        for name in names:
+            if name in vars(module):
+                self._note(name)
+                others = tuple(other for other in names if other != name)  # modules may form a ring
+                setattr(copy, name, self.link(vars(module)[name], others))
+        return copy
+
+    def _note(self, value: Any) -> None:
+        text: Any = None
+        if isinstance(value, CodeType):
+            text = value.co_code, value.co_names, value.co_argcount, value.co_exceptiontable
+            self._note((value.co_consts, value.co_freevars))
+        elif isinstance(value, tuple):
+            text = len(value), getattr(value, "_fields", None)
+            for item in value:
+                self._note(item)
+        elif isinstance(value, np.ndarray | np.generic):
+            text = value.dtype, value.shape, value.tobytes()
+        elif isinstance(value, (*_CONSTANTS, np.dtype, np.ufunc, numba.types.Type)):
+            text = value
+        elif isinstance(value, enum.EnumType):
+            text = [*value.__members__.items()]  # type: ignore[var-annotated]
+        elif isinstance(value, ModuleType):
+            text = value.__name__
+        elif isinstance(value, type | BuiltinFunctionType) or _ready_made(value):
+            text = value.__module__, value.__name__, getattr(value, "_fields", None)
+            plain = not isinstance(value, type) or issubclass(value, BaseException | tuple)
+            self.known &= plain or _of_library(value.__module__)
+        else:
+            self.known = False
+        self._digest.update(repr((type(value).__name__, text)).encode())
+
+
+def _of_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _ready_made(value: Any) -> bool:
+    """A function of a library, or an intrinsic of ``native``, whose whole file is in the digest."""
+    module = getattr(value, "__module__", None)
+    named = callable(value) and hasattr(value, "__name__") and isinstance(module, str)
+    return named and (module == native.__name__ or _of_library(module))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

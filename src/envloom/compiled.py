@@ -1,0 +1,133 @@
+"""Envs written as plain scalar functions, which Numba compiles into a loop over a whole batch."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import keyword
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envloom._backends.compiled.env import Factory, KernelEnv
+from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
+from envloom._errors import Misfit, UsageError
+from envloom._layout import ARRAY_SPACES, Array
+from envloom._sources import catalogue
+from envloom._values import as_numbers
+
+__all__ = ["register"]
+
+_TAKEN = {*dir(KernelEnv), "observation_space", "action_space", "max_episode_steps", "env"}
+
+
+def register(
+    name: str,
+    *,
+    reset: Callable[[Any, Any, np.random.Generator, Array], None],
+    step: Callable[[Any, Any, np.random.Generator, Array], tuple[float, bool]],
+    observation_space: gymnasium.Space[Any],
+    action_space: gymnasium.Space[Any],
+    state: Mapping[str, Any],
+    params: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    render: Callable[[Any], Array] | None = None,
+    render_fps: float = 30,
+    tags: Iterable[str] = (),
+) -> None:
+    """Names an env for ``make_vec`` and ``make``. It is compiled when first built.
+
+    In both functions, ``env`` has an attribute for each entry of ``state`` and ``params``, ``rng``
+    is that env's own generator, and ``obs`` is a zeroed array to fill, of the space's shape and
+    dtype, or of shape ``(1,)`` for Discrete.
+
+    Args:
+        reset: ``reset(env, options, rng, obs)``. It sets the state and fills ``obs``.
+        step: ``step(env, action, rng, obs)``. It moves the state, fills ``obs``, and returns
+            ``(reward, terminated)``. ``action`` is an int for Discrete, else a read-only array.
+        observation_space: A Box, Discrete, MultiDiscrete or MultiBinary.
+        action_space: Likewise.
+        state: The value of each field before the first reset: a bool, int, float or array. It
+            fixes the field's type and shape, so write ``0.0`` for a float.
+        params: Likewise, for fields that ``env_kwargs`` may set too.
+        options: Likewise, for the reset options and their defaults.
+        max_episode_steps: The time limit. ``env_kwargs`` may give another, or -1 for none.
+        render: ``render(env)``, which returns uint8 ``[H, W, 3]``. It is not compiled.
+        render_fps: Steps a second in a recording.
+        tags: For ``list_envs``, besides ``"compiled"``.
+
+    Raises:
+        UsageError: An argument is wrong. Code that Numba refuses raises it in ``make_vec``.
+    """
+    limit = max_episode_steps
+    whole = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
+    if limit is not None and not (whole and 1 <= limit <= NO_LIMIT):
+        raise UsageError(f"max_episode_steps must be an int of 1 or more, or None, got {limit!r}")
+    if render is not None and not callable(render):
+        raise UsageError(f"render must be a function of the env, or None, got {render!r:.80}")
+    if not isinstance(render_fps, numbers.Real) or not render_fps > 0:
+        raise UsageError(f"render_fps must be a number above 0, got {render_fps!r:.80}")
+    kernel = Kernel(
+        name,
+        _function(reset, "reset", "env, options, rng, obs"),
+        _function(step, "step", "env, action, rng, obs"),
+        _space(observation_space, "observation_space"),
+        _space(action_space, "action_space"),
+        _fields(state, "state", _TAKEN),
+        _fields({} if params is None else params, "params", _TAKEN | state.keys()),
+        _fields({} if options is None else options, "options", set()),
+        None if limit is None else int(limit),
+        render,
+        render_fps,
+    )
+    tags = [tags] if isinstance(tags, str) else tags
+    catalogue.register(name, Factory(kernel), [*tags, "compiled"])
+
+
+def _function(given: Any, name: str, arguments: str) -> Callable[..., Any]:
+    function = getattr(given, "py_func", given)  # it may be under numba.njit already
+    try:
+        inspect.signature(function).bind(*arguments.split(", "))
+    except (TypeError, ValueError):
+        function = None
+    if not inspect.isfunction(function):
+        raise UsageError(f"{name} must be a plain function {name}({arguments}), got {given!r:.80}")
+    return function
+
+
+def _space(space: Any, name: str) -> gymnasium.Space[Any]:
+    if not isinstance(space, ARRAY_SPACES) or not _has_machine_type(np.dtype(space.dtype)):
+        raise UsageError(
+            f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary, of bools, ints, "
+            f'float32 or float64, got {space!r:.80}: write a Gymnasium env for backend="process"'
+        )
+    return copy.deepcopy(space)
+
+
+def _fields(given: Any, kind: str, taken: set[str]) -> dict[str, Array]:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{kind} must be a dict from names to values, got {given!r:.80}")
+    fields = {}
+    for name, value in given.items():
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+            raise UsageError(f"a name in {kind} must be an identifier, got {name!r:.80}")
+        if name.startswith("_") or name in taken:
+            raise UsageError(f"{kind} cannot have the name {name!r}, which is taken")
+        try:
+            array = as_numbers(value, f"{kind}[{name!r}]")
+        except Misfit as error:
+            raise UsageError(str(error)) from None
+        if not array.size or not _has_machine_type(array.dtype):
+            raise UsageError(
+                f"{kind}[{name!r}] must hold bools, ints, float32 or float64, got {value!r:.80}"
+            )
+        fields[name] = array.copy()
+    return fields
+
+
+def _has_machine_type(dtype: np.dtype[Any]) -> bool:
+    return dtype.isnative and (dtype.kind in "biu" or dtype in (np.float32, np.float64))
