@@ -1,0 +1,115 @@
+"""The program of a batch's own process, which keeps the ``VecEnv`` and writes its replies.
+
+So whatever a batch costs (imports, compiled kernels, a reply of many megabytes, a crash) falls on
+no other. It ends when its standard input closes, which is also what the server's death does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from envloom._errors import EnvError, UsageError, summary
+from envloom._make import make_vec
+from envloom._server.config import Config
+from envloom._server.messages import LENGTH, Call, Refusal, Reply, framed, to_json
+from envloom._server.served import Served, refusal_of
+from envloom._server.spaces import described
+from envloom._server.values import Speller
+from envloom._vec_env import VecEnv
+
+
+def main(fd: int) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may print to the terminal
+    os.set_inheritable(fd, False)
+    with contextlib.ExitStack() as closing, contextlib.suppress(KeyboardInterrupt):
+        threading.Thread(target=_interrupt_at_end_of_input, daemon=True).start()
+        with contextlib.suppress(ConnectionError, EOFError):
+            _serve(socket.socket(fileno=fd), closing)
+        while True:  # so that the interrupt cannot come while the envs close
+            signal.pause()
+
+
+def _interrupt_at_end_of_input() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def _serve(link: socket.socket, closing: contextlib.ExitStack) -> None:
+    """The first message says what to build, and the rest are calls. Each gets one reply."""
+    messages = _messages(link)
+    settings, spec = next(messages)
+    config = Config(**settings)
+    try:
+        envs = closing.enter_context(_build(spec, config))
+        served = Served(envs, config)
+        reply = Reply(201, to_json(_description(envs, served)))
+    except Exception as error:
+        link.sendall(framed((tuple(_failure(error)), None, None)))
+        return
+    while True:
+        link.sendall(framed((tuple(reply), served.etag, served.news())))
+        call = Call(*next(messages))
+        try:
+            reply = served.answer(call)
+        except Exception as error:
+            reply = _failure(error)
+
+
+def _messages(link: socket.socket) -> Iterator[Any]:
+    file = link.makefile("rb")
+    while len(prefix := file.read(LENGTH.size)) == LENGTH.size:
+        yield marshal.loads(file.read(LENGTH.unpack(prefix)[0]))
+    raise EOFError
+
+
+def _build(spec: dict[str, Any], config: Config) -> VecEnv:
+    config.add_envs()
+    levels = spec["levels"]
+    try:
+        return make_vec(
+            spec["id"],
+            spec["num_envs"],
+            seed=spec["seed"],
+            autoreset=spec["autoreset"],
+            env_kwargs=spec["env_kwargs"],
+            levels=range(*levels) if isinstance(levels, tuple) else levels,
+            workers=config.workers,
+            timeout=config.timeout,  # with which no Python env runs in this process
+        )
+    except UsageError as error:
+        # The catalogue's advice to import a package is not for a client.
+        message, cut, _ = str(error).partition("; if a package registers it")
+        advice = "; the server's operator can add one with --import or --env" if cut else ""
+        raise UsageError(message + advice) from None
+
+
+def _description(envs: VecEnv, served: Served) -> dict[str, Any]:
+    settings = envs.describe()
+    if isinstance(levels := settings["levels"], range):
+        settings["levels"] = {"start": levels.start, "stop": levels.stop, "step": levels.step}
+    return {
+        "instance": served.instance,
+        "id": settings["env"],
+        "num_envs": envs.num_envs,
+        "autoreset": settings["autoreset"],
+        "observation_space": described(envs.single_observation_space),
+        "action_space": described(envs.single_action_space),
+        "settings": Speller(tagged=False, lenient=True)(settings),
+    }
+
+
+def _failure(error: Exception) -> Reply:
+    if isinstance(error, UsageError | EnvError):
+        return refusal_of(error).reply()
+    traceback.print_exception(error)
+    return Refusal(500, "server_error", summary(error)).reply()
