@@ -15,6 +15,8 @@ from envloom._arrays import Arrays
 from envloom._errors import Misfit, UsageError
 from envloom._frozen import freeze
 from envloom._layout import OBJECT, Array, Layout, Leaf, Space, check_nesting, children
+from envloom._recovery import attributes
+from envloom._recovery.attributes import Attributes
 from envloom._trees import Objects
 from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan, refuse_out_of_range
 
@@ -171,6 +173,15 @@ class ActionSampler:
 
     def seed(self, seed: int | None) -> None:
         self._seed, self._spaces = seed, None
+
+    def state(self) -> tuple[int | None, Attributes | None]:
+        return self._seed, None if self._spaces is None else attributes.capture(self._spaces)
+
+    def load(self, seed: int | None, generators: Attributes | None) -> None:
+        self.seed(seed)
+        if generators is not None:
+            self._spaces = self._seeded_spaces()
+            attributes.restore(self._spaces, generators)
 
     def sample(self, ids: Array) -> Any:
         if self._spaces is None:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from envloom import _seeds as seeding
 from envloom._errors import UsageError
 from envloom._layout import Array
+from envloom._recovery.file import Where
 from envloom._step import SingleStep, Step
 from envloom._trees import map_leaves
 from envloom._vec_env import VecEnv
@@ -78,6 +79,18 @@ class Env:
 
     def show(self, scale: float | None = None) -> None:
         self._batch.show(0, scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._batch.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._batch.load_state_dict(state)
+
+    def save(self, path: Where) -> None:
+        self._batch.save(path)
+
+    def load(self, path: Where) -> None:
+        self._batch.load(path)
 
     def describe(self) -> dict[str, Any]:
         return self._batch.describe()

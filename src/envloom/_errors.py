@@ -35,6 +35,12 @@ class EnvError(RuntimeError):
         return type(self), (self.env_id, self.cause, self.traceback)
 
 
+class CheckpointError(RuntimeError):
+    """A state cannot be saved exactly, or loaded. The batch goes on as it was."""
+
+    __module__ = "envloom"
+
+
 class Misfit(Exception):
     """A value does not fit its space. Whoever knows the env turns it into a public error."""
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from envloom._errors import Misfit, UsageError
 from envloom._layout import Array
+from envloom._recovery.history import Seen
 from envloom._rows import FINISHED, Rows
 from envloom._values import as_numbers
 
-_RUNNING, _FINISHED, _UNRESET, _IN_FLIGHT = range(4)
+_RUNNING, _FINISHED, _UNRESET, _IN_FLIGHT = range(4)  # checkpoints hold these numbers
 _STATUS_AFTER = np.where(FINISHED, _FINISHED, _RUNNING).astype(np.uint8)  # by a row's flags
 _WHY_NOT = {
     _FINISHED: "has finished its episode: call reset(), or leave it out",
@@ -33,7 +34,7 @@ class Ledger:
         self._status = np.full(num_envs, _UNRESET, np.uint8)
         self.all_running = False
         self.moves = 0  # calls that have moved an env
-        self._lost = False
+        self.unseen: set[int] = set()  # not reset since a fault or an interrupt
         self._latest: Rows | None = None  # a row for every env
         self._latest_is_shared = False  # with a Step, so it must be copied before it is changed
 
@@ -100,7 +101,7 @@ class Ledger:
 
     def lose(self) -> None:
         """After a fault or an interrupt: envs have moved whose rows nobody saw."""
-        self.all_running, self._lost = False, True
+        self.all_running, self.unseen = False, set(self.every.tolist())
         self._status[...] = _UNRESET
 
     def record(self, rows: Rows, ids: Array | None) -> None:
@@ -127,6 +128,8 @@ class Ledger:
             latest.opening |= rows.opening
         self._status[... if ids is None else ids] = _STATUS_AFTER.take(rows.flags)
         self.all_running = not np.count_nonzero(self._status)
+        if self.unseen:
+            self.unseen.difference_update(rows.env_id.tolist())
 
     def started(self) -> Array:
         """The envs that have a latest row: those that are running or have finished."""
@@ -143,13 +146,38 @@ class Ledger:
         self._latest_is_shared = True
         return self._latest
 
+    def awaits_action(self, env_id: int) -> bool:
+        return bool(self._status[env_id] == _RUNNING)
+
+    def last_row(self, env_id: int) -> Rows:
+        """Of an env that has been reset, even if it is now in flight."""
+        assert self._latest is not None
+        return self._latest.take(np.array([env_id]))
+
+    def seen(self, env_id: int) -> Seen | None:
+        return Seen.of(self._latest, env_id) if self.has_row(self._status[env_id]) else None
+
+    @staticmethod
+    def has_row(status: int) -> bool:
+        return bool(status != _UNRESET)
+
+    def state(self) -> tuple[Array, Rows | None]:
+        """Where each env stands, and its latest row. Neither may be changed."""
+        return self._status, self._latest
+
+    def load(self, status: Array, latest: Rows | None) -> None:
+        self.moves += 1
+        self._status[...] = status
+        self.all_running, self.unseen = not np.count_nonzero(status), set()
+        self._latest, self._latest_is_shared = latest, True
+
     def _require(self, ids: Array | None, worst: int) -> None:
         if self.all_running:
             return
         status = self._status if ids is None else self._status.take(ids)
         if len(status) and status.item(row := status.argmax()) > worst:
             why = _WHY_NOT[status.item(row)]
-            if self._lost and status[row] == _UNRESET:
+            if self.spelled(ids).item(row) in self.unseen:
                 why = "has not been reset since a fault or an interrupt: call reset() first"
             raise UsageError(f"env {self.spelled(ids)[row]} {why}")
 

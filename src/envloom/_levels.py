@@ -37,14 +37,14 @@ class LevelDraws:
 
     def __init__(self, levels: Sequence[int]) -> None:
         self._levels = levels
-        self._generator: np.random.Generator | None = None
+        self.generator: np.random.Generator | None = None
         self.pinned: int | None = None  # the next episode's level, in place of a draw
 
     def draw(self, seed: int | None) -> int:
         """The next level. A seed starts the draws over."""
-        if seed is not None or self._generator is None:
-            self._generator = np.random.default_rng(for_levels(seed))
+        if seed is not None or self.generator is None:
+            self.generator = np.random.default_rng(for_levels(seed))
         if self.pinned is not None:
             level, self.pinned = self.pinned, None
             return level
-        return self._levels[int(self._generator.integers(len(self._levels)))]
+        return self._levels[int(self.generator.integers(len(self._levels)))]

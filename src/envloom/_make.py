@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from envloom import _seeds as seeding
 from envloom._arrays import Arrays, Dtype, arrays_for
+from envloom._backends.compiled.choice import choose
 from envloom._backends.protocol import Backend, Plan
 from envloom._backends.serial import SerialBackend
 from envloom._env import Env
-from envloom._errors import UsageError
+from envloom._errors import EnvError, UsageError
 from envloom._ledger import Ledger
 from envloom._levels import checked_levels
 from envloom._machine import available_memory, require_memory, usable_cores
 from envloom._reader import Reader
+from envloom._recovery.identity import identity
+from envloom._recovery.journal import Journal
 from envloom._seeds import Seed, Seeds
 from envloom._session import Session
 from envloom._sources.catalogue import name_of, resolve
 from envloom._sources.recipe import Recipe, own_kwargs
 from envloom._vec_env import VecEnv
+from envloom._viewing.recording import Record, checked_record
 
 Source: TypeAlias = str | Callable[..., Any]
-BackendName: TypeAlias = Literal["auto", "serial", "process"]
+BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled"]
+OnFault: TypeAlias = Literal["raise", "restart"]
 ArrayName: TypeAlias = Literal["numpy", "torch", "jax"]
 
 _LEAST_PER_ENV = 1024  # bytes: the env object, its slot and its bookkeeping
@@ -47,7 +53,10 @@ def make_vec(
     env_kwargs: Mapping[str, Any] | None = None,
     levels: Iterable[int] | None = None,
     timeout: float | None = None,
+    on_fault: OnFault = "raise",
+    max_restarts: int = 10,
     check_nan: bool = True,
+    record: Record | None = None,
 ) -> VecEnv:
     """Builds a batch of envs.
 
@@ -60,8 +69,11 @@ def make_vec(
             ``SeedSequence(seed, spawn_key=(i,)).generate_state(1)[0]``; a list is used as given.
         autoreset: If true, a finished env starts anew in the same step. If false, it drops out
             until it is reset.
-        backend: ``"auto"`` is ``"process"``, but ``"serial"`` for one env with no ``timeout``.
+        backend: ``"auto"`` is ``"compiled"`` where a kernel gives the same results and ``workers``
+            is not given; else ``"process"``, but ``"serial"`` for one env with no ``timeout`` or
+            restart.
         workers: The number of processes: by default the usable cores, and at most ``num_envs``.
+            With ``backend="compiled"``, the most threads.
         array: The library of every array in a ``Step``.
         device: Their device, for torch and JAX.
         obs_dtype: A cast of observations, made on the device.
@@ -72,17 +84,28 @@ def make_vec(
         levels: A range or list, from which each episode draws one. A level is Procgen's level
             seed, and for any other env its reset seed.
         timeout: Seconds that one env call may take. With ``None``, a warning comes after 60 s.
+        on_fault: With ``"restart"``, a failed env is brought back and tried once more. If it
+            fails again, or cannot be brought back exactly, its episode is cut: see ``Step.fault``.
+        max_restarts: More faults of one env than this, with no finished episode between, raise.
         check_nan: If true, a NaN in an observation or a reward is a fault.
+        record: Which envs to record, and where.
 
     Raises:
         UsageError: An argument is wrong, or the batch cannot fit in memory.
         EnvError: A constructor failed.
     """
-    return prepare(locals())()
+    builder = prepare(locals())
+    return builder.build(builder.seeds)
 
 
-def prepare(given: Mapping[str, Any]) -> Callable[[], VecEnv]:
-    """Checks and copies every argument of ``make_vec``. What it returns builds the batch."""
+class Builder(NamedTuple):
+    build: Callable[[list[int | None]], VecEnv]  # from a seed for each env
+    seeds: list[int | None]
+    name: str | list[str]
+
+
+def prepare(given: Mapping[str, Any]) -> Builder:
+    """Checks and copies every argument of ``make_vec``."""
     sources, count = _sources(given["env"], given["num_envs"])
     plan = Plan(
         num_envs=count,
@@ -91,7 +114,9 @@ def prepare(given: Mapping[str, Any]) -> Callable[[], VecEnv]:
         levels=checked_levels(given["levels"]),
         timeout=_timeout(given["timeout"]),
         memory=available_memory(),
+        restart=_restarts(given["on_fault"]),
     )
+    limit = positive(given["max_restarts"], "max_restarts", least=0)
     require_memory(count, _LEAST_PER_ENV, plan.memory)
     seeds = seeding.expand(given["seed"], range(count))
     workers = _workers(given["backend"], given["workers"], plan)
@@ -100,19 +125,32 @@ def prepare(given: Mapping[str, Any]) -> Callable[[], VecEnv]:
     if transform is not None and not callable(transform):
         raise UsageError(f"transform must be callable, got {transform!r:.80}")
     recipes = _recipes(sources, given["wrappers"], given["env_kwargs"], plan)
+    kwargs = own_kwargs(given["env_kwargs"] or {})
+    plan = dataclasses.replace(plan, record=checked_record(given["record"], count))
+    compiled = None
+    if given["backend"] in ("auto", "compiled"):
+        compiled = choose(recipes, plan, given["backend"] == "compiled", given["workers"])
 
-    def build() -> VecEnv:
+    def build(seeds: list[int | None]) -> VecEnv:
         now = dataclasses.replace(plan, memory=available_memory())
-        backend = _backend(workers, recipes, now, seeds)
+        backend = compiled(now) if compiled else _backend(workers, recipes, now, seeds, limit)
         try:
-            reader = Reader(*backend.survey.layouts(), arrays, dtype, transform)
-            session = Session(backend, Ledger(count, plan.autoreset), Seeds(seeds))
-            return VecEnv(session, reader, _settings(recipes, plan, backend, reader))
+            layouts = backend.survey.layouts()
+            reader = Reader(*layouts, arrays, dtype, transform)
+            ledger = Ledger(count, plan.autoreset)
+            journal = None if compiled else Journal(layouts[1], count)
+            session = Session(
+                backend, ledger, Seeds(seeds), journal, limit if plan.restart else None
+            )
+            settings = _settings(recipes, plan, backend, reader, limit)
+            return VecEnv(
+                session, reader, settings, identity(settings, layouts, kwargs, plan.levels)
+            )
         except BaseException:
             backend.close()
             raise
 
-    return build
+    return Builder(build, seeds, _name(recipes))
 
 
 def make(
@@ -128,7 +166,10 @@ def make(
     env_kwargs: Mapping[str, Any] | None = None,
     levels: Iterable[int] | None = None,
     timeout: float | None = None,
+    on_fault: OnFault = "raise",
+    max_restarts: int = 10,
     check_nan: bool = True,
+    record: Record | None = None,
 ) -> Env:
     """Builds one env, with no batch axis and no automatic reset.
 
@@ -149,7 +190,10 @@ def make(
             env_kwargs=env_kwargs,
             levels=levels,
             timeout=timeout,
+            on_fault=on_fault,
+            max_restarts=max_restarts,
             check_nan=check_nan,
+            record=record,
         )
     )
 
@@ -180,31 +224,44 @@ def _recipes(sources: list[Any], wrappers: Any, kwargs: Any, plan: Plan) -> list
 def _workers(backend: Any, workers: Any, plan: Plan) -> int:
     """How many processes the batch gets; 0 for the serial back end."""
     count = usable_cores() if workers is None else positive(workers, "workers")
-    if backend not in ("auto", "serial", "process"):
-        raise UsageError(f'backend must be "auto", "serial" or "process", got {backend!r}')
+    if backend not in get_args(BackendName):
+        raise UsageError(f"backend must be one of {get_args(BackendName)}, got {backend!r}")
     if backend == "serial" and plan.timeout is not None:
         raise UsageError(
             'timeout needs backend="process": nothing can stop a stuck env in the caller\'s process'
         )
-    alone = plan.num_envs == 1 and plan.timeout is None
+    alone = plan.num_envs == 1 and plan.timeout is None and not plan.restart
     return 0 if backend == "serial" or (backend == "auto" and alone) else min(count, plan.num_envs)
 
 
-def _backend(workers: int, recipes: list[Recipe], plan: Plan, seeds: list[int | None]) -> Backend:
-    if not workers:
-        return SerialBackend(recipes, plan)
-    from envloom._backends.process.backend import ProcessBackend  # POSIX only
+def _backend(
+    workers: int, recipes: list[Recipe], plan: Plan, seeds: list[int | None], max_restarts: int
+) -> Backend:
+    try:
+        if not workers:
+            return SerialBackend(recipes, plan)
+        from envloom._backends.process.backend import ProcessBackend  # POSIX only
 
-    return ProcessBackend(recipes, plan, seeds, workers)
+        return ProcessBackend(recipes, plan, seeds, workers)
+    except EnvError as error:
+        if not (plan.restart and max_restarts):
+            raise
+        logging.getLogger("envloom").warning("restarting: env %d %s", error.env_id, error.cause)
+    return _backend(workers, recipes, plan, seeds, 0)
+
+
+def _name(recipes: list[Recipe]) -> str | list[str]:
+    names = [recipe.name for recipe in recipes]
+    return names[0] if len(set(names)) == 1 else names
 
 
 def _settings(
-    recipes: list[Recipe], plan: Plan, backend: Backend, reader: Reader
+    recipes: list[Recipe], plan: Plan, backend: Backend, reader: Reader, max_restarts: int
 ) -> dict[str, Any]:
-    names = [recipe.name for recipe in recipes]
+    record = plan.record
     device, dtype = reader.arrays.device, reader.obs_dtype
     return {
-        "env": names[0] if len(set(names)) == 1 else names,
+        "env": _name(recipes),
         "num_envs": plan.num_envs,
         "backend": backend.name,
         "workers": len(backend.worker_pids),
@@ -214,7 +271,10 @@ def _settings(
         "obs_dtype": dtype and str(dtype.native).removeprefix("torch."),
         "transform": None if reader.transform is None else name_of(reader.transform),
         "timeout": plan.timeout,
+        "on_fault": "restart" if plan.restart else "raise",
+        "max_restarts": max_restarts,
         "check_nan": plan.check_nan,
+        "record": record and {**dataclasses.asdict(record), "folder": str(record.folder)},
         "levels": plan.levels if isinstance(plan.levels, range | None) else list(plan.levels),
         **backend.survey.settings,
     }
@@ -229,10 +289,16 @@ def _obs_dtype(given: Any, arrays: Arrays) -> Dtype | None:
         ) from None
 
 
-def positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise UsageError(f"{name} must be an int of 1 or more, got {value!r}")
+def positive(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be an int of {least} or more, got {value!r}")
     return int(value)
+
+
+def _restarts(on_fault: Any) -> bool:
+    if not isinstance(on_fault, str) or on_fault not in ("raise", "restart"):
+        raise UsageError(f'on_fault must be "raise" or "restart", got {on_fault!r}')
+    return on_fault == "restart"
 
 
 def _flag(value: Any, name: str) -> bool:

@@ -43,35 +43,35 @@ class Seeds:
 
     def __init__(self, seeds: list[int | None]) -> None:
         self.latest = list(seeds)
-        self._unused = list(seeds)
+        self.unused = list(seeds)
 
     def for_reset(self, given: list[int | None], ids: Sequence[int]) -> list[int | None]:
         pairs = zip(given, ids, strict=True)
-        return [self._unused[i] if seed is None else seed for seed, i in pairs]
+        return [self.unused[i] if seed is None else seed for seed, i in pairs]
 
     def spend(self, seeds: list[int | None], ids: Sequence[int]) -> None:
         for seed, i in zip(seeds, ids, strict=True):
             if seed is not None:
-                self.latest[i], self._unused[i] = seed, None
+                self.latest[i], self.unused[i] = seed, None
 
     def renew(self, ids: Iterable[int]) -> None:
         """For envs that were built again: their streams are lost, and must not start over."""
         for i in ids:
             seed = self.latest[i]
-            if seed is not None and self._unused[i] is None:
-                self._unused[i] = _draw(seed, _REBUILT, i)
+            if seed is not None and self.unused[i] is None:
+                self.unused[i] = _draw(seed, _REBUILT, i)
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """For episodes with seeds of their own, which must not decide what the envs play later."""
-        latest, unused = list(self.latest), list(self._unused)
+        latest, unused = list(self.latest), list(self.unused)
         try:
             yield
         finally:
             ids = range(len(latest))
             fresh = expand(np.random.SeedSequence().entropy, ids)
             self.latest = latest
-            self._unused = [fresh[i] if latest[i] is None else unused[i] for i in ids]
+            self.unused = [fresh[i] if latest[i] is None else unused[i] for i in ids]
             self.renew(ids)
 
     def for_actions(self) -> int | None:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
+from envloom._checkpoint import require_kind, well_formed
+from envloom._collect.decision import Policy
+from envloom._collect.gap import SplitsEvaluation, evaluate_splits
 from envloom._errors import UsageError
-from envloom._make import Source, make_vec, positive, prepare
+from envloom._make import Builder, Source, make_vec, positive, prepare
+from envloom._recovery import file
+from envloom._recovery.identity import require_same
 from envloom._vec_env import VecEnv
+from envloom._viewing.recording import Record
 
 
 def make_splits(
@@ -39,12 +45,23 @@ def make_splits(
         arguments["wrappers"] = tuple(arguments["wrappers"])  # it is read three times
     given = inspect.signature(make_vec).bind(env, num_envs, **arguments)
     given.apply_defaults()
+    record = given.arguments["record"]
     sizes = {"train": train, "valid": valid, "test": test}
     edges = [0, *itertools.accumulate(positive(size, name) for name, size in sizes.items())]
     levels = dict(zip(sizes, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
     # A mistake shows now, not at the first test, days later.
-    builders = {name: prepare({**given.arguments, "levels": own}) for name, own in levels.items()}
+    builders = {
+        name: prepare({**given.arguments, "levels": own, "record": _within(record, name)})
+        for name, own in levels.items()
+    }
     return Splits(builders, levels)
+
+
+def _within(record: Any, name: str) -> Any:
+    """Each split records into a folder of its own."""
+    if not isinstance(record, Record):
+        return record
+    return Record(record.folder / name, record.env_ids, record.format)
 
 
 class Splits:
@@ -56,10 +73,11 @@ class Splits:
 
     __module__ = "envloom"
 
-    def __init__(self, builders: dict[str, Callable[[], VecEnv]], levels: dict[str, range]) -> None:
+    def __init__(self, builders: dict[str, Builder], levels: dict[str, range]) -> None:
         """Not for users: call ``make_splits``."""
         self.levels: Mapping[str, range] = MappingProxyType(levels)
         self._builders = builders
+        self._seeds = builders["train"].seeds  # for each split, when it is built
         self._built: dict[str, VecEnv] = {}
         self._closed = False
 
@@ -85,6 +103,35 @@ class Splits:
         """As on ``VecEnv``. It builds ``train`` if no split has been built."""
         return self._any().action_size
 
+    def evaluate(
+        self,
+        policy: Policy,
+        episodes: int | None = None,
+        *,
+        seed: int = 0,
+        max_steps: int | None = None,
+        progress: bool = True,
+    ) -> SplitsEvaluation:
+        """``envloom.evaluate`` on each split, with the gap between ``train`` and ``test``.
+
+        The training levels are played in a batch of their own, so ``train`` stays where it is.
+        """
+        return evaluate_splits(self, policy, episodes, seed, max_steps, progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As on ``VecEnv``, for all three splits. It builds none."""
+        return file.as_state_dict(self._content())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As on ``VecEnv``: every split is loaded, or none. It builds those that had been used."""
+        self._load(file.from_state_dict(state))
+
+    def save(self, path: file.Where) -> None:
+        file.write(path, self._content())
+
+    def load(self, path: file.Where) -> None:
+        self._load(file.read(path))
+
     def close(self) -> None:
         """Closes the splits that were built. A second call does nothing."""
         self._closed = True
@@ -101,12 +148,44 @@ class Splits:
     def __repr__(self) -> str:
         return f"Splits({', '.join(f'{name}={levels}' for name, levels in self.levels.items())})"
 
+    def _identity(self) -> dict[str, Any]:
+        self._require_open()
+        return {
+            "env": self._builders["train"].name,
+            "num_envs": len(self._seeds),
+            "levels": dict(self.levels),
+        }
+
+    def _content(self) -> bytes:
+        identity = self._identity()
+        splits = {name: batch._checkpoints().state() for name, batch in self._built.items()}
+        state = {"kind": "splits", "identity": identity, "seeds": self._seeds, "splits": splits}
+        return file.pack(state, {"env": identity["env"], "splits": list(splits)})
+
+    def _load(self, state: dict[str, Any]) -> None:
+        identity = self._identity()
+        with well_formed():
+            require_kind(state, "splits")
+            require_same(state["identity"], identity)
+            seeds, saved = list(state["seeds"]), dict(state["splits"])
+        for name in self._built.keys() - saved.keys():  # unused there, so as good as new
+            with self._builders[name].build(seeds) as new:
+                saved[name] = new._checkpoints().state()
+        with contextlib.ExitStack() as stack:
+            for name in self.levels:
+                if name in saved:
+                    stack.enter_context(self._batch(name)._checkpoints().loading(saved[name]))
+        self._seeds = seeds
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError("the splits have been closed")
+
     def _any(self) -> VecEnv:
         return next(iter(self._built.values())) if self._built else self.train
 
     def _batch(self, name: str) -> VecEnv:
         if name not in self._built:
-            if self._closed:
-                raise UsageError("the splits have been closed")
-            self._built[name] = self._builders[name]()
+            self._require_open()
+            self._built[name] = self._builders[name].build(self._seeds)
         return self._built[name]

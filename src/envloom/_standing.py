@@ -13,7 +13,7 @@ class Standing:
     """Each env's reset options, and the attributes that ``set_attr`` gave it, frozen."""
 
     def __init__(self, num_envs: int) -> None:
-        self._options: list[Frozen] = [None] * num_envs
+        self.options: list[Frozen] = [None] * num_envs
         self.attributes: dict[int, dict[str, Frozen]] = {}
 
     def options_with(self, options: Any, ids: Sequence[int]) -> list[Frozen]:
@@ -30,11 +30,11 @@ class Standing:
         distinct = {id(one): one for one in given if one is not None}
         frozen = {key: _frozen_options(one) for key, one in distinct.items()}
         pairs = zip(given, ids, strict=True)
-        return [self._options[i] if one is None else frozen[id(one)] for one, i in pairs]
+        return [self.options[i] if one is None else frozen[id(one)] for one, i in pairs]
 
     def keep_options(self, options: Sequence[Frozen], ids: Sequence[int]) -> None:
         for frozen, i in zip(options, ids, strict=True):
-            self._options[i] = frozen
+            self.options[i] = frozen
 
     def keep_attribute(self, env_id: int, name: str, value: Frozen) -> None:
         own = self.attributes.setdefault(env_id, {})

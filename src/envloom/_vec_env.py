@@ -12,9 +12,11 @@ from gymnasium.vector.utils import batch_space
 
 from envloom import _seeds as seeding
 from envloom._actions import ActionChecker, ActionSampler, action_size
+from envloom._checkpoint import Checkpoints
 from envloom._errors import UsageError
 from envloom._layout import Array, Space
 from envloom._reader import Reader
+from envloom._recovery import file
 from envloom._seeds import Seed
 from envloom._session import Session
 from envloom._standing import frozen_argument
@@ -28,7 +30,8 @@ class VecEnv:
     """A batch of envs, made by ``make_vec``. Use it from one thread at a time.
 
     A wrong call raises ``UsageError`` before any env moves. A fault of an env raises
-    ``EnvError``; after that, or after an interrupt, every env needs a ``reset``.
+    ``EnvError``, unless ``on_fault="restart"``; after that, or after an interrupt, every env needs
+    a ``reset`` or a ``load``.
 
     Attributes:
         num_envs: The size of the batch.
@@ -40,10 +43,16 @@ class VecEnv:
 
     __module__ = "envloom"
 
-    def __init__(self, session: Session, reader: Reader, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        reader: Reader,
+        settings: dict[str, Any],
+        identity: dict[str, Any] | None = None,
+    ) -> None:
         """Not for users: call ``make_vec``."""
         self._session, self._ledger = session, session.ledger
-        self._reader, self._settings = reader, settings
+        self._reader, self._settings, self._identity = reader, settings, identity
         self.num_envs = len(session.ledger.every)
         self.single_observation_space = copy.deepcopy(reader.obs_layout.space)
         self.single_action_space = copy.deepcopy(reader.action_layout.space)
@@ -180,9 +189,35 @@ class VecEnv:
 
         terminal.show(self.render([env_id])[0], scale)
 
+    def state_dict(self) -> dict[str, Any]:
+        """All that decides the future, as text, an int and bytes: ``torch.save`` takes it.
+
+        Each env is first rebuilt from it on a second instance, and compared with the first.
+
+        Raises:
+            CheckpointError: It would not be exact. The error names the env and the layer.
+        """
+        return file.as_state_dict(self._checkpoints().content())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a ``state_dict`` of a batch like this one, on any back end. Needs no reset.
+
+        Raises:
+            CheckpointError: It is damaged, or of another batch. Nothing has then changed.
+        """
+        self._checkpoints().load(file.from_state_dict(state))
+
+    def save(self, path: file.Where) -> None:
+        """As ``state_dict``, to a safetensors file, which replaces any earlier one atomically."""
+        file.write(path, self._checkpoints().content())
+
+    def load(self, path: file.Where) -> None:
+        """As ``load_state_dict``, from a file of ``save``. It runs no code from the file."""
+        self._checkpoints().load(file.read(path))
+
     def describe(self) -> dict[str, Any]:
         """The settings in effect, as plain values. Those of the env itself are env 0's."""
-        return copy.deepcopy(self._settings)
+        return copy.deepcopy(self._settings) | {"backend": self._session.backend.name}
 
     def close(self) -> None:
         """Closes every env and ends the workers. A second call does nothing."""
@@ -198,7 +233,7 @@ class VecEnv:
         raise TypeError("live envs cannot be pickled or copied: call make_vec or make again")
 
     def __repr__(self) -> str:
-        env, backend = self._settings["env"], self._settings["backend"]
+        env, backend = self._settings["env"], self._session.backend.name
         return f"VecEnv({env!r}, num_envs={self.num_envs}, backend={backend!r})"
 
     def _stop_autoreset(self) -> bool:
@@ -207,6 +242,12 @@ class VecEnv:
         self._session.stop_autoreset()
         self._settings["autoreset"] = False
         return True
+
+    def _checkpoints(self) -> Checkpoints:
+        self._at_rest(None)
+        if self._identity is None:
+            raise UsageError("a batch that lives in a server has no checkpoints")
+        return Checkpoints(self._session, self._sampler, self._identity)
 
     def _checked(self, actions: Any, env_ids: EnvIds) -> tuple[Array | None, list[Array]]:
         self._session.require_open()

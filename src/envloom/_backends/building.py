@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from envloom._backends.protocol import Plan, Survey
 from envloom._backends.watch import PHASES, Phase
@@ -12,6 +13,7 @@ from envloom._errors import EnvError, Misfit, UsageError, summary, traceback_of
 from envloom._machine import require_memory, resident_memory
 from envloom._sources.layers import layers, settings
 from envloom._sources.old_gym import OldGym
+from envloom._sources.picture import require_picture
 from envloom._sources.recipe import GymEnv, Recipe
 
 # Copies of an observation alive at once: two in the table, two behind a Step, one handed out.
@@ -66,6 +68,8 @@ def build_envs(
             isinstance(x, OldGym) and not x.seedable for x in layers(env)
         ):
             raise UsageError(f"env {env_id} cannot be seeded, so it cannot be given levels")
+        if plan.record is not None and env_id in plan.record.env_ids:
+            require_picture(env)
         if survey is None:
             survey = Survey(env_id, env.observation_space, env.action_space, settings(env))
             row_bytes = _COPIES * sum(layout.row_bytes for layout in survey.layouts())
@@ -84,17 +88,15 @@ def build_envs(
     return survey
 
 
-def close_envs(envs: list[GymEnv], ids: range, mark: memoryview) -> None:
-    """Runs every env's ``close``, and warns of those that raise."""
+def close_envs(closing: Sequence[tuple[int, Any]], mark: memoryview) -> None:
+    """Runs the ``close`` of each env or camera, by env id, and warns of those that raise."""
     problems = []
-    closing, envs[:] = list(envs), []
-    for env_id, env in zip(ids, closing, strict=False):
+    for env_id, env in closing:
         mark[0] = env_id * PHASES + Phase.CLOSE
         try:
             env.close()
         except Exception as error:
             problems.append(f"env {env_id} raised in close(): {summary(error)}")
-    mark[0] = ids.start * PHASES + Phase.EXIT
     for problem in problems:
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from envloom._errors import UsageError
+from envloom._errors import EnvError, UsageError
 from envloom._frozen import Frozen
 from envloom._layout import Array, Layout, Space, same_space
+from envloom._recovery.attributes import Attributes
 from envloom._rows import Rows
 from envloom._sources.recipe import Recipe
 from envloom._table import Format
+from envloom._viewing.recording import Record
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Plan:
     levels: Sequence[int] | None
     timeout: float | None
     memory: int  # bytes that the batch may take
+    restart: bool = False  # faults are reported in the results; see Backend
+    record: Record | None = None
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,39 @@ class Failure:
     traceback: str
 
 
+class _Lost(enum.Enum):
+    LOST = 0
+
+
+LOST = _Lost.LOST  # the result of an operation on an env that has gone with its worker
+
+
+class Loss(NamedTuple):
+    """Why a worker ended, or an env failed."""
+
+    error: EnvError
+    outside: bool  # it may well have been killed from outside
+    in_call: bool  # the error's env was in a call of its own
+
+
+class Renewal(NamedTuple):
+    """What a new instance gets, when an env cannot be brought back."""
+
+    options: Frozen
+    autoreset: bool
+    given: dict[str, Frozen]
+    wrappers: Attributes
+
+
 class Backend(Protocol):
     """Carries calls to the envs. ``VecEnv`` has checked every argument.
 
     ``ids`` is ``None`` for the whole batch, and results follow its order. Once a method has
     raised, only ``recover`` and ``close`` may be called.
+
+    With ``Plan.restart``, a fault raises nothing. An env for which a call did not complete gets a
+    row with ``FAULT``, or the result ``LOST``. A lost worker is replaced before the next call, by
+    one whose envs are all absent: calls on them fail likewise until they are restored or renewed.
     """
 
     name: str
@@ -94,8 +127,11 @@ class Backend(Protocol):
 
         It is ``"options"``, with frozen options; ``"level"``, with the next episode's;
         ``"autoreset"``, with a bool; or one of ``operations.OPERATIONS``, with a name and a frozen
-        value.
+        value. ``host.Host`` has the operations of recovery.
         """
+
+    def losses(self) -> list[Loss]:
+        """The workers that were lost since the last call of this, under ``Plan.restart``."""
 
     def recover(self) -> list[int]:
         """Drops all that is under way, and returns the envs that had to be built again."""

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from envloom._backends import watch
-from envloom._backends.building import build_envs, close_envs
-from envloom._backends.protocol import Plan, recipes_of
-from envloom._backends.shard import Shard
+from envloom._backends.host import Host
+from envloom._backends.protocol import Loss, Plan, recipes_of
 from envloom._frozen import Frozen
 from envloom._layout import Array
 from envloom._parcel import Parcel
 from envloom._rows import Rows
-from envloom._sources.recipe import GymEnv, Recipe
+from envloom._sources.recipe import Recipe
 from envloom._table import Table
 
 
@@ -27,17 +26,17 @@ class SerialBackend:
 
     def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:
         ids = range(plan.num_envs)
-        envs: list[GymEnv] = []
         mark = watch.marks(bytearray(watch.MARK_BYTES))
-        watchdog = _Watchdog(mark)
-        self._finalizer = weakref.finalize(self, _shut_down, envs, ids, mark, watchdog, os.getpid())
+        self._host = host = Host(ids, recipes_of(recipes, ids), plan, mark)
+        self._finalizer = weakref.finalize(self, _shut_down, host, _Watchdog(mark), os.getpid())
         try:
-            self.survey = build_envs(envs, ids, recipes_of(recipes, ids), plan, mark)
+            self.survey = host.build()
             self.table = Table(self.survey.table_format(plan.num_envs))
+            host.attach(self.survey, self.table)
         except BaseException:
             self.close()
             raise
-        self._shard = Shard(envs, ids, plan, self.table, mark)
+        self._shard = host.shard
         self._sent: list[Array] = []
 
     @property
@@ -63,7 +62,10 @@ class SerialBackend:
         return self._read(ids, self._shard.step(ids))
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
-        return self._shard.apply(ids, operation, values)
+        return self._host.apply(ids, operation, values)
+
+    def losses(self) -> list[Loss]:
+        return []
 
     def recover(self) -> list[int]:
         self._sent = []
@@ -94,13 +96,11 @@ class _Watchdog(threading.Thread):
                 self._watch.overdue()
 
 
-def _shut_down(
-    envs: list[GymEnv], ids: range, mark: memoryview, watchdog: _Watchdog, owner: int
-) -> None:
+def _shut_down(host: Host, watchdog: _Watchdog, owner: int) -> None:
     if os.getpid() != owner:  # a forked child must not close its parent's files and simulators
         return
     try:
-        close_envs(envs, ids, mark)
+        host.close()
     finally:
         watchdog.stopped.set()
         if watchdog is not threading.current_thread():  # the collector may run in any thread

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from envloom._backends import anchors
 from envloom._backends.building import fault
-from envloom._backends.operations import attempt
 from envloom._backends.protocol import Plan
-from envloom._backends.slot import Slot
+from envloom._backends.slot import Gone, Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._backends.writer import REWARD_LIMIT, ObsWriter, checked_flag, checked_reward
 from envloom._errors import EnvError, Misfit
 from envloom._frozen import Frozen, freeze_info, thaw
 from envloom._layout import Array
 from envloom._parcel import SCALARS, Parcel
-from envloom._rows import FIRST, OVER, TERMINATED, TRUNCATED
-from envloom._sources.recipe import GymEnv
+from envloom._rows import FAULT, FIRST, OVER, TERMINATED, TRUNCATED
+from envloom._sources.picture import picture
 from envloom._table import Table
 
-_RESET, _APPLY, _IDLE = map(int, (Phase.RESET, Phase.APPLY, Phase.IDLE))
+_RESET, _IDLE = int(Phase.RESET), int(Phase.IDLE)
 _REALS = frozenset({int, np.float64, np.float32})
 _SHORT_CUT_EVERY = 256  # commands; for envs that started late, or were looked at since
 _PAIRS = (tuple, list)
@@ -32,12 +32,12 @@ class Shard:
 
     ``ids`` holds ids of the whole batch, or is ``None`` for all envs of the shard. Numbers go into
     the table. Infos and shapeless leaves come back as a parcel for ``Table.fill``, or ``None``
-    if there are none. A fault raises ``EnvError``, and leaves the rows of the call unfit to read.
+    if there are none. A fault raises ``EnvError``, and leaves the rows of the call unfit to read;
+    or, with ``Plan.restart``, gives its env a row with ``FAULT``, and the others go on.
     """
 
-    def __init__(
-        self, envs: Sequence[GymEnv], ids: range, plan: Plan, table: Table, mark: memoryview
-    ) -> None:
+    def __init__(self, ids: range, plan: Plan, table: Table, mark: memoryview) -> None:
+        """Each of ``ids`` must then be given a slot by ``adopt``, in order."""
         self.span = slice(ids.start, ids.stop)
         self._plan, self._table, self._mark = plan, table, mark
         self._idle = ids.start * PHASES + _IDLE
@@ -49,34 +49,43 @@ class Shard:
         self._final_obs = ObsWriter(
             layout, table.final_obs, leaves[len(leaves) // 2 :], ids, plan.check_nan
         )
-        self._slots = [
-            Slot(i, e, self._obs.vectors.get(i), plan) for i, e in zip(ids, envs, strict=True)
-        ]
-        for slot in self._slots:
-            if slot.engine is slot.env and not layout.nested:
-                slot.row = table.obs[0][slot.id]
-                slot.engine.draw_into(slot.row)
+        self.slots: list[Slot] = []
         flat = not (table.action_layout.nested or table.objects_in)
         self._flat_actions = table.action[0][self.span] if flat else None
         # A store through a memoryview takes a third of the time of one through NumPy.
         columns = (table.flags, table.reward, table.episode_return, table.episode_length)
         self._cells: list[Any] = [column.data for column in columns]
-        table.level[self.span] = table.final_level[self.span] = -1
         self._no_flags = bytes(len(ids))
         self._next_short_cut = 4
         mark[0] = self._idle
+
+    def adopt(self, slot: Slot, level: int) -> None:
+        """Takes a slot, in place of any with its id. An absent env's row is left to its reader."""
+        table, index = self._table, slot.id - self.span.start
+        self.slots[index : index + 1] = [slot]
+        if slot.absent:
+            return
+        table.level[slot.id] = table.final_level[slot.id] = level
+        slot.vector = self._obs.vectors.get(slot.id) if slot.engine is None else None
+        if slot.engine is slot.env and not table.obs_layout.nested:
+            slot.row = table.obs[0][slot.id]
+            slot.engine.draw_into(slot.row)
+        slot.film(self._plan)
 
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> Parcel | None:
         self._mark[1] += 1
-        try:
-            for slot, seed, standing in zip(self._select(ids), seeds, options, strict=True):
+        for slot, seed, standing in zip(self.select(ids), seeds, options, strict=True):
+            try:
+                self._mark[0] = slot.id * PHASES + _RESET
+                if slot.wish is not None:
+                    anchors.grant(slot, automatic=False)
                 slot.options = standing
                 self._begin(slot, seed)
                 self._cells[0][slot.id] = FIRST
-        except (Exception, KeyboardInterrupt) as error:
-            self._fail(error)
+            except (Exception, KeyboardInterrupt) as error:
+                self._fail(slot, error)
         self._mark[0] = self._idle
         if self._obs.any_nan():
             self._refuse_nan(ids, False)
@@ -94,18 +103,18 @@ class Shard:
         low, high, any_ended = -REWARD_LIMIT, REWARD_LIMIT, False
         actions: Any = self._flat_actions
         if ids is None and actions is not None:
-            slots, actions = self._slots, actions.copy()
+            slots, actions = self.slots, actions.copy()
             flags[self.span] = self._no_flags
         else:
-            slots, actions = self._select(ids), self._actions(ids)
+            slots, actions = self.select(ids), self._actions(ids)
             self._table.flags[self.span if ids is None else ids] = 0
         mark[1] = count = mark[1] + 1
         if count >= self._next_short_cut:
             self._next_short_cut = count + min(count, _SHORT_CUT_EVERY)
-            for slot in self._slots:
+            for slot in self.slots:
                 slot.take_short_cut()
-        try:
-            for slot, action in zip(slots, actions):  # noqa: B905 (strict= costs 0.4 us)
+        for slot, action in zip(slots, actions):  # noqa: B905 (strict= costs 0.4 us)
+            try:
                 mark[0] = slot.stepping
                 obs, reward, terminated, truncated, info = slot.target.step(action)
                 if type(reward) is not float:
@@ -141,8 +150,8 @@ class Shard:
                 except Exception:
                     slot.vector = None  # this env needs a cast; do not try again
                     write_obs(i, obs)
-        except (Exception, KeyboardInterrupt) as error:
-            self._fail(error)
+            except (Exception, KeyboardInterrupt) as error:
+                self._fail(slot, error)
         mark[0] = self._idle
         if self._obs.any_nan() or (any_ended and self._final_obs.any_nan()):
             self._refuse_nan(ids, True)
@@ -150,26 +159,12 @@ class Shard:
             return self._parcel(scalars)
         return (scalars, None) if scalars else None
 
-    def apply(self, ids: Array | None, operation: str, values: Sequence[Any]) -> list[Any]:
-        self._mark[1] += 1
-        results: list[Any] = []
-        for slot, value in zip(self._select(ids), values, strict=True):
-            self._mark[0] = slot.id * PHASES + _APPLY
-            if operation == "options":
-                slot.options = value
-                results.append(None)
-            elif operation == "autoreset":
-                slot.autoreset = value
-                results.append(None)
-            elif operation == "level":
-                assert slot.draws is not None
-                slot.draws.pinned = value
-                results.append(None)
-            else:
-                slot.leave_short_cut()
-                results.append(attempt(operation, slot.env, *value))
+    def select(self, ids: Array | None) -> list[Slot]:
+        slots, start = self.slots, self.span.start
+        return slots if ids is None else [slots[i - start] for i in ids.tolist()]
+
+    def rest(self) -> None:
         self._mark[0] = self._idle
-        return results
 
     def _parcel(self, scalars: dict[int, dict[Any, Any]]) -> Parcel:
         """Hands over this call's objects."""
@@ -178,12 +173,20 @@ class Shard:
             column.clear()
         return scalars, frozen
 
-    def _fail(self, error: Exception | KeyboardInterrupt) -> NoReturn:
+    def _fail(self, slot: Slot, error: Exception | KeyboardInterrupt) -> None:
         """Not for ``SystemExit``, after which the mark must still say which env ended a worker."""
-        failed = fault(self._mark, error) if isinstance(error, Exception) else error
-        self._mark[0] = self._idle
-        self._parcel({})
-        raise failed
+        if isinstance(error, Gone):
+            self._cells[0][slot.id] = FAULT
+        else:
+            self._report(fault(self._mark, error) if isinstance(error, Exception) else error)
+
+    def _report(self, error: EnvError | KeyboardInterrupt) -> None:
+        if isinstance(error, KeyboardInterrupt) or not self._plan.restart:
+            self.rest()
+            self._parcel({})
+            raise error
+        self.slots[error.env_id - self.span.start].fault = error
+        self._cells[0][error.env_id] = FAULT
 
     def _reward(self, reward: Any) -> float:
         return checked_reward(reward, self._plan.check_nan)
@@ -203,11 +206,15 @@ class Shard:
         lost_life = engine is not None and engine.game_goes_on and not truncated
         if not lost_life:
             flags |= OVER
+            if slot.camera is not None:
+                slot.camera.finish()
         if slot.autoreset:
             # Before the reset, in which an env may reuse the array and clear the dict.
             self._write(self._final_obs, self._final_info, i, obs, info)
             if engine is not None or slot.draws is not None:
                 table.final_level[i] = table.level[i]
+            if slot.wish is not None and not lost_life:
+                anchors.grant(slot, automatic=True)
             self._begin(slot, None, lost_life)
             flags |= FIRST
         else:
@@ -227,6 +234,8 @@ class Shard:
                 engine.next_level = level
             else:
                 seed = level
+        if not slot.begun:
+            slot.begun, slot.first_seed = True, seed
         result = slot.env.reset(seed=seed, options=thaw(slot.options))
         if not isinstance(result, _PAIRS) or len(result) != 2:
             raise Misfit(f"expected (obs, info), got {result!r:.80}")
@@ -235,6 +244,8 @@ class Shard:
             table.level[slot.id] = engine.level
         if not same_game:
             slot.total, slot.length = 0.0, 0
+            if slot.camera is not None:
+                slot.camera.start(picture(slot.env))
 
     def _write(
         self, writer: ObsWriter, infos: dict[int, Frozen], env_id: int, obs: Any, info: Any
@@ -242,10 +253,6 @@ class Shard:
         writer.write(env_id, obs)
         if type(info) is not dict or info:
             infos[env_id] = freeze_info(info)
-
-    def _select(self, ids: Array | None) -> list[Slot]:
-        slots, start = self._slots, self.span.start
-        return slots if ids is None else [slots[i - start] for i in ids.tolist()]
 
     def _actions(self, ids: Array | None) -> Iterable[Any]:
         """Each env's action, of the type that its space samples, and its own to keep or change."""
@@ -258,18 +265,15 @@ class Shard:
 
     def _refuse_nan(self, ids: Array | None, stepped: bool) -> None:
         """Looks at just the rows of this call: others may hold NaN from an earlier fault."""
-        listed = [slot.id for slot in self._select(ids)]
-        restarted = [i for i in listed if stepped and self._table.flags[i] & FIRST]
-        phase, found = Phase.STEP, self._final_obs.find_nan(restarted)
-        if found is None:
-            found = self._obs.find_nan(listed)
-            if found is None:
-                for column in self._table.final_obs:  # or every later step would come here
-                    if column.dtype.kind == "f":
-                        np.nan_to_num(column[self.span], False, 0, np.inf, -np.inf)
-                return
-            if self._table.flags[found[0]] & FIRST:
-                phase = Phase.RESET
-        cause = f"returned a bad value {phase.where}: {found[1]} must not hold NaN"
-        self._parcel({})
-        raise EnvError(found[0], cause)
+        flags = self._table.flags
+        for i in (slot.id for slot in self.select(ids) if flags[slot.id] < FAULT):
+            began = flags[i] & FIRST
+            phase, leaf = Phase.STEP, self._final_obs.find_nan(i) if stepped and began else None
+            if leaf is None:
+                phase, leaf = Phase.RESET if began else Phase.STEP, self._obs.find_nan(i)
+            if leaf is not None:
+                cause = f"returned a bad value {phase.where}: {leaf} must not hold NaN"
+                self._report(EnvError(i, cause))
+        for column in self._table.final_obs:  # or every later step would come here
+            if column.dtype.kind == "f":
+                np.nan_to_num(column[self.span], False, 0, np.inf, -np.inf)

@@ -3,18 +3,38 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-from envloom._backends.protocol import Plan
+import gymnasium
+
+from envloom._backends.operations import attempt
+from envloom._backends.protocol import Failure, Plan
 from envloom._backends.watch import PHASES, Phase
+from envloom._errors import EnvError
 from envloom._frozen import Frozen
 from envloom._layout import Array
 from envloom._levels import LevelDraws
+from envloom._recovery.history import CHANGES, Offer, Position
 from envloom._sources.engine import Engine
 from envloom._sources.layers import past_stock_wrappers
+from envloom._sources.picture import frame_rate, picture
 from envloom._sources.recipe import GymEnv
+from envloom._viewing.recording import Camera
 
 _NO_LIMIT = 2**62
+
+
+class Gone(Exception):
+    pass
+
+
+class Absent(gymnasium.Env[Any, Any]):
+    """Holds the place of an env that has been lost, until it is brought back."""
+
+    def step(self, *_: Any, **__: Any) -> NoReturn:
+        raise Gone
+
+    reset = step
 
 
 @dataclass(slots=True, init=False)
@@ -30,24 +50,62 @@ class Slot:
     stepping: int  # its mark while it steps
     vector: Any  # see ObsWriter.vectors
     row: Array | None  # its observation in the table, where an engine may draw
-    target: GymEnv  # the layer that the loop steps
+    target: Any  # the layer that the loop steps
     limit: int  # the length at which the loop truncates, in place of a skipped TimeLimit
+    camera: Camera | None
+    begun: bool  # it has been reset
+    first_seed: int | None
+    given: dict[str, Frozen]  # by set_attr, in the order of their last change
+    wish: Position | None  # the journal wants an anchor, and stood here when the episode began
+    offer: Offer | None
+    fault: EnvError | None  # why its last row has FAULT
     _time_limit: Any
 
-    def __init__(self, env_id: int, env: GymEnv, vector: Any, plan: Plan) -> None:
+    def __init__(self, env_id: int, env: GymEnv, plan: Plan) -> None:
         self.id, self.env, self.autoreset = env_id, env, plan.autoreset
         self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
         self.draws = None if plan.levels is None else LevelDraws(plan.levels)
         self.options, self.total, self.length = None, 0.0, 0
         self.stepping = env_id * PHASES + int(Phase.STEP)
-        self.vector = vector if self.engine is None else None
-        self.row = None
+        self.vector = self.row = self.camera = self.wish = self.offer = self.fault = None
+        self.begun, self.first_seed, self.given = False, None, {}
         self.target, self.limit, self._time_limit = env, _NO_LIMIT, None
+
+    @property
+    def absent(self) -> bool:
+        return isinstance(self.env, Absent)
+
+    def apply(self, operation: str, value: Any) -> Frozen | Failure:
+        """An operation that the user asked for. See ``Backend.apply``."""
+        result = None
+        if operation in ("options", "autoreset"):
+            setattr(self, operation, value)
+        elif operation == "level":
+            assert self.draws is not None
+            self.draws.pinned = value
+        else:
+            self.leave_short_cut()
+            result = attempt(operation, self.env, *value)
+            if operation == "set" and not isinstance(result, Failure):
+                self.given.pop(value[0], None)
+                self.given[value[0]] = value[1]
+        if operation in CHANGES and self.wish is not None:
+            self.wish = Position(self.wish.steps, self.wish.events + 1)
+        return result
+
+    def film(self, plan: Plan) -> None:
+        """Starts recording, if the plan names this env."""
+        if plan.record is not None and self.id in plan.record.env_ids and not self.absent:
+            self.camera = Camera(plan.record, self.id, frame_rate(self.env))
+            self.leave_short_cut()
+            if self.begun:  # a new file, from the moment that was loaded or restored
+                self.camera.start(picture(self.env))
 
     def take_short_cut(self) -> None:
         """Steps past Gymnasium's stock wrappers from now on, where that changes nothing."""
         self.leave_short_cut()
-        if self.engine is None:  # an engine's length runs on across lives, and a TimeLimit's not
+        # An engine's length runs on across lives, and a TimeLimit's not.
+        if self.engine is None and self.camera is None:
             self.target, self._time_limit = past_stock_wrappers(self.env, self.length)
             if self._time_limit is not None:
                 self.limit = self._time_limit._max_episode_steps
@@ -56,4 +114,17 @@ class Slot:
         """Brings the wrappers up to date. It must come before anything else looks at the env."""
         if self._time_limit is not None:
             self._time_limit._elapsed_steps = self.length
-        self.target, self.limit, self._time_limit = self.env, _NO_LIMIT, None
+        self.target = self.env if self.camera is None else _Filmed(self.env, self.camera)
+        self.limit, self._time_limit = _NO_LIMIT, None
+
+
+class _Filmed:
+    """Stepped in place of a recorded env, so that the others pay nothing."""
+
+    def __init__(self, env: GymEnv, camera: Camera) -> None:
+        self._env, self._camera = env, camera
+
+    def step(self, action: Any) -> Any:
+        result = self._env.step(action)
+        self._camera.add(picture(self._env))
+        return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -83,13 +82,9 @@ class ObsWriter:
                 return True
         return bool(self._large) and any(map(has_nan, self._large))
 
-    def find_nan(self, ids: Sequence[int]) -> tuple[int, str] | None:
-        """The first of these envs whose row holds NaN, and the name of the leaf."""
-        for leaf, column in self._floats:
-            for env_id in ids:
-                if has_nan(column[env_id, ...]):
-                    return env_id, leaf.name
-        return None
+    def find_nan(self, env_id: int) -> str | None:
+        """The name of the first leaf that holds NaN in this env's row."""
+        return next((leaf.name for leaf, c in self._floats if has_nan(c[env_id, ...])), None)
 
 
 def checked_reward(reward: Any, check_nan: bool) -> float:

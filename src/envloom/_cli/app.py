@@ -11,7 +11,7 @@ from envloom._cli.bench import bench
 from envloom._cli.catalogue import info, list_
 from envloom._cli.run import run
 from envloom._cli.watch import watch
-from envloom._errors import EnvError, UsageError
+from envloom._errors import CheckpointError, EnvError, UsageError
 
 app = typer.Typer(
     help="Reinforcement-learning environments as batches of tensors.",
@@ -34,6 +34,8 @@ def main() -> None:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="envloom", standalone_mode=False))
     except UsageError as error:
         _fail(str(error), 2)
+    except (CheckpointError, FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        _fail(str(error), 1)
     except EnvError as error:
         if os.environ.get("ENVLOOM_TRACEBACK"):
             raise

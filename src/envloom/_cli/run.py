@@ -2,44 +2,50 @@
 
 from __future__ import annotations
 
-import importlib
 import time
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, cast
 
 import typer
 
 from envloom._cli import common
-from envloom._errors import UsageError, summary
 from envloom._make import make_vec
-from envloom._step import Step
+from envloom._viewing.recording import Format, Record
 
 
 def run(
     env_id: common.EnvId,
     num_envs: common.NumEnvs = 8,
     steps: Annotated[int, typer.Option(min=1, help="Steps of the whole batch.")] = 1000,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes the run repeat.")] = None,
-    policy: Annotated[
-        str | None,
-        typer.Option(
-            metavar="MODULE:FUNCTION",
-            help="Called with step.running; returns actions. By default they are random.",
-        ),
-    ] = None,
+    seed: common.Seed = None,
+    policy: common.Policy = None,
     env_kwargs: common.EnvKwargs = "{}",
+    save: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a checkpoint after the last step.")
+    ] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Go on from a checkpoint, with no reset.")
+    ] = None,
+    record: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Record env 0's episodes into this folder.")
+    ] = None,
+    record_format: Annotated[
+        str, typer.Option(metavar="mp4|gif|png", help="The format of --record.")
+    ] = "mp4",
     as_json: common.AsJson = False,
 ) -> None:
     """Step a batch, and report its episodes, mean return and speed."""
     kwargs = common.parse_kwargs(env_kwargs)
+    film = None if record is None else Record(record, format=cast("Format", record_format))
     episodes, total = 0, 0.0
     with common.chatter_to_stderr():
-        act = None if policy is None else _load_policy(policy)
+        act = None if policy is None else common.load_policy(policy)
         with (
-            make_vec(env_id, num_envs, seed=seed, env_kwargs=kwargs) as envs,
+            make_vec(env_id, num_envs, seed=seed, env_kwargs=kwargs, record=film) as envs,
             common.progress_bar() as bar,
         ):
-            step = envs.reset()
+            if resume is not None:
+                envs.load(resume)
+            step = envs.reset() if resume is None else envs.observe()
             start = time.perf_counter()
             for _ in bar.track(range(steps), description=env_id):
                 step = envs.step(envs.sample_actions() if act is None else act(step.running))
@@ -48,6 +54,8 @@ def run(
                     episodes += len(returns)
                     total += float(returns.sum())
             seconds = time.perf_counter() - start
+            if save is not None:
+                envs.save(save)
     mean = total / episodes if episodes else None
     rate = num_envs * steps / seconds
     if as_json:
@@ -63,25 +71,3 @@ def run(
                 "steps per second": f"{rate:,.0f}",
             }
         )
-
-
-def _load_policy(name: str) -> Callable[[Step], Any]:
-    module, _, attribute = name.rpartition(":")
-    if not module or not attribute:
-        raise UsageError(f"--policy must have the form module:function, got {name!r}")
-    try:
-        function = getattr(importlib.import_module(module), attribute)
-    except Exception as error:
-        raise UsageError(f"cannot load the policy {name}: {summary(error)}") from error
-    if not callable(function):
-        raise UsageError(f"the policy {name} is not a function")
-
-    def act(running: Step) -> Any:
-        try:
-            return function(running)
-        except Exception as error:
-            raise UsageError(
-                f"the policy {name}, which is given a Step, raised {summary(error)}"
-            ) from error
-
-    return act

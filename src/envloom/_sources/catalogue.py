@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from envloom._errors import UsageError, summary
 from envloom._sources.recipe import Recipe
+from envloom._sources.window import engine_in_mode, env_in_mode
 
 # Packages that register their Gymnasium ids when imported: what those ids look like, and what
 # to install.
@@ -70,12 +71,13 @@ def resolve(
     env: Any, kwargs: dict[str, Any], autoreset: bool = True, levels: Sequence[int] | None = None
 ) -> Recipe:
     """The recipe for a name, an ``EnvSpec`` or a factory."""
+    mode = kwargs.get("render_mode")
     if isinstance(env, str):
         family, slash, game = env.partition("/")
         if slash and family in _ENGINES:
-            recipe: Recipe = _engine(family).recipe(game, kwargs, autoreset, levels)
-            return recipe
-    return dataclasses.replace(_factory(env), kwargs=kwargs)
+            own = {name: value for name, value in kwargs.items() if name != "render_mode"}
+            return engine_in_mode(_engine(family).recipe(game, own, autoreset, levels), mode)
+    return env_in_mode(dataclasses.replace(_factory(env), kwargs=kwargs), mode)
 
 
 def _engine(family: str) -> Any:

@@ -18,6 +18,7 @@ from envloom._backends.process import wire
 from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, POSTED, Mailbox
 from envloom._backends.process.pace import clock
 from envloom._backends.process.worker import DUMP_STACK
+from envloom._backends.protocol import Loss
 from envloom._backends.watch import PHASES, Phase, Watch
 from envloom._errors import EnvError
 
@@ -26,6 +27,7 @@ _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "__import__('envloom._backends.process.worker', fromlist=['main']).main(sys.argv[1])"
 )
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 # Seconds of grace in close(). A busy worker is interrupted, and then killed, so that a caller
@@ -115,7 +117,7 @@ class Worker:
     def alive(self) -> bool:
         return not self.ended and self._process.poll() is None
 
-    def death(self) -> EnvError:
+    def death(self) -> Loss:
         """Clears up after a worker that has died, and says how it did."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_AFTER)
@@ -125,14 +127,17 @@ class Worker:
         how = f"exited with code {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
         if phase in (Phase.IDLE, Phase.EXIT):
             envs = f"envs {self.ids.start} to {self.ids.stop - 1}"
-            return EnvError(env_id, f"lost its worker between calls: that of {envs} {how}", stack)
-        return EnvError(env_id, f"lost its worker {phase.where}: the process {how}", stack)
+            cause = f"lost its worker between calls: that of {envs} {how}"
+            return Loss(EnvError(env_id, cause, stack), outside=True, in_call=False)
+        error = EnvError(env_id, f"lost its worker {phase.where}: the process {how}", stack)
+        return Loss(error, -code in _FROM_OUTSIDE, phase is not Phase.LOAD)
 
-    def end_overdue(self, late: EnvError) -> EnvError:
+    def end_overdue(self, late: EnvError) -> Loss:
         """Kills a stuck worker, and adds to the fault where it was stuck."""
         self._process.send_signal(DUMP_STACK)
         time.sleep(0.05)
-        return EnvError(late.env_id, late.cause, self.end())
+        stopped = self.watch.position()[1] is Phase.IDLE  # as by SIGSTOP
+        return Loss(EnvError(late.env_id, late.cause, self.end()), stopped, not stopped)
 
     def end(self) -> str:
         """Kills the worker and its children. Returns the last stack that it reported."""

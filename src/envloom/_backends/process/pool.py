@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import pickle
@@ -26,6 +27,7 @@ from envloom._backends.process.mailbox import (
 )
 from envloom._backends.process.pace import LATE, Pace, clock
 from envloom._backends.process.placement import homes
+from envloom._backends.protocol import Loss
 from envloom._errors import EnvError, UsageError
 from envloom._machine import usable_cores
 
@@ -37,6 +39,11 @@ _PICKLE = pickle.PROTO[0]  # how an error begins, and no parcel does
 # Takes a reply: the worker, what was posted with the command, and the payload.
 Deliver: TypeAlias = Callable[[Worker, Any, bytes], None]
 
+# Takes the news of a lost worker, if it is news, and what was posted with each unanswered command.
+OnLoss: TypeAlias = Callable[[Worker, Loss | None, list[Any]], None]
+
+WHOLE_STEP = object()  # stands for what would be posted with a step by mailbox
+
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
@@ -44,12 +51,16 @@ class Pool:
     """Owns every process, descriptor and mapping, and frees them even if it is never closed.
 
     A worker answers its commands in order, with one reply each.
+
+    Attributes:
+        on_loss: If set, a dead or overdue worker is ended and reported to this, and raises nothing.
     """
 
     def __init__(self, shards: Sequence[range], timeout: float | None) -> None:
         self._shards, self._timeout = shards, timeout
         self.workers: list[Worker] = []
         self.forked = False
+        self.on_loss: OnLoss | None = None
         self._fds: list[int] = []
         self._finalizer = weakref.finalize(self, _free, self.workers, self._fds, timeout)
         self._fds.append(wire.anonymous_file(len(shards) * mailbox.SIZE))
@@ -84,6 +95,9 @@ class Pool:
 
     def post(self, worker: Worker, message: bytes, about: Any) -> None:
         """Sends a framed command. ``about`` comes back with its reply."""
+        if worker.ended and self.on_loss is not None:
+            self.on_loss(worker, None, [about])
+            return
         if worker.write(message):
             self._poller.register(worker.commands, select.POLLOUT)
             self._writers[worker.commands] = worker
@@ -117,8 +131,10 @@ class Pool:
                 elif length := words[LENGTH]:
                     long = length == TOO_LONG
                     reply = self._fetch(worker) if long else worker.reply[:length].tobytes()
+                    if not reply:  # it was lost while it was being fetched
+                        continue
                     if reply[0] == _PICKLE:
-                        deliver(worker, (None, False), reply)
+                        deliver(worker, WHOLE_STEP, reply)
                     parcels.append(reply)
             now = clock()
             if not late:
@@ -190,6 +206,8 @@ class Pool:
     def _handle(self, events: list[tuple[int, int]], deliver: Deliver) -> None:
         for fd, _ in events:
             worker = self._readers.get(fd)
+            if worker is None and fd not in self._writers:  # lost at an earlier event
+                continue
             # It may have been waiting on a full pipe while the caller was away: that is no hang.
             (worker or self._writers[fd]).watch.restart_if_idle()
             if worker is None:
@@ -200,7 +218,8 @@ class Pool:
             try:
                 messages = worker.inbox.read()
             except EOFError:
-                raise worker.death() from None
+                self._lose(worker, worker.death)
+                continue
             for message in messages:
                 deliver(worker, worker.pending.popleft(), message)
         if time.monotonic() > self._next_look:
@@ -208,9 +227,9 @@ class Pool:
 
     def _fetch(self, worker: Worker) -> bytes:
         replies: list[bytes] = []
-        self.post(worker, command("fetch"), None)
+        self.post(worker, command("fetch"), WHOLE_STEP)
         self.wait([worker], lambda _worker, _about, reply: replies.append(reply))
-        return replies[0]
+        return b"".join(replies)
 
     def _doze(self, late: list[Worker], deliver: Deliver) -> None:
         """Sleeps until one of these workers has answered in its mailbox, or for one interval."""
@@ -254,10 +273,20 @@ class Pool:
                 worker.watch.restart()
                 continue
             if not worker.alive():  # a child of the env may be holding the pipe open
-                raise worker.death()
-            late = worker.watch.overdue()
-            if late is not None:
-                raise worker.end_overdue(late)
+                self._lose(worker, worker.death)
+            elif (late := worker.watch.overdue()) is not None:
+                self._lose(worker, functools.partial(worker.end_overdue, late))
+
+    def _lose(self, worker: Worker, end: Callable[[], Loss]) -> None:
+        owed, words = list(worker.pending), worker.words
+        loss = end()
+        if self.on_loss is None:
+            raise loss.error from None
+        if words[ASKED] != words[ANSWERED]:
+            words[LENGTH], words[ANSWERED] = 0, words[ASKED]
+            owed.append(WHOLE_STEP)
+        self._listen()
+        self.on_loss(worker, loss, owed)
 
     def _disown(self) -> None:
         self.forked = True

@@ -19,7 +19,7 @@ import gymnasium
 import numpy as np
 
 from envloom import _pickling as pickling
-from envloom._backends.building import build_envs, close_envs
+from envloom._backends.host import Host
 from envloom._backends.operations import failure
 from envloom._backends.process import wire
 from envloom._backends.process.mailbox import (
@@ -44,23 +44,22 @@ from envloom._layout import Array
 from envloom._parcel import Packer, Parcel
 from envloom._seeds import seed_globals
 from envloom._sources import registry
-from envloom._sources.recipe import GymEnv
 from envloom._table import Table
 
 DUMP_STACK = signal.SIGUSR2
 
 
-class _Host:
+class _Commands:
     """A method for each command. It returns the reply's payload."""
 
+    _ids: range
     _plan: Plan
     _table: Table
     _shard: Shard
 
     def __init__(self, mark: memoryview, table_fd: int) -> None:
         self._mark, self._table_fd = mark, table_fd
-        self._envs: list[GymEnv] = []
-        self._ids = range(0)
+        self._host: Host | None = None
         self._packer = Packer()
         self.unsent = b""  # a reply that did not fit the mailbox
 
@@ -81,9 +80,11 @@ class _Host:
         recipes: bytes,
         specs: registry.Packed,
         plan: Plan,
-        seeds: list[int | None],
+        seeds: list[int | None] | None,
     ) -> bytes:
+        """``seeds`` is ``None`` for a worker that starts with its envs absent."""
         self._ids, self._plan = ids, plan
+        unused = [] if seeds is None else [seeds]
         registered = registry.unpack(specs)
         gymnasium.registry.update(registered)
         try:
@@ -95,10 +96,13 @@ class _Host:
 
         def before_each() -> None:
             gymnasium.registry.update(registered)  # an import may have replaced some
-            if not self._envs:
-                seed_globals(seeds, ids.start)
+            if unused:
+                seed_globals(unused.pop(), ids.start)
 
-        survey = build_envs(self._envs, ids, loaded, plan, self._mark, before_each)
+        self._host = Host(ids, loaded, plan, self._mark, before_each)
+        if seeds is None:
+            return b""
+        survey = self._host.build()
         try:
             return pickle.dumps(("survey", pickling.dumps(survey)))
         except Exception as error:
@@ -108,7 +112,9 @@ class _Host:
         survey: Survey = pickling.loads(pickled_survey)  # env 0's, whose key order is the batch's
         memory = mmap.mmap(self._table_fd, 0)
         self._table = Table(survey.table_format(self._plan.num_envs), memory)
-        self._shard = Shard(self._envs, self._ids, self._plan, self._table, self._mark)
+        assert self._host is not None
+        self._host.attach(survey, self._table)
+        self._shard = self._host.shard
         return b""
 
     def reset(self, listed: list[int] | None, seeds: list[Any], options: list[Frozen]) -> bytes:
@@ -124,7 +130,8 @@ class _Host:
         return self._packed(self._shard.step(ids))
 
     def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
-        return pickle.dumps(("values", self._shard.apply(_array(listed), operation, values)))
+        assert self._host is not None
+        return pickle.dumps(("values", self._host.apply(_array(listed), operation, values)))
 
     def fetch(self) -> bytes:
         reply, self.unsent = self.unsent, b""
@@ -134,7 +141,8 @@ class _Host:
         return token
 
     def close(self) -> None:
-        close_envs(self._envs, self._ids, self._mark)
+        if self._host is not None:
+            self._host.close()
 
     def _packed(self, parcel: Parcel | None) -> bytes:
         return b"" if parcel is None else self._packer.pack(parcel)
@@ -144,7 +152,7 @@ def _array(listed: list[int] | None) -> Array | None:
     return None if listed is None else np.array(listed, np.int64)
 
 
-def _serve(host: _Host, mailbox: Mailbox, home: Home, commands: int, replies: int) -> None:
+def _serve(host: _Commands, mailbox: Mailbox, home: Home, commands: int, replies: int) -> None:
     inbox = wire.Inbox(commands)
     poller = select.poll()
     poller.register(commands, select.POLLIN)
@@ -236,7 +244,7 @@ def main(arguments: str) -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may print to the terminal
     sys.argv[1:] = []
     mailbox = Mailbox(memoryview(mmap.mmap(boxes_fd, 0)), index)
-    host = _Host(mailbox.mark, table_fd)
+    host = _Commands(mailbox.mark, table_fd)
     try:
         with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
             _serve(host, mailbox, Home(core), commands, replies)

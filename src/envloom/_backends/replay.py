@@ -1,0 +1,189 @@
+"""Brings a new instance of an env to where another stood, and says if that is not exact."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import mmap
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from envloom._backends import anchors
+from envloom._backends.protocol import Plan
+from envloom._backends.shard import Shard
+from envloom._backends.slot import Slot
+from envloom._backends.watch import PHASES, Phase
+from envloom._errors import EnvError, summary
+from envloom._frozen import thaw
+from envloom._recovery import attributes
+from envloom._recovery.compare import alike, differences
+from envloom._recovery.history import Event, History, Seen
+from envloom._recovery.walk import is_stateless, spelled
+from envloom._sources.layers import layers
+from envloom._table import Format, Table
+
+# A reset keeps their Box2D world, whose solver remembers earlier episodes. A replay may match what
+# was seen, and part from it later.
+_CARRIERS = ("BipedalWalker", "BipedalWalkerHardcore", "CarRacing")
+_GLOBAL = "draws from a global generator, which no checkpoint holds: use the env's self.np_random"
+
+
+class Inexact(Exception):
+    """Says why, so as to follow "env 3 cannot be saved: "."""
+
+
+class Diverged(Inexact):
+    """The replay ran, or began to, but not as the env had."""
+
+
+class Replayer:
+    """Steps through a shard of its own, so that a replay follows the one rule for episodes."""
+
+    def __init__(self, plan: Plan, form: Format, mark: memoryview) -> None:
+        self._plan = dataclasses.replace(plan, restart=False, record=None)
+        self._table = Table(form, mmap.mmap(-1, form.size))  # only the rows in use take memory
+        self._mark = mark
+
+    def level(self, env_id: int) -> int:
+        return int(self._table.level[env_id])
+
+    def replay(self, slot: Slot, history: History, seen: Seen | None) -> None:
+        """``slot`` holds an env that has just been built. Raises ``Inexact``."""
+        anchor, stack = history.anchor, layers(slot.env)
+        names = [type(layer).__name__ for layer in stack]
+        if names != anchor.layers:
+            raise Inexact(f"its layers were {anchor.layers}, and are now {names}")
+        carriers = [kind.__name__ for kind in type(stack[-1]).__mro__ if kind.__name__ in _CARRIERS]
+        if carriers and anchor.own[-1] is None:
+            raise Inexact(
+                f"{carriers[0]} carries its Box2D world from one episode to the next, and no "
+                f"replay rebuilds that. {_advice(names[-1])}"
+            )
+        try:
+            self._busy(slot)
+            anchors.go_to(slot, anchor)
+            with _global_generators_untouched(names[-1]):
+                last = self._play(slot, history)
+        except Inexact:
+            raise
+        except EnvError as error:
+            raise Diverged(f"in a replay it {error.cause}") from error
+        except Exception as error:
+            raise Diverged(f"a new instance did not take its state ({summary(error)})") from error
+        if seen is not None and last is not None:
+            shown = Seen.of(self._table, slot.id)
+            for name in Seen._fields if last == "step" else ("obs", "level"):
+                if not alike(getattr(shown, name), getattr(seen, name)):
+                    raise Diverged(f"a replay of its episode gives another {name}")
+
+    def verify(self, live: Slot, twin: Slot, history: History, seen: Seen | None) -> History:
+        """``history``, with what more it takes to make every attribute of ``twin`` alike."""
+        ours, theirs = layers(live.env), layers(twin.env)
+        live.leave_short_cut()
+        try:
+            self.replay(twin, history, seen)
+        except Diverged as error:
+            raise Inexact(f"{error}. {_blame(ours, theirs)}") from error
+        self._busy(twin)
+        patch, unlike = differences(ours, theirs)
+        for path in reversed(unlike):
+            if history.anchor.own[path[0]] is None:
+                raise Inexact(
+                    f"a replay does not rebuild {spelled(ours, path)}, which is not plain data. "
+                    + _advice(type(ours[path[0]]).__name__)
+                )
+        if history.anchor.kind == "snapshot" and twin.engine is None:
+            _probe(twin)
+        if not patch.values:
+            return history
+        events = [*history.events, Event(history.steps, "patch", patch)]
+        return dataclasses.replace(history, events=events)
+
+    def _play(self, slot: Slot, history: History) -> str | None:
+        """Returns the last move, ``"reset"`` or ``"step"``, whose row is then in the table."""
+        table, i, anchor = self._table, slot.id, history.anchor
+        shard = Shard(range(i, i + 1), self._plan, table, self._mark)
+        shard.adopt(slot, anchor.level)
+        opening = [Event(0, "reset", (None, anchor.options))] if anchor.kind == "opening" else []
+        columns = list(zip(table.action, history.actions, strict=True))
+        done, last, parcel = 0, None, None
+        for after, kind, value in (*opening, *history.events, Event(history.steps, "", None)):
+            for step in range(done, after):
+                for column, actions in columns:
+                    column[i] = actions[step]
+                last, parcel = "step", shard.step(None)
+            done = after
+            self._busy(slot)
+            slot.leave_short_cut()
+            if kind == "reset":
+                last, parcel = "reset", shard.reset(None, [value[0]], [value[1]])
+            elif kind == "patch":
+                attributes.restore(layers(slot.env), value)
+            elif kind:
+                slot.apply(kind, value)
+        table.fill([i], parcel)
+        return last
+
+    def _busy(self, slot: Slot) -> None:
+        """This work is not one env call, so ``timeout`` bounds it no more than it does loading."""
+        self._mark[0] = slot.id * PHASES + Phase.LOAD
+
+
+@contextlib.contextmanager
+def global_generators_kept() -> Iterator[None]:
+    """A second instance must not move the generators that the caller, or other envs, draw from."""
+    before = [(get(), get, put) for get, put in _global_generators()]
+    try:
+        yield
+    finally:
+        for state, get, put in before:
+            if not alike(get(), state):
+                put(state)
+
+
+@contextlib.contextmanager
+def _global_generators_untouched(name: str) -> Iterator[None]:
+    before = [(get(), get) for get, _ in _global_generators()]
+    yield
+    if not all(alike(get(), state) for state, get in before):
+        raise Inexact(f"{name} or a wrapper {_GLOBAL}")
+
+
+def _global_generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    pairs: list[Any] = [(np.random.get_state, np.random.set_state)]
+    pairs.append((random.getstate, random.setstate))
+    if torch := sys.modules.get("torch"):
+        pairs.append((torch.get_rng_state, torch.set_rng_state))
+    return pairs
+
+
+def _probe(twin: Slot) -> None:
+    """A snapshot is not replayed, so the spent twin is moved to see what it draws from."""
+    with _global_generators_untouched(type(layers(twin.env)[-1]).__name__):
+        with contextlib.suppress(Exception):  # the action may be illegal, or the episode over
+            twin.env.step(copy.deepcopy(twin.env.action_space).sample())
+        with contextlib.suppress(Exception):
+            twin.env.reset(options=thaw(twin.options))
+
+
+def _blame(live: list[Any], twin: list[Any]) -> str:
+    """The innermost layer that differs, since those around it then differ by its fault."""
+    patch, unlike = differences(live, twin)
+    paths = [*unlike, *patch.values]
+    if paths:
+        index = max(path[0] for path in paths)
+        names = [spelled(live, path) for path in paths if path[0] == index]
+        listed = ", ".join(names[:4]) + (", ..." if names[4:] else "")
+        return f"It differs in {listed}. {_advice(type(live[index]).__name__)}"
+    suspects = [x for x in reversed(live) if not is_stateless(x) and type(x) is not TimeLimit]
+    return f"No attribute shows why. {_advice(' or '.join(type(x).__name__ for x in suspects))}"
+
+
+def _advice(name: str) -> str:
+    return f"Give {name} the methods get_state() -> bytes and set_state(bytes), for all its state."

@@ -1,0 +1,154 @@
+"""Histories and rows as the plain data of a checkpoint, and back. This is format version 1.
+
+What the user or an env gave as Python objects is pickled while it is in memory. It is stored as
+plain data instead, so that loading runs no code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envloom import _plain as plain
+from envloom._errors import CheckpointError
+from envloom._frozen import Frozen, freeze, thaw
+from envloom._layout import OBJECT, Array
+from envloom._parcel import thaw_info
+from envloom._recovery.attributes import Attributes
+from envloom._recovery.history import Anchor, Event, History
+from envloom._rows import FIRST, OPENING, RESTARTED, Rows
+
+_NUMBERS = ("env_id", "flags", "reward", "episode_return", "episode_length", "level")
+_GROUPS = ("obs", "final_obs", "prev_obs", "action")
+_SIMPLE = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level", "total", "length")
+
+
+def opened(frozen: Frozen, env_id: int, what: str) -> Any:
+    """Raises ``CheckpointError`` unless the value is plain data."""
+    return _required(thaw(frozen), env_id, what)
+
+
+def closed(value: Any) -> Frozen:
+    return freeze(value, "a saved value")
+
+
+def store_attributes(attributes: Attributes) -> dict[str, Any]:
+    return {"values": attributes.values, "aliases": attributes.aliases, "views": attributes.views}
+
+
+def load_attributes(stored: dict[str, Any]) -> Attributes:
+    return Attributes(stored["values"], stored["aliases"], stored["views"])
+
+
+def store_history(history: History, env_id: int) -> dict[str, Any]:
+    def convert(frozen: Frozen, what: str) -> Any:
+        return opened(frozen, env_id, what)
+
+    anchor = history.anchor
+    return {
+        **{name: getattr(anchor, name) for name in _SIMPLE},
+        "attributes": store_attributes(anchor.attributes),
+        "given": {name: convert(v, f"the attribute {name!r}") for name, v in anchor.given.items()},
+        "options": convert(anchor.options, "its options"),
+        "steps": history.steps,
+        "actions": [_cells(c, lambda x: convert(x, "an action")) for c in history.actions],
+        "events": [_event(*event, convert, store_attributes) for event in history.events],
+    }
+
+
+def load_history(stored: dict[str, Any]) -> History:
+    anchor = Anchor(
+        attributes=load_attributes(stored["attributes"]),
+        given={name: closed(value) for name, value in stored["given"].items()},
+        options=closed(stored["options"]),
+        **{name: stored[name] for name in _SIMPLE},
+    )
+    events = [
+        Event(*_event(after, kind, value, lambda x, _: closed(x), load_attributes))
+        for after, kind, value in stored["events"]
+    ]
+    names = [*anchor.given, *(event.value[0] for event in events if event.kind in ("set", "call"))]
+    if any(name.startswith("__") for name in names):
+        raise CheckpointError("a checkpoint may not call or set a name that begins with __")
+    return History(anchor, [_cells(c, closed) for c in stored["actions"]], events, stored["steps"])
+
+
+def store_rows(rows: Rows) -> dict[str, Any]:
+    """Cells that do not count are blanked: they hold whatever an earlier step left there."""
+    restarted, opening = RESTARTED.take(rows.flags), OPENING.take(rows.flags)
+    ids = rows.env_id.tolist()
+
+    def column(cells: Array, counts: Any, what: str) -> Array:
+        kept = cells.copy()
+        kept[~counts] = None if cells.dtype == OBJECT else 0
+        for row in np.flatnonzero(counts).tolist() if cells.dtype == OBJECT else ():
+            value = thaw_info(kept[row], ids[row]) if "info" in what else thaw(kept[row])
+            kept[row] = _required(value, ids[row], f"its {what}")
+        return kept
+
+    every = np.ones(len(ids), bool)
+    counts = {"obs": every, "final_obs": restarted, "prev_obs": ~opening, "action": ~opening}
+    return {
+        **{name: getattr(rows, name) for name in ("env_id", "flags", "level")},
+        **{name: column(getattr(rows, name), ~opening, name) for name in _NUMBERS[2:5]},
+        "final_level": column(rows.final_level, restarted, "level"),
+        "info": column(rows.info, every, "info"),
+        "final_info": column(rows.final_info, restarted, "final_info"),
+        **{name: [column(c, counts[name], name) for c in getattr(rows, name)] for name in _GROUPS},
+    }
+
+
+def load_rows(stored: dict[str, Any]) -> Rows:
+    columns = {name: stored[name] for name in (*_NUMBERS, "final_level")}
+    columns |= {name: _cells(stored[name], closed) for name in ("info", "final_info")}
+    columns |= {name: [_cells(column, closed) for column in stored[name]] for name in _GROUPS}
+    return Rows(**columns, opening=bool((stored["flags"] & FIRST).any()))
+
+
+def _event(
+    after: int,
+    kind: str,
+    value: Any,
+    convert: Callable[[Any, str], Any],
+    convert_patch: Callable[[Any], Any],
+) -> tuple[int, str, Any]:
+    if kind == "patch":
+        value = convert_patch(value)
+    elif kind == "options":
+        value = convert(value, "its options")
+    elif kind == "reset":
+        value = value[0], convert(value[1], "its options")
+    elif kind in ("set", "call"):
+        value = value[0], convert(value[1], f"what {kind} gave to {value[0]!r}")
+    elif kind not in ("level", "autoreset"):
+        raise ValueError(f"unknown event {kind!r}")
+    return after, kind, value
+
+
+def _cells(column: Array, convert: Callable[[Any], Any]) -> Array:
+    if column.dtype != OBJECT:
+        return column
+    return np.fromiter(map(convert, column.tolist()), OBJECT, len(column))
+
+
+def _required(value: Any, env_id: int, what: str) -> Any:
+    try:
+        plain.dumps(value)
+    except plain.NotPlain as error:
+        keys = [key for key in value if not _is_plain(value[key])] if type(value) is dict else []
+        where = f"{what}, under {keys[0]!r}," if keys else what
+        raise CheckpointError(
+            f"env {env_id} cannot be saved: {where} holds {error}, and a checkpoint takes only "
+            "numbers, text, arrays and their nestings"
+        ) from None
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        plain.dumps(value)
+    except plain.NotPlain:
+        return False
+    return True
