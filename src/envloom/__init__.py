@@ -11,6 +11,7 @@ from envloom._collect.rollout import Rollout, rollout
 from envloom._env import Env
 from envloom._errors import CheckpointError, EnvError, UsageError
 from envloom._make import make, make_vec
+from envloom._server.connect import connect
 from envloom._sources.catalogue import list_envs, register
 from envloom._splits import Splits, make_splits
 from envloom._step import Step
@@ -35,6 +36,7 @@ __all__ = [
     "__version__",
     "adapters",
     "compiled",
+    "connect",
     "evaluate",
     "list_envs",
     "make",
