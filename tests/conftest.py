@@ -2,8 +2,10 @@ import os
 
 import hypothesis
 import pytest
+import serving
 
 import envloom
+from envloom._recovery import journal
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -25,6 +27,13 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One `envloom serve` for all tests that need no flags of their own."""
+    with serving.running(tmp_path_factory.mktemp("server"), "--workers", "1") as running:
+        yield running
+
+
 @pytest.fixture
 def build():
     """make_vec, with every batch closed after the test."""
@@ -43,3 +52,10 @@ def build():
 def batch(build, backend):
     """As `build`, on each back end in turn."""
     return lambda *args, **kwargs: build(*args, backend=backend, **kwargs)
+
+
+@pytest.fixture
+def short_journal(monkeypatch):
+    """New anchors every few calls, so that a short test has many."""
+    monkeypatch.setattr(journal, "PERIOD", 5)
+    monkeypatch.setattr(journal, "PATIENCE", 0)

@@ -131,3 +131,17 @@ def same(actual, expected, where="value"):
     else:
         assert type(actual) is type(expected), where
         assert actual == expected, where
+
+
+def fields(step):
+    """Every field, in a form for `same`."""
+    return {k: list(v) if "info" in k else v for k, v in step.as_dict().items()}
+
+
+def played(envs, steps):
+    """The fields of the next steps, with the batch's own random actions."""
+    found = []
+    for _ in range(steps):
+        actions = envs.sample_actions()
+        found.append(fields(envs.step(actions) if len(envs.observe().running) else envs.reset()))
+    return found

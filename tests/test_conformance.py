@@ -20,6 +20,7 @@ LAYOUTS = {
     "serial": {"backend": "serial"},
     "2 workers": {"backend": "process", "workers": 2},
     "3 workers, pipes only": {"backend": "process", "workers": 3},
+    "connect": {"backend": "remote"},
 }
 ENVS = [
     "CartPole-v1",
@@ -37,6 +38,8 @@ N = 5
 def layout(request, monkeypatch):
     if "pipes only" in request.param:  # as on a processor that may reorder stores
         monkeypatch.setattr(mailbox, "USABLE", False)
+    if request.param == "connect":
+        monkeypatch.setattr(envloom, "make_vec", request.getfixturevalue("server").make_vec)
     return LAYOUTS[request.param]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -172,7 +173,8 @@ class ActionSampler:
         self._spaces: list[Space] | None = None
 
     def seed(self, seed: int | None) -> None:
-        self._seed, self._spaces = seed, None
+        # Drawn now, so that a checkpoint holds it.
+        self._seed, self._spaces = secrets.randbits(128) if seed is None else seed, None
 
     def state(self) -> tuple[int | None, Attributes | None]:
         return self._seed, None if self._spaces is None else attributes.capture(self._spaces)

@@ -13,7 +13,7 @@ from envloom._frozen import Frozen, thaw
 from envloom._layout import Array
 from envloom._ledger import Ledger
 from envloom._recovery.history import CHANGES, History, Refusal
-from envloom._recovery.journal import PERIOD, Journal
+from envloom._recovery.journal import Journal
 from envloom._restarts import Restarter
 from envloom._rows import Rows
 from envloom._seeds import Seeds
@@ -223,7 +223,7 @@ class Session:
         """Before a call on ``ids``. With others in flight, it waits on no worker but theirs."""
         journal, every = self._journal, self.ledger.every
         assert journal is not None
-        if not self._unasked or journal.countdown <= -PERIOD:
+        if not self._unasked or journal.countdown <= -journal.period:
             journal.countdown = 0
             if journal.tend():
                 self._unasked = set(every.tolist())
@@ -232,7 +232,7 @@ class Session:
         self._unasked -= now
         self._ask_for_anchors(sorted(now))
         if not self._unasked:
-            journal.countdown = PERIOD
+            journal.countdown = journal.period
 
     def _ask_for_anchors(self, ids: list[int]) -> None:
         assert self._journal is not None

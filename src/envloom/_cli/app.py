@@ -10,6 +10,7 @@ import typer
 from envloom._cli.bench import bench
 from envloom._cli.catalogue import info, list_
 from envloom._cli.run import run
+from envloom._cli.serve import serve
 from envloom._cli.watch import watch
 from envloom._errors import CheckpointError, EnvError, UsageError
 
@@ -24,6 +25,7 @@ app.command("list")(list_)
 app.command()(info)
 app.command()(bench)
 app.command()(watch)
+app.command()(serve)
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ class Journal:
         self._unsorted: list[tuple[Array | None, Any]] = []
         self._next_anchors = 0.0
         self.cap = max(BATCH_CAP // num_envs, LEAST_CAP)
-        self.countdown = PERIOD
+        self.countdown = self.period = PERIOD
 
     def stepped(self, ids: Array | None, actions: Sequence[Array]) -> None:
         self.countdown -= 1

@@ -90,11 +90,11 @@ def _parts(owner: Any) -> dict[str, Any] | None:
         return {name: getattr(owner, name) for name in _MUJOCO[kind.__name__]}
     if package in sys.stdlib_module_names and kind is not types.SimpleNamespace:
         return None
+    if any(base.__name__ == "Space" for base in kind.__mro__):
+        return _space_parts(owner)
     closed = (*CONTAINERS, np.ndarray, np.generic, type, enum.Enum, int, float, str)
     if isinstance(owner, closed) or hasattr(kind, "__array__") or package == "numpy":
         return None
-    if any(base.__name__ == "Space" for base in kind.__mro__):
-        return _space_parts(owner)
     found = _attributes(owner)
     if not found:
         return None
