@@ -7,6 +7,10 @@ takes any part that no helper has begun, so a helper that is late costs nothing.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import os
+import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -20,8 +24,12 @@ from envloom._layout import Array
 
 SHARE = 12e-6  # seconds of a step that pay for one thread
 _TRIALS = 8  # steps that are timed before helpers start
+_SPELL = 32  # shared steps, after which their time is compared with that
+_LONGEST_REST = 4096  # steps without helpers, after spells in which they did not pay
 _PATIENCE = 300e-6  # for which a helper awaits the next step before it sleeps
 _WORTH_WAKING = 150e-6  # a shorter step is over before a helper is awake
+
+_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None)  # Linux only
 
 
 class Crew:
@@ -37,6 +45,7 @@ class Crew:
         self._times: list[float] = []
         self._cost = self._ended = 0.0
         self._job: tuple[Any, ...] = ()
+        self._core: int | None = None  # the caller's, at its last step
         self.alone = most == 1  # if so, for good
         board[loop.PATIENCE] = _PATIENCE * 1e9
         self.dismiss()
@@ -52,23 +61,24 @@ class Crew:
     def step(self, *job: Any) -> None:
         """Steps the whole batch. A fault on the caller's thread comes as the kernel raised it."""
         start = time.perf_counter()
-        if not self._helpers:
-            self._run(self._board, loop.ALONE, *job)
-            self._times.append(time.perf_counter() - start)
-            if len(self._times) == _TRIALS:
-                self._hire()
-            return
-        if self._asleep and (self._cost > _WORTH_WAKING or start - self._ended < _PATIENCE):
-            for _ in range(len(self._asleep)):
-                self._asleep.pop().release()
-        self._job = job  # after a fault, helpers write to these arrays until they are dismissed
-        self._run(self._board, loop.LEAD, *job)
+        if self._sharing:
+            if _current_core is not None and (core := _current_core()) != self._core:
+                self._keep_off(core)
+            if self._asleep and (self._cost > _WORTH_WAKING or start - self._ended < _PATIENCE):
+                for _ in range(len(self._asleep)):
+                    self._asleep.pop().release()
+            self._job = job  # after a fault, helpers write to these arrays until they are dismissed
+        self._run(self._board, loop.LEAD if self._sharing else loop.ALONE, *job)
         if self._faults:
             raise self._faults[0]
         self._ended = time.perf_counter()
+        self._times.append(self._ended - start)
+        if len(self._times) >= self._spell:
+            self._review()
 
     def dismiss(self) -> None:
         """Ends the helpers, and drops what is left of a job. Later steps may hire others."""
+        self._sharing, self._spell, self._rest = False, _TRIALS, _TRIALS
         self._cells[loop.STOP] = 1
         for thread, bell in self._helpers:
             if bell.locked():
@@ -79,10 +89,22 @@ class Crew:
         self._board[loop.SEAT :].reshape(-1, loop.SEAT_SIZE)[:, loop.LINE :] = 0
         self._board[loop.SEAT :: loop.SEAT_SIZE] = watch.Phase.IDLE
 
-    def _hire(self) -> None:
-        self._cost, self._times = min(self._times), []
-        seats = min(self._most, int(self._cost / SHARE))
-        self.alone = seats < 2
+    def _review(self) -> None:
+        """Chooses how to do the next spell of steps. On a busy machine, helpers are a loss."""
+        times, self._times = self._times, []
+        if not self._sharing:
+            self._cost = statistics.median(times[-_TRIALS:])
+            if not self._helpers:
+                self._hire(min(self._most, int(self._cost / SHARE)))
+            self._sharing, self._spell = not self.alone, _SPELL
+        elif sum(times) < self._cost * len(times):
+            self._rest = max(self._rest // 2, _TRIALS)
+        else:
+            self._sharing, self._spell = False, self._rest
+            self._rest = min(4 * self._rest, _LONGEST_REST)
+
+    def _hire(self, seats: int) -> None:
+        self.alone, self._core = seats < 2, None
         self._cells[loop.SEATS], self._cells[loop.STOP] = seats, 0
         for seat in range(1, seats):
             bell = threading.Lock()
@@ -95,6 +117,15 @@ class Crew:
                 thread.start()
             except RuntimeError:  # the process may have no more threads; the others do its parts
                 break
+
+    def _keep_off(self, core: int) -> None:
+        """Linux starts and wakes a helper on the caller's core, and leaves the two to share it."""
+        self._core = core
+        others = os.sched_getaffinity(0) - {core}
+        for thread, _ in self._helpers:
+            if others and thread.is_alive() and thread.native_id:  # none lives on after a fork
+                with contextlib.suppress(OSError):
+                    os.sched_setaffinity(thread.native_id, others)
 
     def _help(self, seat: int, bell: threading.Lock) -> None:
         while not self._cells[loop.STOP]:

@@ -13,6 +13,7 @@ import numpy as np
 from envloom._backends.compiled.machine import (
     add,
     array_at,
+    clock,
     generator_at,
     load,
     pause,
@@ -81,14 +82,18 @@ def run(
                 mark = SEAT + home * SEAT_SIZE
                 _advance(board, mark, count * part // parts, count * (part + 1) // parts)
                 add(board, LEFT, -1)
-        if seat <= LEAD:
-            while seat == LEAD and load(board, LEFT) and not load(board, STOP):
-                pause()
+        if seat == ALONE:
             return
-        deadline = pause() + board[PATIENCE]
+        deadline = clock() + board[PATIENCE]
+        if seat == LEAD:
+            while load(board, LEFT) and not load(board, STOP):
+                if clock() > deadline:  # not at once: a rival would keep the core for milliseconds
+                    pause()
+            return
         while load(board, JOB) == job:
-            if pause() > deadline or load(board, STOP):
+            if clock() > deadline or load(board, STOP):
                 return
+            pause()
 
 
 def _ticket(part: int) -> int:

@@ -42,5 +42,10 @@ def add(cells: Array, index: int, value: int) -> Any:
 
 
 def pause() -> Any:
-    """Offers the core to other threads, and returns a monotonic time in nanoseconds."""
+    """Offers the core to other threads."""
+    return _compiled_only()
+
+
+def clock() -> Any:
+    """A monotonic time in nanoseconds."""
     return _compiled_only()

@@ -103,7 +103,14 @@ def _atomic(operation):
 @intrinsic
 def _pause(typing):
     def emit(context, builder, signature, arguments):
-        _call(builder, "sched_yield", _I32)
+        return _call(builder, "sched_yield", _I32)
+
+    return types.int32(), emit
+
+
+@intrinsic
+def _clock(typing):
+    def emit(context, builder, signature, arguments):
         now = cgutils.alloca_once(builder, _I64, 2)
         _call(builder, "clock_gettime", _I32, _I32(time.CLOCK_MONOTONIC), now)
         seconds, rest = builder.load(now), builder.load(builder.gep(now, [_I64(1)]))
@@ -209,6 +216,7 @@ STAND_INS: dict[Any, Any] = {
     machine.swap: _atomic("xchg"),
     machine.add: _atomic("add"),
     machine.pause: _pause,
+    machine.clock: _clock,
     exact.sin: _of_libm("sin"),
     exact.cos: _of_libm("cos"),
     exact.sin32: _of_numpy(np.sin),
