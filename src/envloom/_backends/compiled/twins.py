@@ -83,7 +83,7 @@ class Twins:
         """The env as a shard would hold it now. It shares its generator with the bank."""
         slot, record = self._slots.get(env_id), self._bank.envs[env_id : env_id + 1]
         if slot is None:
-            slot = self._slots[env_id] = Slot(env_id, self._tie.build(), None, self._plan)
+            slot = self._slots[env_id] = Slot(env_id, self._tie.build(), self._plan)
         # An env that has not moved keeps what it was given, such as a state that is a list.
         if self._begun[env_id] and self._seen.get(env_id) != record.tobytes():
             self._tie.write(record, slot.env)
