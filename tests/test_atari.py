@@ -123,6 +123,43 @@ def test_a_batch_equals_gymnasium(backend):
         np.testing.assert_array_equal(envs.render(), [env.render() for env in theirs])
 
 
+@pytest.mark.parametrize(
+    ("game", "kwargs"),
+    [
+        ("Breakout", {}),
+        ("Breakout", {"frame_skip": 2, "frame_stack": 1, "fire_reset": False, "max_frames": 101}),
+        ("Asteroids", {"max_frames": 200, "noop_max": 3}),  # it flickers
+        ("Enduro", {"frame_skip": 3, "max_frames": 201}),  # most of the screen moves
+    ],
+)
+def test_tiles_give_what_whole_screens_give(game, kwargs, monkeypatch):
+    from envloom._sources.atari import tiles
+
+    tiled = engine(game, **kwargs)
+    monkeypatch.setattr(tiles, "suits", lambda *_: False)
+    whole = engine(game, **kwargs)
+    assert isinstance(tiled._frames, tiles.TiledFrames)
+    np.testing.assert_array_equal(tiled.reset(seed=0)[0], whole.reset(seed=0)[0])
+    for turn in range(4):
+        actions = random_actions(tiled, 50, turn)
+        assert play(tiled, actions) == play(whole, actions)
+        for env in (tiled, whole):
+            while not any(env.step(1)[2:4]):
+                pass
+        assert tiled.get_state() == whole.get_state()
+        if turn % 2:
+            tiled.set_state(whole.get_state())
+        np.testing.assert_array_equal(tiled.step(0)[0], whole.step(0)[0])  # past the end
+
+
+def test_another_palette_is_noticed(monkeypatch):
+    from envloom._sources.atari import tiles
+
+    monkeypatch.setattr(tiles, "_GREYS", tiles._GREYS // 2)
+    ours, theirs = engine("Pong", **PLAIN), reference("Pong")
+    np.testing.assert_array_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0])
+
+
 def test_an_observation_is_the_callers_own():
     env, twin = engine("Pong"), engine("Pong")
     env.reset(seed=0)[0].fill(7)

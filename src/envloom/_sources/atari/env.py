@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from envloom._errors import UsageError
 from envloom._sources import states
-from envloom._sources.atari import games
+from envloom._sources.atari import games, tiles
 from envloom._sources.atari.console import Console, Moment
 from envloom._sources.atari.frames import Frames, Pixels
 from envloom._sources.atari.settings import Settings
@@ -39,9 +39,7 @@ class Atari(Engine):
         self._identity = {"game": self._game, "ale-py": ale_py.__version__}
         self._identity |= dataclasses.asdict(settings)
         del self._identity["preset"]  # only a name for the others
-        self._grab = ale.getScreenGrayscale if settings.grayscale else ale.getScreenRGB
-        height, width = ale.getScreenDims()
-        self._frames = Frames(height, width, settings)
+        self._frames = (tiles.TiledFrames if tiles.suits(ale, settings) else Frames)(ale, settings)
         self._lives = ale.lives()
         self._lent = False
         self.score = 0.0
@@ -56,9 +54,7 @@ class Atari(Engine):
         if not resume:
             self._new_game(seed)
         self._lives = self._ale.lives()
-        if not (self._fires and self._fire()):
-            self._grab(self._frames.newer)
-        self._frames.restart()
+        self._frames.restart(pool=self._fires and self._fire())
         return self._obs(), self._info()
 
     def step(self, action: Any) -> tuple[Pixels, float, bool, bool, dict[str, Any]]:
@@ -74,9 +70,10 @@ class Atari(Engine):
             terminated = over or (settings.episodic_life and 0 < ale.lives() < self._lives)
             self.game_goes_on = not (over or truncated)
             # As in Gymnasium, the frame that ends an episode is not captured.
-            self._frames.newer[:] = self._frames.pooled
+            self._frames.push_unseen()
+        else:
+            self._frames.push()
         self._lives = ale.lives()
-        self._frames.push()
         self.score += reward
         if settings.clip_reward:
             reward = (reward > 0) - (reward < 0)
@@ -139,12 +136,11 @@ class Atari(Engine):
 
     def _fire(self) -> bool:
         """One step of FIRE. It is undone if it ends the episode: the agent must see that end."""
-        frames, before = self._frames, self._console.moment()
+        before = self._console.moment()
         reward, ended = self._play(_FIRE, 0.0)
         if ended:
             self._console.go_to(before)
         else:
-            np.maximum(frames.older, frames.newer, out=frames.newer)
             self.score += reward
         self._lives = self._ale.lives()
         return not ended
@@ -166,8 +162,8 @@ class Atari(Engine):
                 if 0 < lives < self._lives:
                     return reward, True
                 self._lives = lives
-            if left <= 2:
-                self._grab(self._frames.older if left == 2 else self._frames.newer)
+            if left == 2:
+                self._frames.see_older()
         return reward, False
 
     def _code(self, action: Any) -> int:

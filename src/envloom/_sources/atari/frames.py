@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import abc
 from typing import TypeAlias
 
+import ale_py
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -13,66 +15,106 @@ from envloom._sources.atari.settings import Settings
 Pixels: TypeAlias = NDArray[np.uint8]
 
 
-class Frames:
-    """The caller fills ``older`` and ``newer`` with screens, then calls ``push`` or ``restart``.
+def resized(screen: Pixels, width: int, height: int) -> Pixels:
+    small = cv2.resize(screen, (width, height), interpolation=cv2.INTER_AREA)
+    return small  # type: ignore[return-value]
 
-    Attributes:
-        older: The last screen but one of a step. All zeros if steps are one frame long.
-        newer: The last screen of a step. It is another array after each call.
-        pooled: The newest frame of the stack, before resizing.
-        stack: Oldest frame first.
-    """
 
-    def __init__(self, height: int, width: int, settings: Settings) -> None:
-        size, colours = settings.size, () if settings.grayscale else (3,)
-        self.older: Pixels = np.zeros((height, width, *colours), np.uint8)
-        self.newer: Pixels = self.older.copy()
-        self.pooled: Pixels = self.older.copy()
-        self._size = size
-        # Each 5 rows of the screen make 2 of the frame, by weights that are exact in binary.
-        self._bands = size // 2 if 2 * height == 5 * size and width >= size else 0
-        self._rows = (-1, width, *colours)
-        self.keep_in(np.zeros((settings.frame_stack, size, size, *colours), np.uint8))
+class Stack(abc.ABC):
+    """Frames, oldest first. Each is the maximum of a step's last two screens, resized."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.keep_in(np.zeros(shape, np.uint8))
 
     def keep_in(self, stack: Pixels) -> None:
         """Makes this contiguous array the stack, with the frames that it holds."""
         self.stack, self._newest = stack, stack[-1]
         flat, one = stack.reshape(-1).data, self._newest.size
         self._shift = flat[: len(flat) - one], flat[one:]
-        if self._bands:
-            self._newest_bands = self._newest.reshape(self._bands, -1)
 
-    def restart(self) -> None:
-        """Fills the whole stack with ``newer``."""
-        self.older.fill(0)
-        self.pooled, self.newer = self.newer, self.pooled
-        self.stack[:] = self._resized(self.pooled, self._size)
+    @abc.abstractmethod
+    def see_older(self) -> None:
+        """The emulator shows a step's last screen but one."""
+
+    @abc.abstractmethod
+    def push(self) -> None:
+        """The emulator shows a step's last screen. Adds a frame."""
+
+    @abc.abstractmethod
+    def push_unseen(self) -> None:
+        """Adds a frame for a step that was cut short. The last pooled screen stands for its own."""
+
+    @abc.abstractmethod
+    def restart(self, pool: bool) -> None:
+        """Fills the stack from the emulator's screen: alone, or pooled with the older one."""
+
+    def save(self) -> tuple[bytes, bytes]:
+        return self._pooled_screen().tobytes(), self.stack.tobytes()
+
+    def load(self, pooled: bytes, stack: bytes) -> None:
+        self._keep(np.frombuffer(pooled, np.uint8).reshape(self._pooled_screen().shape).copy())
+        self.stack.reshape(-1)[:] = np.frombuffer(stack, np.uint8)
+
+    @abc.abstractmethod
+    def _pooled_screen(self) -> Pixels:
+        """The newest frame, before resizing."""
+
+    @abc.abstractmethod
+    def _keep(self, pooled: Pixels) -> None:
+        """Makes this the pooled screen."""
+
+
+class Frames(Stack):
+    """For any settings."""
+
+    def __init__(self, ale: ale_py.ALEInterface, settings: Settings) -> None:
+        height, width = ale.getScreenDims()
+        size, colours = settings.size, () if settings.grayscale else (3,)
+        super().__init__((settings.frame_stack, size, size, *colours))
+        self._grab = ale.getScreenGrayscale if settings.grayscale else ale.getScreenRGB
+        self._older: Pixels = np.zeros((height, width, *colours), np.uint8)  # 0 with no frame skip
+        self._newer, self._pooled = self._older.copy(), self._older.copy()
+        self._size = size
+        # Each 5 rows of the screen make 2 of the frame, by weights that are exact in binary.
+        self._bands = size // 2 if 2 * height == 5 * size and width >= size else 0
+        self._rows = (-1, width, *colours)
+
+    def see_older(self) -> None:
+        self._grab(self._older)
 
     def push(self) -> None:
-        """Adds the maximum of ``older`` and ``newer`` to the stack."""
-        before, now = self.pooled, np.maximum(self.older, self.newer, out=self.newer)
-        self.pooled, self.newer = now, before
+        self._grab(self._newer)
+        self._add(self._newer)
+
+    def push_unseen(self) -> None:
+        self._add(self._pooled)
+
+    def restart(self, pool: bool) -> None:
+        self._grab(self._pooled)
+        if pool:
+            np.maximum(self._older, self._pooled, out=self._pooled)
+        self._older.fill(0)
+        self.stack[:] = resized(self._pooled, self._size, self._size)
+
+    def _add(self, newer: Pixels) -> None:
+        before, now = self._pooled, np.maximum(self._older, newer, out=self._newer)
+        self._pooled, self._newer = now, before
         front, back = self._shift
         front[:] = back
         if not self._bands:
-            self._newest[:] = self._resized(now, self._size)
+            self._newest[:] = resized(now, self._size, self._size)
             return
         # Resizing a whole screen costs nearly as much as emulating it, and little of it changes.
         bands = now.reshape(self._bands, -1)
         differs = bands.view(np.uint64) != before.reshape(self._bands, -1).view(np.uint64)
         changed = np.logical_or.reduce(differs, 1).nonzero()[0]
         if count := len(changed):
-            small = self._resized(bands.take(changed, 0).reshape(self._rows), 2 * count)
-            self._newest_bands[changed] = small.reshape(count, -1)
+            small = resized(bands.take(changed, 0).reshape(self._rows), self._size, 2 * count)
+            self._newest.reshape(self._bands, -1)[changed] = small.reshape(count, -1)
 
-    def save(self) -> tuple[bytes, bytes]:
-        return self.pooled.tobytes(), self.stack.tobytes()
+    def _pooled_screen(self) -> Pixels:
+        return self._pooled
 
-    def load(self, pooled: bytes, stack: bytes) -> None:
-        self.older.fill(0)  # it is nowhere brighter than pooled, so it has no more effect
-        self.pooled.reshape(-1)[:] = np.frombuffer(pooled, np.uint8)
-        self.stack.reshape(-1)[:] = np.frombuffer(stack, np.uint8)
-
-    def _resized(self, screen: Pixels, height: int) -> Pixels:
-        size = (self._size, height)
-        return cv2.resize(screen, size, interpolation=cv2.INTER_AREA)  # type: ignore[return-value]
+    def _keep(self, pooled: Pixels) -> None:
+        self._older.fill(0)  # it is nowhere brighter than pooled, so it has no more effect
+        self._pooled = pooled
