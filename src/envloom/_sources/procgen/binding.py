@@ -93,6 +93,7 @@ class Handle:
     ) -> None:
         self._library = library = load(folder)
         self.frames = np.zeros((count, *FRAME_SHAPE), np.uint8)
+        self.frame_bytes = self.frames.data.cast("B")
         self.action = np.zeros(count, np.int32).data
         self.reward = np.zeros(count, np.float32).data
         self.ended = np.zeros(count, np.uint8).data

@@ -39,9 +39,8 @@ class ProcgenEnv(Engine):
         self._identity = dataclasses.asdict(options)
         self._levels = LevelStream(options.levels, int(self.np_random.integers(2**32)))
         self._game: Game | None = Game(folder, options, rand_seed=self._levels.rand_seed)
-        self._running: Game | None = None  # the same game, while it awaits an action
+        self._running = False  # the game awaits an action
         self._viewer: Game | None = None
-        self._frame = self._game.handle.frames.data.cast("B")
         self._show_in(np.zeros(FRAME_SHAPE, np.uint8), lent=False)
 
     def draw_into(self, row: Array) -> None:
@@ -61,35 +60,31 @@ class ProcgenEnv(Engine):
         if level is not None:
             level = checked_level(level)
         super().reset(seed=seed)
+        if self._running:  # no step may reach a handle that is closed below, even after Ctrl-C
+            self._follow(game, running=False, show=False)
         if seed is not None:
             self._levels = LevelStream(self._options.levels, seed)
             self._game = Game(self._folder, self._options, rand_seed=self._levels.rand_seed)
             game.handle.close()
             game = self._game
         game.begin(self._levels.draw() if level is None else level)
-        self._follow(game, running=True)
+        self._follow(game, running=True, show=True)
         return self._shown if self._lent else self._shown.copy(), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        game, number = self._running, operator.index(action)
-        if game is None:
-            self._open_game()
-            raise UsageError(f"procgen/{self._options.game} has no episode running: call reset()")
-        if not 0 <= number < NUM_ACTIONS:  # the engine would take any, and reset on -1
-            raise UsageError(f"a Procgen action must be from 0 to {NUM_ACTIONS - 1}, got {number}")
-        outcome = game.step(number)
-        reward = game.handle.reward[0]
-        if not game.moved_on:
-            self._shown_bytes[:] = self._frame
-        obs = self._shown if self._lent else self._shown.copy()
-        if outcome == RUNNING:
-            self.level = game.level
-            return obs, reward, False, False, {}
-        self._running = None
-        if not game.moved_on:
-            return obs, reward, False, True, {}
-        info = {"last_frame_repeated": True, "level_complete": bool(game.handle.won[0])}
-        return obs, reward, outcome == TERMINATED, outcome == TRUNCATED, info
+        # The usual case is Game.step, inline and with all that it needs in one tuple. The engine
+        # leaves the caches cold, so that this saves 6% of a step of Starpilot.
+        number = operator.index(action)
+        actions, room, chosen, act, ended, won, reward, frame, shown, lent = self._at_hand
+        if not (0 <= number < NUM_ACTIONS and len(actions) < room):
+            return self._concluded(self._awaiting(number).step(number))
+        actions.append(number)
+        chosen[0] = number
+        act()
+        if ended[0] or won[0]:
+            return self._concluded(self._awaiting(number).outcome())
+        shown[:] = frame
+        return self._shown.copy() if lent is None else lent, reward[0], False, False, {}
 
     def render(self) -> Any:
         """The moment of the last observation, as uint8 ``[512, 512, 3]``.
@@ -115,7 +110,7 @@ class ProcgenEnv(Engine):
         values = {
             "levels": [self._levels.seed, self._levels.drawn],
             "game": game.progress(),
-            "running": self._running is not None,
+            "running": self._running,
         }
         return states.pack("procgen", self._identity, values, [game.handle.get_state()])
 
@@ -126,16 +121,18 @@ class ProcgenEnv(Engine):
         values, (engine_state,) = states.unpack("procgen", self._identity, state)
         self._levels = LevelStream(self._options.levels, *values["levels"])
         game.restore(values["game"], engine_state)
-        self._follow(game, values["running"])
+        self._follow(game, values["running"], show=values["running"])
 
     def settings(self) -> dict[str, Any]:
         common = {"time_limit": self._options.time_limit, "frame_skip": 1, "clip_reward": False}
         return common | self._identity
 
     def close(self) -> None:
-        self._show_in(self._shown.copy(), lent=False)  # so that a shared row can be unmapped
+        self._running = False
+        if self._game is not None:
+            self._show_in(self._shown.copy(), lent=False)  # so that a shared row can be unmapped
         games = (self._game, self._viewer)
-        self._game = self._running = self._viewer = None
+        self._game = self._viewer = None
         for game in games:
             if game is not None:
                 game.handle.close()
@@ -144,15 +141,45 @@ class ProcgenEnv(Engine):
         # A copy would share the handle, and use it after the original had freed it.
         raise TypeError("a Procgen env cannot be copied or pickled: use get_state and set_state")
 
-    def _follow(self, game: Game, running: bool) -> None:
-        self._running = game if running else None
-        self.level = game.level
-        self._frame = game.handle.frames.data.cast("B")
-        if running:
-            self._shown_bytes[:] = self._frame
+    def _awaiting(self, action: int) -> Game:
+        """The game, if it can take this action."""
+        game = self._open_game()
+        if not self._running:
+            raise UsageError(f"procgen/{self._options.game} has no episode running: call reset()")
+        if not 0 <= action < NUM_ACTIONS:  # the engine would take any, and reset on -1
+            raise UsageError(f"a Procgen action must be from 0 to {NUM_ACTIONS - 1}, got {action}")
+        return game
+
+    def _concluded(self, outcome: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        game, info = self._open_game(), {}
+        self._follow(game, outcome == RUNNING, show=not game.moved_on)
+        if game.moved_on:
+            info = {"last_frame_repeated": True, "level_complete": bool(game.handle.won[0])}
+        obs = self._shown if self._lent else self._shown.copy()
+        return obs, game.handle.reward[0], outcome == TERMINATED, outcome == TRUNCATED, info
+
+    def _follow(self, game: Game, running: bool, show: bool) -> None:
+        """After any change but a usual step."""
+        handle, shown = game.handle, self._shown_bytes
+        self._running, self.level = running, game.level
+        if show:
+            shown[:] = handle.frame_bytes
+        self._at_hand = (
+            game.actions,
+            game.time_out - 1 if running else 0,
+            handle.action,
+            handle.act,
+            handle.ended,
+            handle.won,
+            handle.reward,
+            handle.frame_bytes,
+            shown,
+            self._shown if self._lent else None,
+        )
 
     def _show_in(self, array: Array, lent: bool) -> None:
         self._shown, self._shown_bytes, self._lent = array, array.data.cast("B"), lent
+        self._follow(self._open_game(), self._running, show=False)
 
     def _open_game(self) -> Game:
         if self._game is None:

@@ -22,7 +22,7 @@ class Game:
 
     Attributes:
         level: Differs from ``first_level`` only with ``use_sequential_levels``.
-        steps: Taken on ``level``.
+        time_out: How many ``actions`` there are when time runs out on ``level``.
         moved_on: The handle is at the first frame of a level that ``begin`` has not asked for.
     """
 
@@ -33,7 +33,7 @@ class Game:
         self.handle = Handle(folder, self._arguments)
         self.first_level = self.level = -1
         self.actions = bytearray()
-        self.steps = 0
+        self.time_out = self._time_limit
         self.moved_on = True
 
     def begin(self, level: int) -> None:
@@ -43,7 +43,7 @@ class Game:
             self._jump_to(level)
         self.first_level = self.level = level
         self.actions.clear()
-        self.steps = 0
+        self.time_out = self._time_limit
         self.moved_on = False
 
     def step(self, action: int) -> int:
@@ -51,22 +51,35 @@ class Game:
         handle = self.handle
         self.actions.append(action)
         handle.action[0] = action
-        self.steps = steps = self.steps + 1
-        if steps == self._time_limit:
+        if len(self.actions) == self.time_out:
             return self._last_step()
         handle.act()
-        return self._outcome() if handle.ended[0] or handle.won[0] else RUNNING
+        return self.outcome() if handle.ended[0] or handle.won[0] else RUNNING
+
+    def outcome(self) -> int:
+        """Of a step in which the handle reported an ending or a win."""
+        if self.handle.ended[0]:
+            self.moved_on = True
+            return TERMINATED
+        # With sequential levels, a win leads to the next level, which has its own time limit.
+        self.level, self.time_out = self.handle.level[0], len(self.actions) + self._time_limit
+        return RUNNING
 
     def progress(self) -> dict[str, Any]:
         """Plain values that, with the handle's own state, are all there is to the game."""
-        names = ("first_level", "level", "steps", "moved_on")
-        return {name: getattr(self, name) for name in names} | {"actions": self.actions.hex()}
+        return {
+            "first_level": self.first_level,
+            "level": self.level,
+            "steps": len(self.actions) + self._time_limit - self.time_out,
+            "moved_on": self.moved_on,
+            "actions": self.actions.hex(),
+        }
 
     def restore(self, progress: dict[str, Any], state: bytes) -> None:
         self.handle.set_state(state)
         self.first_level, self.level = progress["first_level"], progress["level"]
-        self.steps, self.moved_on = progress["steps"], progress["moved_on"]
-        self.actions = bytearray.fromhex(progress["actions"])
+        self.moved_on, self.actions = progress["moved_on"], bytearray.fromhex(progress["actions"])
+        self.time_out = len(self.actions) + self._time_limit - progress["steps"]
 
     def _last_step(self) -> int:
         """With the engine's limit lifted, it keeps the last frame and reports only real endings."""
@@ -76,17 +89,9 @@ class Game:
             handle.set_state(without_time_limit(handle.get_state()))
         handle.act()
         if handle.won[0] or (can_lift and handle.ended[0]):
-            return self._outcome()
+            return self.outcome()
         self.moved_on = not can_lift
         return TRUNCATED
-
-    def _outcome(self) -> int:
-        if self.handle.ended[0]:
-            self.moved_on = True
-            return TERMINATED
-        # With sequential levels, a win leads to the next level, which has its own time limit.
-        self.level, self.steps = self.handle.level[0], 0
-        return RUNNING
 
     def _force_reset(self) -> None:
         self.handle.action[0] = _FORCE_RESET

@@ -41,7 +41,6 @@ _TIME_LIMITS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, 
 _INSTEAD = {
     "rand_seed": "pass seed= instead",
     "num_threads": "pass workers= instead",
-    "render_mode": "render() needs no option",
 }
 
 
