@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from envloom._copier import copier
 from envloom._layout import OBJECT, Array, Layout
 from envloom._parcel import Parcel, unpack
 from envloom._rows import RESTARTED, Rows
@@ -84,6 +85,7 @@ class Table:
         self.objects_out = [self.info, self.final_info]
         self.objects_out += [c for c in self.obs + self.final_obs if c.dtype == OBJECT]
         self._filled = False
+        self._copiers = list(map(copier, self.obs))
         self._rest = self._bytes[form.rest_start :]
         self._without_final = self._bytes[form.rest_start : form.size_without_final]
         self._shapeless = len(self.objects_out) > 2
@@ -149,13 +151,13 @@ class Table:
             rows.rest = bytearray(self._without_final)
         elif self._large_finals:
             rows.rest = bytearray(self._without_final)
-            restarted = np.flatnonzero(RESTARTED.take(rows.flags))
+            restarted = RESTARTED.take(rows.flags).nonzero()[0]
             rows.finals = restarted, [column.take(restarted, 0) for column in self.final_obs]
         else:
             rows.rest = bytearray(self._rest)
         rows.obs = rows.prev_obs = obs = []
-        for column in self.obs:
-            obs.append(column.copy())
+        for copy in self._copiers:
+            obs.append(copy())
         if self._shapeless:
             for index, place in enumerate(form.obs):
                 if place[1].hasobject:
@@ -190,7 +192,7 @@ class _Snapshot(Rows):
     def _final_obs(self) -> list[Array]:
         if self.finals is not None:
             index, parts = self.finals
-            columns = [np.zeros_like(column) for column in self.obs]
+            columns = [np.zeros(column.shape, column.dtype) for column in self.obs]
             for column, part in zip(columns, parts, strict=True):
                 column[index] = part
             return columns
