@@ -42,7 +42,7 @@ def resumes(saved, loaded, steps=40):
 
 
 FUTURE = """
-    import hashlib, pickle, envloom
+    import hashlib, envloom
 
     def future(envs):
         digest = hashlib.sha256()
@@ -50,7 +50,8 @@ FUTURE = """
             for value in envs.step(envs.sample_actions()).as_dict().values():
                 parts = value.values() if isinstance(value, dict) else [value]
                 for part in parts:
-                    digest.update(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode())
+                    array = hasattr(part, "tobytes")
+                    digest.update(part.tobytes() if array else repr(part).encode())
         return digest.hexdigest()
 """
 
