@@ -34,6 +34,7 @@ class Arrays:
     """Makes NumPy arrays. Its subclasses make those of the other libraries."""
 
     name = "numpy"
+    adopts = True  # `adopt` makes no copy
 
     def __init__(self, device: Any) -> None:
         if device is not None and str(device) != "cpu":
@@ -76,6 +77,7 @@ class TorchArrays(Arrays):
         except Exception as error:
             raise UsageError(f"torch cannot use device={device!r}: {summary(error)}") from None
         self._on_cpu = self.device.type == "cpu"
+        self.adopts = self._on_cpu
 
     def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
         if not self._on_cpu:
@@ -120,6 +122,7 @@ class TorchArrays(Arrays):
 
 class JaxArrays(Arrays):
     name = "jax"
+    adopts = False
 
     def __init__(self, device: Any) -> None:
         self._jax = jax = _import_extra("jax")

@@ -25,16 +25,24 @@ from envloom._rows import (
     TERMINATED,
     TRUNCATED,
     Rows,
+    patched,
 )
 from envloom._trees import Objects, is_array, map_leaves, take
 from envloom._values import integer_range
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_MANY = 512  # rows, from which two vectorised passes over the flags beat one look-up
 
 
 def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
-    table = IS_SET[bits]
-    return lambda reader, rows: reader.arrays.adopt(table.take(rows.flags), "flags")
+    table, mask = IS_SET[bits], np.array(bits, np.uint8)
+
+    def read(reader: Reader, rows: Rows) -> Any:
+        flags = rows.flags
+        truth = table.take(flags) if len(flags) < _MANY else (flags & mask).astype(_BOOL)
+        return truth if reader._numpy else reader.arrays.adopt(truth, "flags")
+
+    return read
 
 
 class Reader:
@@ -56,6 +64,8 @@ class Reader:
         # One array, handed on as it is: worth a short cut of 1.5 us.
         flat = not (obs.nested or obs.leaves[0].shapeless)
         self._plain = flat and obs_dtype is None and transform is None
+        self._plain_action = not (action.nested or action.leaves[0].shapeless)
+        self._numpy = type(arrays) is Arrays  # which needs no call to adopt an array
 
     def on(self, device: Any) -> Reader:
         reader = copy.copy(self)
@@ -79,7 +89,8 @@ class Reader:
 
     def reward(self, rows: Rows) -> Any:
         reward = since_reset(rows, rows.reward) if rows.opening else rows.reward
-        return self.arrays.adopt(reward.astype(_FLOAT32), "reward")
+        reward = reward.astype(_FLOAT32)
+        return reward if self._numpy else self.arrays.adopt(reward, "reward")
 
     def episode_return(self, rows: Rows) -> Any:
         return self.arrays.copy(since_reset(rows, rows.episode_return), "episode_return")
@@ -99,12 +110,14 @@ class Reader:
         return Objects(map(thaw_info, frozen.tolist(), rows.env_id.tolist()))
 
     def action(self, rows: Rows) -> Any:
+        if self._plain_action and not rows.opening:
+            return self.arrays.copy(rows.action[0], "action")
         columns = [since_reset(rows, column) for column in rows.action]
         return self._batch(self.action_layout, columns, None)
 
     def obs(self, rows: Rows) -> Any:
         if self._plain:
-            return self.arrays.copy(rows.obs[0], "obs")
+            return rows.obs[0].copy() if self._numpy else self.arrays.copy(rows.obs[0], "obs")
         return self.observations(rows.obs)
 
     def prev_obs(self, rows: Rows) -> Any:
@@ -113,10 +126,14 @@ class Reader:
         return self._patched(rows.prev_obs, OPENING.take(rows.flags), rows.obs)
 
     def final_obs(self, rows: Rows) -> Any:
+        if self._plain and self.arrays.adopts:
+            return self.arrays.adopt(rows.last_obs(), "obs")
         return self._patched(rows.obs, RESTARTED.take(rows.flags), rows.final_obs)
 
     def observations(self, columns: list[Array]) -> Any:
         """Raw observation columns after ``obs_dtype`` and ``transform``."""
+        if self._plain:
+            return self.arrays.copy(columns[0], "obs")
         if self.transform is None:
             return self._batch(self.obs_layout, columns, self.obs_dtype)
         if columns and not len(columns[0]):
@@ -190,9 +207,7 @@ def _with_rows(batch: Any, count: int) -> Any:
 def _patch(column: Array, mask: Array, other: Array) -> Array:
     if column is other or not np.count_nonzero(mask):
         return column
-    column = column.copy()
-    column[mask] = other[mask]
-    return column
+    return patched(column, mask.nonzero()[0], other)
 
 
 def _sample(leaf: Leaf) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -69,26 +70,17 @@ class Rows:
     def take(self, index: Array) -> Rows:
         return self.with_columns([c.take(index, 0) for c in self.columns()], self.opening)
 
+    def last_obs(self) -> Array:
+        """A new array with what each action led to, for a space of one leaf."""
+        index = RESTARTED.take(self.flags).nonzero()[0]
+        return patched(self.obs[0], index, self.final_obs[0]) if len(index) else self.obs[0].copy()
+
     def running(self) -> tuple[Rows, Array | None]:
         """The rows that await an action, and their positions (``None`` if that is all)."""
         if not np.count_nonzero(self.flags):
             return self, None
-        rows = Rows(
-            self.env_id,
-            _AS_RUNNING.take(self.flags),
-            self.reward,
-            self.episode_return,
-            self.episode_length,
-            self.level,
-            self.level,
-            self.info,
-            self.info,
-            self.obs,
-            self.obs,
-            self.prev_obs,
-            self.action,
-            opening=True,
-        )
+        rows = _Running.__new__(_Running)
+        rows.source, rows.env_id, rows.obs, rows.opening = self, self.env_id, self.obs, True
         finished = FINISHED.take(self.flags)
         if not np.count_nonzero(finished):
             return rows, None
@@ -100,3 +92,57 @@ class Rows:
         columns = zip(*(part.columns() for part in parts), strict=True)
         opening = any(part.opening for part in parts)
         return parts[0].with_columns([np.concatenate(column) for column in columns], opening)
+
+
+class Lazy:
+    """A column that is made on first use. A class with ``__getattr__`` reads all names slower."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, rows: Rows | None, owner: type) -> Any:
+        if rows is None:
+            return self
+        value = self._make(rows)
+        setattr(rows, self._name, value)
+        return value
+
+
+class LazyRows(Rows):
+    """Rows of which some columns are ``Lazy``. They pickle as plain ones."""
+
+    def __reduce__(self) -> Any:
+        return Rows, tuple(getattr(self, field.name) for field in fields(self))
+
+
+def _of_source(name: str) -> Any:
+    return Lazy(operator.attrgetter(f"source.{name}"))
+
+
+class _Running(LazyRows):
+    """Other rows with other flags. A policy reads little but ``obs``, so the rest waits."""
+
+    source: Rows
+
+    flags: Any = Lazy(lambda rows: _AS_RUNNING.take(rows.source.flags))
+    reward = _of_source("reward")
+    episode_return = _of_source("episode_return")
+    episode_length = _of_source("episode_length")
+    level = _of_source("level")
+    final_level = _of_source("level")
+    info = _of_source("info")
+    final_info = _of_source("info")
+    final_obs = _of_source("obs")
+    prev_obs = _of_source("prev_obs")
+    action = _of_source("action")
+
+
+def patched(column: Array, index: Array, other: Array) -> Array:
+    """A copy of ``column``, with ``other``'s rows at ``index``. A mask takes 4 times as long."""
+    column = column.copy()
+    if len(index):
+        column[index] = other.take(index, 0)
+    return column

@@ -34,9 +34,12 @@ class _Field(Generic[_T]):
     def __get__(self, step: Step | None, owner: type) -> _T:
         if step is None:
             return self  # type: ignore[return-value]
-        usual = type(step) is Step and self._read is not None
-        value: _T = self._read(step._reader, step._rows) if usual else step._make(self._name)
-        step.__dict__[self._name] = value
+        own = step.__dict__
+        if type(step) is Step and (read := self._read) is not None:
+            value: _T = read(own["_reader"], own["_rows"])
+        else:
+            value = step._make(self._name)
+        own[self._name] = value
         return value
 
 
