@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,16 +17,18 @@ from envloom._backends.compiled.classic.stock import Unfit
 from envloom._backends.compiled.crew import Crew, Watchdog
 from envloom._backends.compiled.filming import Filming
 from envloom._backends.compiled.kernel import row_bytes
+from envloom._backends.compiled.saving import Saving
 from envloom._backends.compiled.ties import StockTie, Tie
-from envloom._backends.compiled.twins import Twins
-from envloom._backends.operations import attempt, failure
-from envloom._backends.protocol import Plan, Survey
+from envloom._backends.compiled.twins import Twins, close_slots
+from envloom._backends.operations import failure
+from envloom._backends.protocol import Loss, Plan, Survey
 from envloom._backends.serial import SerialBackend
 from envloom._backends.slot import Slot
 from envloom._errors import EnvError, UsageError
 from envloom._frozen import Frozen
 from envloom._layout import Array
 from envloom._machine import require_memory
+from envloom._recovery.history import Refusal
 from envloom._rows import FIRST, Rows
 from envloom._sources.layers import layers, settings
 from envloom._sources.recipe import Recipe
@@ -49,7 +50,7 @@ class CompiledBackend:
     name = "compiled"
 
     def __init__(self, tie: Tie, plan: Plan, threads: int, demanded: bool) -> None:
-        self._plan, self._demanded, self._name = plan, demanded, tie.recipe.name
+        self._tie, self._plan, self._demanded, self._name = tie, plan, demanded, tie.recipe.name
         env, kernel, first = tie.template, tie.kernel, tie.kernel.blank()
         rows = _COPIES * (row_bytes(kernel.observation_space) + row_bytes(kernel.action_space))
         require_memory(plan.num_envs, first.nbytes + rows + _GENERATOR_BYTES, plan.memory)
@@ -58,8 +59,8 @@ class CompiledBackend:
         self._bank = bank = Bank(kernel, first, plan.num_envs, plan.check_nan, threads)
         self._twins = Twins(tie, bank, plan)
         self._filming = Filming(self._twins, plan, env)
+        self._saving = Saving(tie, self._twins, plan, self.survey)
         self._serial: SerialBackend | None = None
-        self._autoreset = plan.autoreset
         self._sent: list[tuple[Array, Array]] = []
         self._choose_mode()
         marks = [bank.crew.mark(seat) for seat in range(threads)]
@@ -108,13 +109,23 @@ class CompiledBackend:
         return self.step(None if len(ids) == self._plan.num_envs else ids, [actions])
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
-        if self._serial:
-            return self._serial.apply(operation, ids, values)
         ids = self._spelled(ids)
-        if operation == "options":
+        if self._serial:
+            if operation == "verify":
+                values = self._with_histories(self._serial, ids, values)
+            return self._serial.apply(operation, ids, values)
+        if operation == "verify":
+            return list(map(self._saving.history, ids.tolist()))
+        if operation == "stage":
+            return self._stage(values)
+        if operation == "commit":
+            self._commit()
+        elif operation == "discard":
+            self._saving.discard()
+        elif operation == "options":
             self._twins.set_options(ids, values)
         elif operation == "autoreset":
-            [self._autoreset] = set(values)  # a batch has one mode
+            [self._twins.autoreset] = set(values)  # a batch has one mode
         elif operation == "level":
             for env_id, level in zip(ids.tolist(), values, strict=True):
                 self._twins.draws(env_id).pinned = level
@@ -122,6 +133,9 @@ class CompiledBackend:
             return self._ask(operation, ids, values)
         self._choose_mode()
         return [None] * len(ids)
+
+    def losses(self) -> list[Loss]:
+        return []
 
     def recover(self) -> list[int]:
         self._sent = []
@@ -139,7 +153,7 @@ class CompiledBackend:
     def _choose_mode(self) -> None:
         """``None`` where Python has something to do between a step and an automatic reset."""
         by_hand = self._serial or self._plan.levels or self._filming or self._twins.refusals
-        self._mode = None if by_hand else loop.STEP_ON if self._autoreset else loop.STEP
+        self._mode = None if by_hand else loop.STEP_ON if self._twins.autoreset else loop.STEP
 
     def _begin(self, ids: Array, seeds: Sequence[int | None]) -> Rows:
         try:
@@ -159,9 +173,9 @@ class CompiledBackend:
         rows.level = rows.final_level = self._twins.levels.take(rows.env_id)
         self._filming.stepped(rows)
         ended = rows.flags.nonzero()[0]
-        if self._autoreset and len(ended):
+        if self._twins.autoreset and len(ended):
             fresh = self._begin(rows.env_id.take(ended), [None] * len(ended))
-            rows.final_obs = [rows.obs[0].copy()]
+            rows.finals()[...] = rows.obs[0]
             rows.obs[0][ended] = fresh.obs[0]
             rows.flags[ended] |= FIRST
             rows.level = self._twins.levels.take(rows.env_id)
@@ -174,59 +188,78 @@ class CompiledBackend:
 
     def _ask(self, operation: str, ids: Array, values: Sequence[Any]) -> list[Any]:
         results: list[Any] = []
-        for env_id, (name, value) in zip(ids.tolist(), values, strict=True):
+        for env_id, value in zip(ids.tolist(), values, strict=True):
             slot = self._twins.slot(env_id)
-            before = _attributes(slot) if operation == "set" and self._demanded else None
-            results.append(attempt(operation, slot.env, name, value))
+            undo = _undoing(slot) if operation == "set" and self._demanded else None
+            results.append(slot.apply(operation, value))
             if operation in _READ_ONLY:
                 self._twins.take_generator(slot)
                 continue
             try:
                 self._twins.take(slot)
             except Unfit as why:
-                if before is None:
-                    self._turn_serial(slot, why)
+                if undo is None:
+                    self._turn_serial(self._twins.give_up(slot), env_id, why)
                     done = len(results)
                     return results + self.apply(operation, ids[done:], values[done:])
-                _undo(before)
-                results[-1] = failure(
-                    UsageError(
-                        f"the kernel of {self._name} cannot honour this {name!r}: {why}; "
-                        'backend="process" takes any value'
-                    )
-                )
+                undo()
+                results[-1] = failure(UsageError(self._cannot_follow(env_id, why)))
         return results
 
-    def _turn_serial(self, changed: Slot, why: Unfit) -> None:
-        """Hands every env, as it stands, to the loop that steps Python envs."""
-        _log.warning(
-            "the kernel of %s cannot follow env %d, since %s; the batch goes on in Python, in this "
-            'process, where backend="process" would be faster',
-            *(self._name, changed.id, why),
+    def _stage(self, values: Sequence[Any]) -> list[Refusal | None]:
+        refusals = self._saving.stage(values)
+        if self._demanded and (misfit := self._saving.misfit):
+            refusals[misfit[0]] = Refusal(self._cannot_follow(*misfit))
+        return refusals
+
+    def _commit(self) -> None:
+        staged, self._saving.staged = self._saving.staged, []
+        if self._saving.misfit:
+            self._turn_serial(staged, *self._saving.misfit)
+            return
+        for slot, level in staged:
+            self._twins.replace(slot, level)
+            if slot.begun:
+                self._filming.start(slot.id)
+
+    def _cannot_follow(self, env_id: int, why: Unfit) -> str:
+        return (
+            f"the kernel of {self._name} cannot follow this change to env {env_id} ({why}): use "
+            'backend="process"'
         )
-        self._filming.close()
-        slots = self._twins.give_up(changed)
-        recipes = [Recipe(self._name, lambda env=slot.env: env) for slot in slots]
-        serial = SerialBackend(recipes, dataclasses.replace(self._plan, autoreset=self._autoreset))
-        for own, slot in zip(serial._shard._slots, slots, strict=True):
-            own.options, own.draws = slot.options, slot.draws
-            own.total, own.length = slot.total, slot.length
-        serial.table.level[:] = self._twins.levels
+
+    def _turn_serial(self, slots: list[tuple[Slot, int]], env_id: int, why: Unfit) -> None:
+        """Hands every env, with its level, to the loop that steps Python envs."""
+        _log.warning("%s; this batch goes on serially", self._cannot_follow(env_id, why))
+        self._finalizer()
+        serial = SerialBackend([Recipe(self._name, self._tie.build)], self._plan)
+        close_slots(serial._shard.slots)
+        for slot, level in slots:
+            serial._shard.adopt(slot, level)
         for ids, actions in self._sent:
             serial.send(ids, [actions])
         self._serial, self._sent, self.name = serial, [], serial.name
         self._choose_mode()
-        self._finalizer()
+
+    def _with_histories(self, serial: SerialBackend, ids: Array, values: Sequence[Any]) -> Any:
+        """The batch began with no journal, so each env's history is still a snapshot."""
+        slots, levels = serial._shard.slots, serial.table.level
+        return [
+            (self._saving.history_of(slots[i], levels.item(i)), seen)
+            for i, (_, seen) in zip(ids.tolist(), values, strict=True)
+        ]
 
 
-def _attributes(slot: Slot) -> list[tuple[Any, dict[str, Any]]]:
-    return [(layer, dict(vars(layer))) for layer in layers(slot.env)]
+def _undoing(slot: Slot) -> Callable[[], None]:
+    """What takes back a ``set_attr`` that follows."""
+    kept = [(own, dict(own)) for own in (slot.given, *map(vars, layers(slot.env)))]
 
+    def undo() -> None:
+        for own, before in kept:
+            own.clear()
+            own.update(before)
 
-def _undo(before: list[tuple[Any, dict[str, Any]]]) -> None:
-    for layer, attributes in before:
-        vars(layer).clear()
-        vars(layer).update(attributes)
+    return undo
 
 
 def _shut_down(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from envloom._backends.compiled import loop
 from envloom._backends.compiled.crew import Crew
 from envloom._backends.compiled.kernel import Kernel, row_bytes, row_shape
 from envloom._layout import OBJECT, Array
-from envloom._rows import RESTARTED, Rows
+from envloom._rows import RESTARTED, Lazy, LazyRows, Rows, patched
 
 _U8, _F64, _I64 = np.dtype(np.uint8), np.dtype(np.float64), np.dtype(np.int64)
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -64,7 +63,7 @@ class Bank:
         self._run(self._board, loop.ALONE, loop.RESET, *job)
         return _rows(self.form, ids, obs, flags, reward, rest)
 
-    def step(self, mode: int, ids: Array | None, actions: Array) -> Rows:
+    def step(self, mode: int, ids: Array | None, actions: Array) -> Written:
         """``actions`` has a row for each env, of the space's shape. The loop checks no sizes."""
         form, alone = self.form, self.crew.alone
         if ids is None:
@@ -95,70 +94,48 @@ class _Form:
         self._obs_bytes, self._action_bytes = row_bytes(obs), row_bytes(action)
         self.no_levels, self.no_infos = np.full(count, -1, _I64), np.full(count, None, OBJECT)
 
-    def final_start(self, count: int) -> int:
-        return 16 * count + (count * self._action_bytes + 7) // 8 * 8
-
     def sizes(self, count: int) -> tuple[tuple[int, ...], int]:
         """The shape of ``obs``, and the bytes of ``rest``."""
-        return (count, *self.obs_shape), self.final_start(count) + count * self._obs_bytes
+        actions = (count * self._action_bytes + 7) // 8 * 8
+        return (count, *self.obs_shape), 16 * count + actions + count * self._obs_bytes
 
 
-def _rows(form: _Form, ids: Array, obs: Array, flags: Array, reward: Array, rest: Array) -> Rows:
-    rows = _new(_Written)
+def _rows(form: _Form, ids: Array, obs: Array, flags: Array, reward: Array, rest: Array) -> Written:
+    rows = Written.__new__(Written)
     rows.env_id, rows.flags, rows.reward = ids, flags, reward
     rows.obs = rows.prev_obs = [obs]
     rows.form, rows.rest, rows.opening = form, rest, False
     return rows
 
 
-class _Lazy:
-    """A column that is made on first use. A class with ``__getattr__`` reads all names slower."""
-
-    def __init__(self, make: Any) -> None:
-        self._make = make
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, rows: Any, owner: type) -> Any:
-        if rows is None:
-            return self
-        value = self._make(rows, len(rows.flags))
-        setattr(rows, self._name, value)
-        return value
-
-
-def _action(rows: _Written, count: int) -> list[Array]:
-    form = rows.form
+def _action(rows: Written) -> list[Array]:
+    form, count = rows.form, len(rows.flags)
     return [np.ndarray((count, *form.action_shape), form.action, rows.rest, 16 * count)]
 
 
-def _final_obs(rows: _Written, count: int) -> list[Array]:
-    [obs] = rows.obs
-    written = np.ndarray(obs.shape, obs.dtype, rows.rest, rows.form.final_start(count))
-    restarted = RESTARTED.take(rows.flags).nonzero()[0]
-    final = obs.copy()  # the other rows of `written` hold whatever the memory held
-    final[restarted] = written.take(restarted, 0)
-    return [final]
+def _totals(position: int, dtype: np.dtype[Any]) -> Any:
+    return Lazy(lambda r: np.ndarray(len(r.flags), dtype, r.rest, 8 * position * len(r.flags)))
 
 
-class _Written(Rows):
+class Written(LazyRows):
     """Rows as the loop wrote them, whose less wanted columns are cut from ``rest``."""
 
     form: _Form
     rest: Array
 
-    episode_return: Any = _Lazy(lambda rows, count: np.ndarray(count, _F64, rows.rest))
-    episode_length: Any = _Lazy(lambda rows, count: np.ndarray(count, _I64, rows.rest, 8 * count))
-    action: Any = _Lazy(_action)
-    final_obs: Any = _Lazy(_final_obs)
-    level: Any = _Lazy(lambda rows, count: rows.form.no_levels[:count])
-    final_level: Any = _Lazy(lambda rows, count: rows.level)
-    info: Any = _Lazy(lambda rows, count: rows.form.no_infos[:count])
-    final_info: Any = _Lazy(lambda rows, count: rows.info)
+    episode_return = _totals(0, _F64)
+    episode_length = _totals(1, _I64)
+    action: Any = Lazy(_action)
+    final_obs: Any = Lazy(lambda rows: [rows.last_obs()])
+    level: Any = Lazy(lambda rows: rows.form.no_levels[: len(rows.flags)])
+    final_level: Any = Lazy(lambda rows: rows.level)
+    info: Any = Lazy(lambda rows: rows.form.no_infos[: len(rows.flags)])
+    final_info: Any = Lazy(lambda rows: rows.info)
 
-    def __reduce__(self) -> Any:
-        return Rows, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+    def last_obs(self) -> Array:
+        return patched(self.obs[0], RESTARTED.take(self.flags).nonzero()[0], self.finals())
 
-
-_new = object.__new__
+    def finals(self) -> Array:
+        """It counts in the rows that restarted. The others hold whatever the memory held."""
+        [obs] = self.obs
+        return np.ndarray(obs.shape, obs.dtype, self.rest, len(self.rest) - obs.nbytes)

@@ -65,7 +65,7 @@ def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
         return "wrappers are Python code"
     if plan.timeout is not None:
         return "nothing can stop compiled code at a timeout"
-    if getattr(plan, "restart", False):
+    if plan.restart:
         return 'on_fault="restart" needs a worker that can be replaced'
     return None
 

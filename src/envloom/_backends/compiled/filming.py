@@ -20,7 +20,7 @@ class Filming:
     def __init__(self, twins: Twins, plan: Plan, template: GymEnv) -> None:
         self._twins = twins
         self._cameras: dict[int, Camera] = {}
-        if (record := getattr(plan, "record", None)) is not None:
+        if (record := plan.record) is not None:
             require_picture(template)
             self._cameras = {i: Camera(record, i, frame_rate(template)) for i in record.env_ids}
 

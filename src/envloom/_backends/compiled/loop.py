@@ -115,7 +115,7 @@ def _advance(board: Array, mark: int, start: int, stop: int) -> None:
     board[mark + 1] += 1
     for row in range(np.uint64(start), np.uint64(stop)):  # unsigned: no test for index -1
         i = np.uint64(ids[row])
-        env, rng = envs[i], generator_at(streams[i])
+        env = envs[i]
         place = obs_at + np.int64(row) * kernel.OBS_BYTES
         obs = array_at(place, kernel.OBS_SHAPE, kernel.OBS)
         values = array_at(place, (kernel.OBS_SIZE,), kernel.OBS)
@@ -127,7 +127,8 @@ def _advance(board: Array, mark: int, start: int, stop: int) -> None:
             _copy(given, array_at(told_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION))
             _clear(values)
             action = kernel.action_at(actions_at + offset)
-            reward, terminated = kernel.step(env, action, rng, obs)
+            # A generator for each call, so that a step that draws nothing does not fetch one.
+            reward, terminated = kernel.step(env, action, generator_at(streams[i]), obs)
             rewards[row] = reward
             if not abs(rewards[row]) <= REWARD_LIMIT:
                 if abs(rewards[row]) < np.inf:
@@ -148,7 +149,7 @@ def _advance(board: Array, mark: int, start: int, stop: int) -> None:
             _copy(values, array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS))
             _clear(values)
             env._return, env._length, env._elapsed_steps = 0.0, 0, 0
-            kernel.reset(env, options[i], rng, obs)
+            kernel.reset(env, options[i], generator_at(streams[i]), obs)
             if check_nan and _has_nan(values):
                 raise Misfit("obs must not hold NaN")
             flag |= FIRST

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 import time
 from typing import Any
 
@@ -191,8 +192,8 @@ _pow, _powf = _pow_two("pow", types.float64), _pow_two("powf", types.float32)
 
 
 def _square(x):
-    # `pow` errs by at most 0.52 of the last place, so it can differ from the rounded product only
-    # if the true one is near a tie. It is far from one if its excess, enlarged, still rounds away.
+    # On Linux `pow` errs by at most 0.54 of the last place, so it differs from the rounded product
+    # only near a tie. The true one is far from a tie if its excess, enlarged, still rounds away.
     product = x * x
     if product > 1e-200 and product + 1.1 * _fma(x, x, -product) == product:
         return product
@@ -221,7 +222,7 @@ STAND_INS: dict[Any, Any] = {
     exact.cos: _of_libm("cos"),
     exact.sin32: _of_numpy(np.sin),
     exact.cos32: _of_numpy(np.cos),
-    exact.square: _square,
+    exact.square: _square if sys.platform == "linux" else _pow,
     exact.square32: _powf,
     exact.modulo: _modulo,
 }

@@ -43,6 +43,9 @@ class Tie:
             raise Unfit(f"np_random must be a numpy Generator, got {core._np_random!r:.80}")
         self._read(env, record)
 
+    def open(self, env: GymEnv) -> None:
+        """Comes before the first ``write``, for wrappers that insist on a reset."""
+
     def write(self, record: Array, env: GymEnv) -> None:
         """Gives the env the state of a record that has been reset."""
         core: Any = env
@@ -71,11 +74,11 @@ class StockTie(Tie):
     def build(self) -> GymEnv:
         return gymnasium.make(self._spec, **own_kwargs(self.recipe.kwargs))
 
+    def open(self, env: GymEnv) -> None:
+        env.reset(seed=0)
+
     def write(self, record: Array, env: GymEnv) -> None:
-        core: Any = env.unwrapped
-        if getattr(core, "state", None) is None:
-            env.reset(seed=0)  # the wrappers must have seen one
-        self.stock.write(record[0], core)
+        self.stock.write(record[0], env.unwrapped)
         for layer in layers(env):
             if type(layer) is TimeLimit:
                 layer._elapsed_steps = int(record["_elapsed_steps"][0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,12 @@ class Twins:
     def __init__(self, tie: Tie, bank: Bank, plan: Plan) -> None:
         self._tie, self._bank, self._plan = tie, bank, plan
         count = plan.num_envs
+        self.autoreset = plan.autoreset
         self.levels = np.full(count, -1, np.int64)
         self.refusals: dict[int, Exception] = {}
         self._options: list[Frozen] = [None] * count
         self._seeds: list[int | None] = [None] * count
-        self._begun = np.zeros(count, bool)
+        self._first_seeds: dict[int, int | None] = {}  # of the envs that have been reset
         self._draws: dict[int, LevelDraws] = {}
         self._slots: dict[int, Slot] = {}
         self._seen: dict[int, bytes] = {}  # each record, when its twin last agreed with it
@@ -47,10 +49,10 @@ class Twins:
                 raise fault(mark_of(env_id, Phase.RESET), self.refusals[env_id])
             if levelled:
                 self.levels[env_id] = seed = self.draws(env_id).draw(seed)
+            self._first_seeds.setdefault(env_id, seed)
             if seed is not None or bank.generators[env_id] is None:
                 generator, self._seeds[env_id] = seeding.np_random(seed)
                 bank.draw_from(env_id, generator)
-        self._begun[ids] = True
         rows = bank.reset(ids)
         rows.level = rows.final_level = self.levels.take(ids)
         return rows
@@ -79,19 +81,26 @@ class Twins:
             self._draws[env_id] = LevelDraws(self._plan.levels)
         return self._draws[env_id]
 
+    def new_slot(self, env_id: int) -> Slot:
+        return Slot(env_id, self._tie.build(), self._plan)
+
     def slot(self, env_id: int) -> Slot:
         """The env as a shard would hold it now. It shares its generator with the bank."""
         slot, record = self._slots.get(env_id), self._bank.envs[env_id : env_id + 1]
         if slot is None:
-            slot = self._slots[env_id] = Slot(env_id, self._tie.build(), self._plan)
+            slot = self._slots[env_id] = self.new_slot(env_id)
+        if env_id in self._first_seeds and not slot.begun:
+            self._tie.open(slot.env)
+            slot.begun, slot.first_seed = True, self._first_seeds[env_id]
+            self._seen.pop(env_id, None)
         # An env that has not moved keeps what it was given, such as a state that is a list.
-        if self._begun[env_id] and self._seen.get(env_id) != record.tobytes():
+        if slot.begun and self._seen.get(env_id) != record.tobytes():
             self._tie.write(record, slot.env)
             self._seen[env_id] = record.tobytes()
         core = slot.env.unwrapped
         core._np_random, core._np_random_seed = self._bank.generators[env_id], self._seeds[env_id]
         slot.total, slot.length = record[["_return", "_length"]].item()
-        slot.options = self._options[env_id]
+        slot.options, slot.autoreset = self._options[env_id], self.autoreset
         slot.draws = None if self._plan.levels is None else self.draws(env_id)
         return slot
 
@@ -114,16 +123,33 @@ class Twins:
         self._seen[env_id] = envs[env_id : env_id + 1].tobytes()
         self.take_generator(slot)
 
+    def replace(self, slot: Slot, level: int) -> None:
+        """Goes on from another instance, which fits the kernel, in place of the one with its id."""
+        env_id = slot.id
+        if env_id in self._slots:
+            close_slots([self._slots[env_id]])
+        self._slots[env_id], self.levels[env_id], self.autoreset = slot, level, slot.autoreset
+        self._first_seeds.pop(env_id, None)
+        if slot.begun:
+            self._first_seeds[env_id] = slot.first_seed
+        if slot.draws is not None:
+            self._draws[env_id] = slot.draws
+        self.set_options(self._bank.every[env_id : env_id + 1], [slot.options])
+        self.take(slot)
+
     def close(self) -> None:
         slots, self._slots = self._slots, {}
-        for slot in slots.values():
-            close_envs([slot.env], range(slot.id, slot.id + 1), mark_of(slot.id, Phase.CLOSE))
+        close_slots(slots.values())
 
-    def give_up(self, changed: Slot) -> list[Slot]:
-        """Every env, ``changed`` as it is. They are the caller's to close from now on."""
+    def give_up(self, changed: Slot) -> list[tuple[Slot, int]]:
+        """Every env and its level, ``changed`` as it is. They are now the caller's to close."""
         slots = [changed if i == changed.id else self.slot(i) for i in range(self._plan.num_envs)]
         self._slots = {}
-        return slots
+        return list(zip(slots, self.levels.tolist(), strict=True))
+
+
+def close_slots(slots: Iterable[Slot]) -> None:
+    close_envs([(slot.id, slot.env) for slot in slots], mark_of(0, Phase.CLOSE))
 
 
 def mark_of(env_id: int, phase: Phase) -> memoryview:

@@ -1,0 +1,75 @@
+"""Checkpoints of compiled envs, which are those of their twins, and so load on any back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom._backends import anchors
+from envloom._backends.compiled.classic.stock import Unfit
+from envloom._backends.compiled.ties import Tie
+from envloom._backends.compiled.twins import Twins, close_slots, mark_of
+from envloom._backends.protocol import Plan, Survey
+from envloom._backends.replay import Inexact, Replayer, global_generators_kept
+from envloom._backends.slot import Slot
+from envloom._backends.watch import Phase
+from envloom._errors import summary
+from envloom._recovery.history import History, Refusal
+
+
+class Saving:
+    """It needs no journal: a kernel's whole state is plain data, in mid-episode too.
+
+    Attributes:
+        staged: The second instances of a load, each with its level, until they take over.
+        misfit: A staged env that the kernel cannot follow, and why.
+    """
+
+    def __init__(self, tie: Tie, twins: Twins, plan: Plan, survey: Survey) -> None:
+        self._tie, self._twins, self._plan, self._survey = tie, twins, plan, survey
+        self._no_actions = [np.zeros((0, *survey.action_space.shape), survey.action_space.dtype)]
+        self.staged: list[tuple[Slot, int]] = []
+        self.misfit: tuple[int, Unfit] | None = None
+
+    def history(self, env_id: int) -> History | Refusal:
+        twins = self._twins
+        if env_id in twins.refusals:
+            return Refusal(f"a reset with its options raises {summary(twins.refusals[env_id])}")
+        slot = twins.slot(env_id)
+        history = self.history_of(slot, twins.levels.item(env_id))
+        twins.take_generator(slot)
+        return history
+
+    def history_of(self, slot: Slot, level: int) -> History:
+        anchor = anchors.as_it_stands(slot, level)
+        slot.leave_short_cut()
+        return History(anchor, self._no_actions, [], 0)
+
+    def stage(self, values: Sequence[Any]) -> list[Refusal | None]:
+        """Brings a second instance of each env to its ``(History, Seen)``."""
+        self.discard()
+        form = self._survey.table_format(self._plan.num_envs)
+        replayer = Replayer(self._plan, form, mark_of(0, Phase.LOAD))
+        with global_generators_kept():
+            return [self._stage(replayer, env_id, *value) for env_id, value in enumerate(values)]
+
+    def discard(self) -> None:
+        staged, self.staged, self.misfit = self.staged, [], None
+        close_slots(slot for slot, _ in staged)
+
+    def _stage(self, replayer: Replayer, env_id: int, *saved: Any) -> Refusal | None:
+        slot = self._twins.new_slot(env_id)
+        try:
+            replayer.replay(slot, *saved)
+        except Inexact as error:
+            close_slots([slot])
+            return Refusal(str(error))
+        slot.leave_short_cut()
+        self.staged.append((slot, replayer.level(env_id)))
+        try:
+            self._tie.read(slot.env, self._tie.kernel.blank())
+        except Unfit as why:
+            self.misfit = self.misfit or (env_id, why)
+        return None
