@@ -6,6 +6,7 @@ import itertools
 import json
 import subprocess
 import sys
+import time
 import urllib.parse
 from typing import NamedTuple
 
@@ -17,6 +18,13 @@ import envloom
 
 TENSORS = "application/x-safetensors"
 COMMAND = [sys.executable, "-m", "envloom", "serve"]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not come about"
+        time.sleep(0.02)
 
 
 def _refuse(word):

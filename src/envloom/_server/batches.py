@@ -20,9 +20,9 @@ _BRIEF = ("instance", "id", "num_envs", "autoreset")
 class Batch:
     """What the server knows of a batch without asking its process, which may be busy."""
 
-    def __init__(self, name: str, num_envs: int, lease: float) -> None:
+    def __init__(self, name: str, num_envs: int, lease: float, link: Link) -> None:
         self.name, self.num_envs, self._lease = name, num_envs, lease
-        self.link = Link()
+        self.link = link
         self._about: dict[str, Any] = {}
         self._etag = b""
         self._seq = self._env_steps = self._episodes = 0
@@ -87,6 +87,7 @@ class Batches:
         self._building: dict[str, Batch] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._stopped: Refusal | None = None
+        self._spare = Link()  # started ahead, which halves the wait for a new batch
 
     def all(self) -> list[Batch]:
         return list(self._named.values())
@@ -136,11 +137,13 @@ class Batches:
         for batch in (*self._named.values(), *self._building.values()):
             self._close(batch, self._stopped)
         self._named.clear()
-        await asyncio.gather(*self._closing)
+        await asyncio.gather(self._spare.close(), *self._closing)
 
     async def _build(self, name: str, spec: dict[str, Any]) -> Batch:
         self._require_room(name, spec["num_envs"])
-        self._building[name] = batch = Batch(name, spec["num_envs"], self._config.lease)
+        batch = self._building[name] = Batch(
+            name, spec["num_envs"], self._config.lease, self._new_link()
+        )
         try:
             await batch.build(self._config, spec)
             if batch.link.gone is not None:  # closed just as its answer came
@@ -151,6 +154,15 @@ class Batches:
         finally:
             del self._building[name]
         return batch
+
+    def _new_link(self) -> Link:
+        try:
+            if not self._spare.alive():
+                self._spare = Link()
+            link, self._spare = self._spare, Link()
+        except OSError as error:
+            raise Refusal(503, "no_resources", f"no process can be started: {error}") from None
+        return link
 
     def _require_room(self, name: str, num_envs: int) -> None:
         if self._stopped is not None:

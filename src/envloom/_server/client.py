@@ -11,7 +11,7 @@ import numpy as np
 
 from envloom._arrays import Arrays, arrays_for
 from envloom._backends.protocol import Survey
-from envloom._errors import UsageError
+from envloom._errors import CheckpointError, UsageError
 from envloom._layout import Array
 from envloom._ledger import Ledger
 from envloom._reader import Reader
@@ -57,6 +57,9 @@ class _RemoteEnvs(VecEnv):
         raise UsageError(
             "a served batch has no call, get_attr or set_attr: the server runs no code for a client"
         )
+
+    def _checkpoints(self) -> NoReturn:
+        raise CheckpointError("a served batch has no checkpoints: its state stays on the server")
 
     def _stop_autoreset(self) -> bool:
         return False  # the batch is not this client's to change

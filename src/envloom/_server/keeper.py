@@ -7,6 +7,7 @@ no other. It ends when its standard input closes, which is also what the server'
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import os
 import signal
@@ -75,17 +76,22 @@ def _messages(link: socket.socket) -> Iterator[Any]:
 def _build(spec: dict[str, Any], config: Config) -> VecEnv:
     config.add_envs()
     levels = spec["levels"]
+    make = functools.partial(
+        make_vec,
+        spec["id"],
+        spec["num_envs"],
+        seed=spec["seed"],
+        autoreset=spec["autoreset"],
+        env_kwargs=spec["env_kwargs"],
+        levels=range(*levels) if isinstance(levels, tuple) else levels,
+        workers=config.workers,
+    )
+    # "auto" would run one Python env in this process, and with a timeout would take no kernel.
+    if spec["num_envs"] > 1:
+        with contextlib.suppress(Exception):  # no kernel fits, or the next try says what is wrong
+            return make(backend="compiled")
     try:
-        return make_vec(
-            spec["id"],
-            spec["num_envs"],
-            seed=spec["seed"],
-            autoreset=spec["autoreset"],
-            env_kwargs=spec["env_kwargs"],
-            levels=range(*levels) if isinstance(levels, tuple) else levels,
-            workers=config.workers,
-            timeout=config.timeout,  # with which no Python env runs in this process
-        )
+        return make(backend="process", timeout=config.timeout)
     except UsageError as error:
         # The catalogue's advice to import a package is not for a client.
         message, cut, _ = str(error).partition("; if a package registers it")

@@ -46,6 +46,9 @@ class Link(asyncio.Protocol):
                 process_group=0,  # Ctrl-C reaches the server alone
             )
 
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
     async def open(self) -> None:
         loop = asyncio.get_running_loop()
         self._transport, _ = await loop.create_connection(lambda: self, sock=self._socket)
@@ -74,7 +77,7 @@ class Link(asyncio.Protocol):
         self._process.stdin.close()
         loop = asyncio.get_running_loop()
         deadline = loop.time() + _CLOSE_SECONDS
-        while self._process.poll() is None:
+        while self.alive():
             if loop.time() > deadline:
                 self._process.kill()  # its workers go with it
             await asyncio.sleep(0.005)

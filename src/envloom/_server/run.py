@@ -8,6 +8,7 @@ import socket
 import sys
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from envloom._errors import UsageError
 from envloom._server.app import make_app
@@ -26,9 +27,16 @@ def run(config: Config, token: str | None) -> None:
     if token and not all("!" <= character <= "~" for character in token):
         raise UsageError("the token must be printable ASCII with no spaces")
     config.add_envs()  # so that a mistake shows now, and not with the first batch
-    batches = Batches(config)
-    settings = uvicorn.Config(
-        make_app(config, token, batches),
+    # After its shutdown uvicorn raises the signal again, and a clean stop is no failure.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with _listen(config) as listener:
+        batches = Batches(config)
+        _Server(_settings(make_app(config, token, batches)), batches).run([listener])
+
+
+def _settings(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -39,10 +47,6 @@ def run(config: Config, token: str | None) -> None:
         timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
     )
-    # After its shutdown uvicorn raises the signal again, and a clean stop is no failure.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _listen(config) as listener:
-        _Server(settings, batches).run([listener])
 
 
 class _Server(uvicorn.Server):
