@@ -1,26 +1,27 @@
 """An OpenGL context for the pictures of Gymnasium's MuJoCo envs, with or without a display.
 
 Left alone, Gymnasium picks GLFW, which fails with no display, and draws into whichever context is
-current, which in a batch is another env's.
+current, which in a batch is another env's. A context is current for one thread, so these live on a
+thread of their own: there they disturb no window, and no env that observes pixels.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
-import importlib
 import os
 import subprocess
 import sys
-import warnings
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from envloom._errors import UsageError
 from envloom._sources.display import defaults, has_display
 
+_THREAD = "envloom-opengl"
 _PROBE = """
 import importlib, os, mujoco
 context = importlib.import_module("mujoco." + os.environ["MUJOCO_GL"]).GLContext(16, 16)
@@ -37,20 +38,22 @@ _cameras: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # o
 
 @contextlib.contextmanager
 def own_context(renderer: Any) -> Iterator[None]:
-    """Lets a ``MujocoRenderer`` draw, and leaves current the context that was."""
-    with _window_set_aside():
-        known = renderer._viewers.get("rgb_array")
-        viewer = known or _new_viewer(renderer)
-        try:
-            with _current(viewer.opengl_context):
-                yield
-        finally:
-            if not known and len(_kept) < _MOST_KEPT:
-                _kept.add(viewer.opengl_context)
-            elif not known:
-                _cameras[renderer] = viewer.cam
-                renderer._viewers.pop("rgb_array").close()
-            renderer.viewer = renderer._viewers.get("human") or renderer._viewers.get("rgb_array")
+    """Lets a ``MujocoRenderer`` draw."""
+    if (viewer := renderer._viewers.get("rgb_array")) is not None:
+        with contextlib.nullcontext() if viewer in _kept else _borrowed(viewer.opengl_context):
+            yield
+        return
+    shown = renderer.viewer
+    viewer = _on_own_thread(_new_viewer, renderer, backend())
+    if len(_kept) < _MOST_KEPT:
+        _kept.add(viewer)
+        yield
+        return
+    try:
+        yield
+    finally:
+        _cameras[renderer], renderer.viewer = viewer.cam, shown
+        renderer._viewers.pop("rgb_array").close()
 
 
 def backend() -> str:
@@ -77,20 +80,6 @@ def backend() -> str:
     )
 
 
-def _new_viewer(renderer: Any) -> Any:
-    name = backend()
-    # A new viewer makes its context current for good; leaving the spare one undoes that.
-    # GLFW gets none, as it would dangle once an env has closed its window.
-    undone = contextlib.nullcontext() if name == "glfw" else _current(_spare_context(name))
-    with defaults(MUJOCO_GL=name), undone:
-        viewer = renderer._get_viewer("rgb_array")
-    # For a wrapper that draws by itself later on.
-    viewer.render = _current(viewer.opengl_context)(viewer.render)
-    viewer.close = functools.partial(_close, viewer.con, viewer.opengl_context)
-    viewer.cam = _cameras.pop(renderer, viewer.cam)
-    return viewer
-
-
 @functools.cache
 def _problem(name: str) -> str | None:
     """Tried in another process: a failure may crash, and PyOpenGL allows one try in each."""
@@ -114,50 +103,57 @@ def _problem(name: str) -> str | None:
     return (errors or [f"exit code {probe.returncode}"])[0][:160]
 
 
+def _new_viewer(renderer: Any, name: str) -> Any:
+    with defaults(MUJOCO_GL=name):
+        viewer = renderer._get_viewer("rgb_array")
+    if name == "glfw":
+        # Gymnasium calls it as any env closes, which would leave every other context dangling.
+        vars(sys.modules["glfw"])["terminate"] = lambda: None
+    viewer.cam = _cameras.pop(renderer, viewer.cam)
+    context, render = viewer.opengl_context, viewer.render
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        context.make_current()
+        return render(*args, **kwargs)
+
+    def free() -> None:
+        # Left to the collector, these textures would be deleted from another env's context.
+        context.make_current()
+        viewer.con.free()
+        context.free()
+
+    def close() -> None:
+        _kept.discard(viewer)
+        viewer.close = lambda: None
+        try:
+            _on_own_thread(free)
+        except RuntimeError:  # Python is exiting, and has ended the thread
+            context.free()
+
+    viewer.render, viewer.close = functools.partial(_on_own_thread, draw), close
+    viewer.make_context_current = lambda: None
+    return viewer
+
+
+def _on_own_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # macOS lets only the main thread make a context. The collector may call from any thread.
+    if sys.platform != "linux" or threading.current_thread().name.startswith(_THREAD):
+        return function(*args, **kwargs)
+    return _thread(os.getpid()).submit(function, *args, **kwargs).result()
+
+
 @functools.cache
-def _spare_context(name: str) -> Any:
-    try:
-        context = importlib.import_module(f"mujoco.{name}").GLContext(1, 1)
-    except Exception as error:
-        raise UsageError(
-            f"MuJoCo cannot use {name} in this process, which has set up OpenGL otherwise "
-            f'({error}): use backend="process", or set MUJOCO_GL={name} before Python starts'
-        ) from error
-    atexit.register(context.free)  # its finaliser would come after PyOpenGL is gone
-    return context
+def _thread(pid: int) -> ThreadPoolExecutor:
+    """One for each process, as a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(1, _THREAD)
 
 
 @contextlib.contextmanager
-def _current(context: Any) -> Iterator[None]:
+def _borrowed(context: Any) -> Iterator[None]:
+    """The context of a viewer that the env made itself, on the env's thread."""
     if hasattr(context, "as_current"):
         with context.as_current():
             yield
     else:  # an older MuJoCo
         context.make_current()
         yield
-
-
-@contextlib.contextmanager
-def _window_set_aside() -> Iterator[None]:
-    """EGL cannot take a thread on which a window's context is current."""
-    glfw, window = sys.modules.get("glfw"), None
-    if glfw is not None and has_display():
-        with warnings.catch_warnings(action="ignore"):  # that GLFW has not been started
-            window = glfw.get_current_context()
-    if glfw is None or not window:
-        yield
-        return
-    glfw.make_context_current(None)
-    try:
-        yield
-    finally:
-        glfw.make_context_current(window)
-
-
-def _close(resources: Any, context: Any) -> None:
-    """Gymnasium's own leaves the textures to the collector, which frees another context's."""
-    _kept.discard(context)
-    with _window_set_aside():
-        with _current(context):
-            resources.free()
-        context.free()

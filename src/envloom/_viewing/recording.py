@@ -89,6 +89,7 @@ class Camera:
     def __init__(self, record: Record, env_id: int, fps: float) -> None:
         from envloom._viewing.films import FILMS
 
+        importlib.import_module(_MODULES[record.format])  # now, and not within a step's timeout
         self._kind, self._folder, self._fps = FILMS[record.format], record.folder, fps
         self._prefix = f"env{env_id}-episode"
         self._number: int | None = None  # the next to try

@@ -30,11 +30,11 @@ class Screen:
         out = self._out
         text = terminal.drawn_for(out, frame, self._scale, spare_rows=1)
         if terminal.is_screen(out):
-            text = terminal.over_the_last(f"{text}\n{caption[: terminal.size_of(out).columns - 1]}")
+            text += caption[: terminal.size_of(out).columns - 1]
             if not self._taken:
                 self._taken, text = True, _TAKE + text
         else:
-            text = f"{text}\n{caption}\n"
+            text += f"{caption}\n"
         self._write(text)
 
     def __enter__(self) -> Self:

@@ -18,8 +18,9 @@ from envloom._viewing.pixels import resized
 
 Colours: TypeAlias = Literal["true", "256", "none"]
 
-HOME, ERASE_LINE, ERASE_BELOW, RESET = "\x1b[H", "\x1b[K", "\x1b[J", "\x1b[0m"
+RESET = "\x1b[0m"
 
+_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 _HALF_BLOCK = "▀"
 _RAMP = np.array(list(" .:-=+*#%@"))
 _CUBE = np.array([0, 95, 135, 175, 215, 255])  # each channel's levels in colours 16 to 231
@@ -54,12 +55,8 @@ def show(frame: Array, scale: float | None = None) -> None:
     global _last_shown
     out = sys.stdout
     text = drawn_for(out, frame, scale, spare_rows=2)  # for a line of the caller's, and the cursor
-    if is_screen(out):
-        # Newlines move what is on the screen into the scrollback.
-        keep = "\n" * size_of(out).lines if time.monotonic() - _last_shown > _PAUSE else ""
-        text = keep + over_the_last(text + "\n")
-    else:
-        text += "\n"
+    if is_screen(out) and time.monotonic() - _last_shown > _PAUSE:
+        text = "\n" * size_of(out).lines + text  # moves what is there into the scrollback
     try:
         out.write(text)
         out.flush()
@@ -71,19 +68,19 @@ def show(frame: Array, scale: float | None = None) -> None:
 
 
 def drawn_for(out: TextIO, frame: Array, scale: float | None, spare_rows: int) -> str:
-    """``to_text`` in the colours and size of ``out``. What overflows a screen is cut off."""
+    """The picture in the colours and size of ``out``, with a newline at the end.
+
+    On a screen it is drawn from the top left, over what was there, and cut where it overflows.
+    """
     columns, rows = size_of(out)
     rows = max(rows - spare_rows, 1)
     pixels = _scaled(frame, columns, rows, scale)
-    if is_screen(out):
-        pixels = pixels[: 2 * rows, :columns]
-    return "\n".join(_lines(pixels, colours_of(out)))
-
-
-def over_the_last(text: str) -> str:
-    """``text`` from the top left of the screen, with all else erased."""
-    # Erasing after a line that fills the width would take its last character too.
-    return HOME + ERASE_LINE + text.replace("\n", "\n" + ERASE_LINE) + ERASE_BELOW
+    if not is_screen(out):
+        return "".join(f"{line}\n" for line in _lines(pixels, colours_of(out)))
+    lines = _lines(pixels[: 2 * rows, :columns], colours_of(out))
+    # Erasing first would flicker; erasing after a full line would take its last character.
+    end = _ERASE_LINE if pixels.shape[1] < columns else ""
+    return _HOME + "".join(f"{line}{end}\n" for line in lines) + _ERASE_BELOW
 
 
 def is_screen(out: TextIO) -> bool:
