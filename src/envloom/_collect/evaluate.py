@@ -166,26 +166,33 @@ class _Match:
 
     def _begin(self, ids: Array) -> Rows:
         envs, episodes = self._envs, self._episode[ids].tolist()
-        if (levels := envs._settings["levels"]) is not None:
-            chosen = [levels[episode % len(levels)] for episode in episodes]
-            envs._session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
-        return envs.reset([self._seeds[episode] for episode in episodes], env_ids=ids)._rows
+        seeds, levels = [self._seeds[episode] for episode in episodes], envs._settings["levels"]
+        if levels is None:
+            return envs.reset(seeds, env_ids=ids)._rows
+        chosen = [levels[episode % len(levels)] for episode in episodes]
+        envs._session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
+        rows = envs.reset(seeds, env_ids=ids)._rows
+        self._refuse_cut(ids[rows.level != chosen])  # an env that had to start afresh drew its own
+        return rows
 
     def _ended(self, rows: Rows) -> Array:
         ended: Array = IS_SET[OVER].take(rows.flags)
         if np.count_nonzero(rows.flags):
-            if len(cut := rows.env_id[IS_SET[FAULT].take(rows.flags)]):
-                episode = self._episode[cut[0]]
-                raise EnvError(
-                    int(cut[0]),
-                    f"had episode {episode} (seed {self._seeds[episode]}) of an evaluation cut by "
-                    "a fault; its return is unknown, and leaving it out would bias the mean",
-                )
+            self._refuse_cut(rows.env_id[IS_SET[FAULT].take(rows.flags)])
             if np.count_nonzero(FINISHED.take(rows.flags) & ~ended):
                 raise UsageError(_LIVES)
         if self._max_steps is not None:
             ended |= rows.episode_length >= self._max_steps
         return ended
+
+    def _refuse_cut(self, ids: Array) -> None:
+        if len(ids):
+            episode = self._episode[ids[0]]
+            raise EnvError(
+                int(ids[0]),
+                f"had episode {episode} (seed {self._seeds[episode]}) of an evaluation cut by a "
+                "fault; its return is unknown, and leaving it out would bias the mean",
+            )
 
     def _write_down(self, rows: Rows, ended: Array) -> None:
         result, episodes = self.result, self._episode[rows.env_id[ended]]

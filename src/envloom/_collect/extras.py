@@ -29,6 +29,9 @@ class Extras:
 
     def keep(self, extras: dict[str, Any], count: int) -> None:
         """Raises ``UsageError`` unless they have ``count`` rows, and the form of the first."""
+        if not (extras or self._form):
+            self._kept.append(extras)
+            return
         form: list[Any] = []
         copies = {name: self._copy(value, (name,), count, form) for name, value in extras.items()}
         if not self._kept:

@@ -63,7 +63,7 @@ def evaluate_splits(
 def _copy_standing(source: VecEnv, twin: VecEnv) -> None:
     """Gives ``twin`` the reset options and the attributes that the user has set on ``source``."""
     standing, every = source._session.standing, source._ledger.every
-    twin._session.set_options(None, standing.options_with(None, every.tolist()))
+    twin._session.set_options(None, standing.options)
     for env_id, attributes in standing.attributes.items():
         for name, value in attributes.items():
             twin._session.ask("set", every[[env_id]], name, value)

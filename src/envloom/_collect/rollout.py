@@ -44,12 +44,12 @@ def rollout(envs: VecEnv, policy: Policy, steps: int | None = None) -> Rollout:
     ledger, reader = envs._ledger, envs._reader
     running = envs.observe().running
     ledger.to_step(None)  # refuses a batch whose episodes have all finished
-    tape = Tape(running._rows, envs.num_envs, reader.obs_layout.row_bytes)
+    tape = Tape(running._rows, envs.num_envs, reader.obs_layout.row_bytes, steps)
     extras, none = Extras(reader.arrays), dict[str, Any]()
     left = math.inf if steps is None else steps
-    moves = ledger.moves
+    moves, count = ledger.moves, len(running)
     try:
-        while left and (count := len(running)):
+        while left and count:
             actions = policy(running)
             if ledger.moves != moves:
                 raise meddling()
@@ -58,10 +58,12 @@ def rollout(envs: VecEnv, policy: Policy, steps: int | None = None) -> Rollout:
                 actions = actions.actions
             else:
                 extras.keep(none, count)
-            step = envs.step(actions)
-            tape.add(step._rows)
+            rows = envs.step(actions)._rows
+            tape.add(rows)
             moves = ledger.moves
-            running = step.running
+            running = Step(rows.running()[0], reader)  # step.running, less three calls
+            if not ledger.all_running:
+                count = len(running)
             left -= 1
     except Exception as error:
         error.add_note(f"at step {len(tape)} of a rollout")
@@ -200,6 +202,8 @@ class Rollout:
             where = np.divmod(chosen.ravel(), self.shape[1])
             rows = map_leaves(lambda leaf: leaf[where], self.__dict__[name])
             return _lay_out(rows, chosen.shape, None)
+        if self._tape.count == math.prod(self.shape):
+            return _lay_out(self._observations(read(chosen.ravel())), chosen.shape, None)
         cells = self._tape.cells
         transitions = cells.searchsorted(chosen.ravel()).clip(max=len(cells) - 1)
         real = np.flatnonzero(cells[transitions] == chosen.ravel())
