@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import hashlib
 import itertools
 import logging
@@ -11,9 +10,8 @@ import random
 import threading
 import time
 
-import psutil
-
 import envloom
+from envloom._backends.watch import Phase
 
 NUM_ENVS = 4
 WORKLOADS = {
@@ -63,7 +61,7 @@ class Killer(threading.Thread, logging.Handler):
             self.wait_for_progress()
             time.sleep(self.choices.uniform(0, 0.4))
             start = time.monotonic()
-            self.kill()
+            self.kill(self.choices.choice([Phase.STEP, Phase.RESET, None]))
             if self.left and self.choices.random() < 0.5:
                 time.sleep(self.choices.uniform(0.05, recovery))
                 start = time.monotonic()
@@ -76,12 +74,15 @@ class Killer(threading.Thread, logging.Handler):
             self.moved.clear()
             self.moved.wait()
 
-    def kill(self):
-        own = [p for p in psutil.Process().children() if p.pid in self.envs.worker_pids]
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if alive := [p for p in own if p.status() != psutil.STATUS_ZOMBIE]:
-                self.choices.choice(alive).kill()
-                self.left -= 1
+    def kill(self, phase=None):
+        """With a phase, it lies in wait for that: resets are too short to be hit by chance."""
+        worker = self.choices.choice(self.envs._session.backend._pool.workers)
+        deadline = time.monotonic() + 2
+        while phase and worker.watch.position()[1] is not phase and time.monotonic() < deadline:
+            time.sleep(0)
+        if worker.alive():
+            worker._process.kill()
+            self.left -= 1
 
     def emit(self, record):
         text = record.getMessage()
