@@ -7,7 +7,8 @@ run: .venv/.base
 	$(BIN)/envloom run CartPole-v1 --num-envs 64 --steps 2000 --seed 0
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q src  # or, where bytecode is not written, every worker compiles it
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

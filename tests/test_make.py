@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -174,3 +175,16 @@ def test_container_limits(tmp_path, monkeypatch, membership, files):
     assert (_machine.usable_cores(), _machine.available_memory()) == (3, 4000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
     assert _machine.usable_cores() == 2
+
+
+def test_every_public_name_is_there_and_a_worker_imports_none_of_the_front(build):
+    assert all(hasattr(envloom, name) for name in dir(envloom))
+    assert not hasattr(envloom, "make_vector")
+
+    class Modules(Counter):
+        def loaded(self):
+            return list(sys.modules)
+
+    [loaded] = build(Modules, backend="process").call("loaded")
+    assert "envloom._backends.shard" in loaded
+    assert not {"envloom._vec_env", "torch", "numba", "safetensors"} & set(loaded)
