@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import os
+import signal
 import subprocess
 import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import serving
 from envs import Counter, Faulty, Goal, Returns, Sampler
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
@@ -107,7 +110,7 @@ def test_it_equals_sync_through_every_kind_of_reset(serial, mode, autoreset, spa
 
 
 @modes
-@pytest.mark.parametrize("backend", ["auto", "process"])
+@pytest.mark.parametrize("backend", ["compiled", "process"])
 def test_it_equals_sync_on_cartpole(build, mode, backend):
     envs = build("CartPole-v1", 5, backend=backend)
     pair = Pair(envs, functools.partial(gym.make, "CartPole-v1"), mode)
@@ -138,6 +141,7 @@ def test_an_ended_env_is_seen_and_changed_before_its_reset(batch, mode):
     assert pair("get_attr", "count") == (1, 1)
     assert pair("call", "add", 1, b=2) == (4, 4)
     assert pair("call", "resets") == (1, 1)
+    assert pair("get_attr", "observe")[0] == [1]
     pair("set_attr", "made_up", 5)
     assert pair("get_attr", "made_up") == (5, 5)
     pair("reset")
@@ -195,6 +199,12 @@ def test_episode_statistics(serial, mode):
         if mode is DISABLED and done.any():
             envs.reset(options={"reset_mask": done})
     assert seen == {(0, 2), (1, 5)}
+
+
+def test_a_final_discrete_observation_is_an_int(serial):
+    envs = to_gymnasium(serial("Taxi", env_kwargs={"max_episode_steps": 1}), SAME)
+    envs.reset()
+    assert type(envs.step([0])[4]["final_obs"][0]) is int
 
 
 def test_options_hold_once_and_standing_ones_come_back(serial):
@@ -352,23 +362,73 @@ def test_lives_need_the_batch_to_reset_them(serial):
         to_gymnasium(serial("atari/Breakout", autoreset=False, env_kwargs={"episodic_life": True}))
 
 
-@late_modes
-def test_a_batch_that_keeps_its_autoreset(serial, monkeypatch, mode):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving.running(tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+@modes
+def test_a_served_batch(server, mode):
     factory = functools.partial(Sampler, NESTED, BOX)
-    envs = serial(factory, 4)
-    monkeypatch.setattr(envs, "_stop_autoreset", lambda: False)
-    pair = Pair(envs, factory, mode)
-    wander(pair, 100, {})
-    while not pair.step().any():
+    with server.make_vec(factory, 4) as envs:
+        pair = Pair(envs, factory, mode)
+        wander(pair, 40, {})
+        while not pair.step().any():
+            pass
+        if mode is not SAME:
+            with pytest.raises(UsageError, match="without these options"):
+                pair.ours.reset(options={"goal": 1})
+        pair("reset", seed=0, options={"goal": 1})
+        pair.play(15)
+
+
+@modes
+def test_a_cut_episode_is_truncated_and_marked(serial, tmp_path, mode):
+    armed = tmp_path / "armed"
+    faulty = functools.partial(Faulty, "raise", "step", armed)
+    envs = to_gymnasium(serial([Counter, faulty], on_fault="restart"), mode)
+    envs.reset()
+    envs.step([0, 0])
+    armed.touch()
+    obs, reward, terminated, truncated, info = envs.step([0, 0])
+    armed.unlink()
+    assert (reward.tolist(), terminated.any(), truncated.tolist()) == ([1, 0], False, [False, True])
+    assert (info["final_obs"] if mode is SAME else obs)[1] == [1]
+    assert "the env broke" in info.get("final_info", info)["fault"][1]
+    if mode is DISABLED:
+        envs.reset(options={"reset_mask": truncated})
+    assert envs.step([0, 0])[0][1] == [0 if mode is NEXT else 1]
+
+
+def test_a_killed_worker_changes_nothing(build):
+    factory = functools.partial(gym.make, "Taxi", max_episode_steps=4)
+    envs = build(factory, 3, on_fault="restart")
+    pair = Pair(envs, factory, NEXT)
+    pair("reset", seed=0)
+    pair.play(9)  # every env now awaits its reset
+    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    pair.play(12)
+
+
+@modes
+def test_a_checkpoint_at_the_end_of_an_episode(serial, mode):
+    factory = functools.partial(gym.make, "CartPole-v1")
+    pair = Pair(serial(factory, 3), factory, mode)
+    pair("reset", seed=0)
+    while not (done := pair.step()).any():
         pass
-    with pytest.raises(UsageError, match="without these options"):
-        pair.ours.reset(options={"goal": 1})
-    pair("reset", seed=0, options={"goal": 1})
+    state = pair.ours.batch.state_dict()
+    pair.ours = to_gymnasium(serial(factory, 3), mode)
+    pair.ours.batch.load_state_dict(state)
+    if mode is DISABLED:
+        pair("reset", options={"reset_mask": done})
+    pair.play(40)
 
 
 def test_the_package_is_light_and_names_a_missing_extra():
     source = """
-import sys, envloom.adapters
+import sys, envloom
 assert not {"torch", "stable_baselines3", "torchrl"} & sys.modules.keys()
 for name, module in [("sb3", "stable_baselines3"), ("torchrl", "torchrl")]:
     sys.modules[module] = None

@@ -6,8 +6,9 @@ import threading
 import gymnasium as gym
 import numpy as np
 import pytest
+import serving
 import torch
-from envs import Counter, Goal, Sampler
+from envs import Counter, Faulty, Goal, Sampler
 from gymnasium import spaces
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv
@@ -83,7 +84,7 @@ def test_a_torch_batch_with_a_transform(serial):
 @pytest.mark.parametrize(
     ("name", "backend", "learner", "arguments"),
     [
-        ("CartPole-v1", "auto", PPO, {"n_steps": 32, "n_epochs": 2}),
+        ("CartPole-v1", "compiled", PPO, {"n_steps": 32, "n_epochs": 2}),
         ("Pendulum-v1", "process", PPO, {"n_steps": 32, "n_epochs": 2}),
         ("Pendulum-v1", "serial", SAC, {"train_freq": 8, "batch_size": 32, "buffer_size": 999}),
     ],
@@ -193,3 +194,25 @@ def test_evaluation_scores_whole_atari_games(serial):
     assert (returns, lengths) == (step.episode_return.tolist(), step.episode_length.tolist())
     assert lives == 3
     assert returns[0] > clipped
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+def test_a_cut_episode_is_truncated_and_not_scored(serial, tmp_path, autoreset):
+    armed = tmp_path / "armed"
+    faulty = functools.partial(Faulty, "raise", "step", armed)
+    envs = to_sb3(serial(faulty, on_fault="restart", autoreset=autoreset))
+    envs.reset()
+    envs.step([0])
+    armed.touch()
+    obs, reward, done, [info] = envs.step([0])
+    assert (obs.tolist(), reward.tolist(), done.tolist()) == ([[0]], [0], [True])
+    assert "the env broke" in info.pop("fault")
+    assert info == {"TimeLimit.truncated": True, "terminal_observation": [1]}
+
+
+def test_a_served_batch(tmp_path):
+    factory = functools.partial(Sampler, BOX, spaces.Discrete(3))
+    with serving.running(tmp_path) as server, server.make_vec(factory, 2) as batch:
+        envs = VecNormalize(to_sb3(batch))
+        compare(envs, VecNormalize(dummy(factory, 2)), 30)
+        assert envs.env_is_wrapped(ClipRewardEnv) == [False, False]

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from envs import Counter, Goal, Sampler
+from envs import Counter, Faulty, Goal, Sampler
 from gymnasium import spaces
 from tensordict import TensorDict
 from torchrl import envs as rl
@@ -107,7 +107,11 @@ def test_it_equals_serial_env(serial, categorical, obs, action):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"backend": "process", "array": "torch"}, {"backend": "serial", "array": "jax"}],
+    [
+        {"backend": "compiled"},
+        {"backend": "process", "array": "torch"},
+        {"backend": "serial", "array": "jax"},
+    ],
     ids=str,
 )
 def test_it_equals_serial_env_under_transforms(build, arguments):
@@ -205,3 +209,17 @@ def test_dropping_the_adapter_leaves_the_batch_open(serial):
     to_torchrl(batch).reset()
     gc.collect()
     assert len(batch.reset()) == 2
+
+
+def test_a_cut_episode_is_truncated_and_marked(serial, tmp_path):
+    armed = tmp_path / "armed"
+    faulty = functools.partial(Faulty, "raise", "step", armed)
+    env = to_torchrl(serial([Counter, faulty], on_fault="restart"))
+    env.check_env_specs()
+    data = env.step_mdp(env.rand_step(env.reset()))
+    armed.touch()
+    stepped, data = env.step_and_maybe_reset(env.rand_action(data))
+    for key, values in [("fault", [0, 1]), ("truncated", [0, 1]), ("observation", [2, 1])]:
+        assert stepped["next", key].ravel().tolist() == values
+    assert data["observation"].ravel().tolist() == [2, 0]
+    assert not data["fault"].any()

@@ -11,7 +11,8 @@ import numpy as np
 from envloom._errors import Misfit, UsageError
 from envloom._frozen import thaw
 from envloom._layout import Array, Layout, Space
-from envloom._rows import FINISHED, RESTARTED
+from envloom._parcel import thaw_info
+from envloom._rows import FINISHED, RESTARTED, Rows
 from envloom._step import Step
 from envloom._trees import is_array
 from envloom._values import as_numbers
@@ -59,6 +60,14 @@ class Bridge:
     def on_host(self, step: Step) -> Step:
         return Step(step._rows, self._host)
 
+    def latest(self) -> Rows:
+        """Every env's latest row. Unlike ``VecEnv.observe``, it asks nothing of a server."""
+        self.envs._session.require_open()
+        return self.envs._ledger.latest()
+
+    def observe(self) -> Step:
+        return Step(self.latest(), self._host)
+
     def step(self, actions: Any, ids: Array | None = None) -> Step:
         """``actions`` has a row for every env, and those outside ``ids`` are ignored."""
         if ids is None:
@@ -85,7 +94,7 @@ class Bridge:
 
     def ended(self) -> Array:
         """A mask of the envs that await a reset. Only if ``late``."""
-        flags = self.envs.observe()._rows.flags
+        flags = self.latest().flags
         ended: Array = FINISHED.take(flags)
         return ended | (RESTARTED.take(flags) & ~self._caught_up) if self._autoreset else ended
 
@@ -112,25 +121,25 @@ class Bridge:
         self._caught_up[listed] = True
         return [infos[i] for i in listed]
 
-    def restart(self, step: Step) -> tuple[Array, list[Any], list[dict[str, Any]]]:
+    def restart(self, step: Step) -> tuple[list[int], list[Any], list[dict[str, Any]]]:
         """For a step of the whole batch, unless ``late``: sees that ended envs have started anew.
 
         Returns their ids, their last observations and the infos of their resets.
         """
         ids = np.flatnonzero(step.done)
         if not len(ids):
-            return ids, [], []
+            return [], [], []
         rows = step._rows
         columns = rows.final_obs if self._autoreset else rows.obs
         last = self.observations.each([column.take(ids, 0) for column in columns])
+        listed = ids.tolist()
         if not self._autoreset:
-            return ids, last, self.reset(ids)
-        infos = self._host.info(rows.take(ids))
-        return ids, last, list(infos)
+            return listed, last, self.reset(ids)
+        return listed, last, list(map(thaw_info, rows.info.take(ids).tolist(), listed))
 
     def obs(self) -> Any:
         """What every env shows now. If ``late``, that of an ended env is its episode's last."""
-        rows = self.envs.observe()._rows
+        rows = self.latest()
         columns = rows.obs
         if self.late and self._autoreset and np.count_nonzero(ahead := self._ahead()):
             columns = [column.copy() for column in columns]
@@ -138,17 +147,27 @@ class Bridge:
                 column[ahead] = final[ahead]
         return self.observations.batch(columns)
 
-    def infos(self, step: Step) -> list[dict[str, Any]]:
-        """The infos of a step itself, before any reset. That of a fault row says so."""
-        infos = list(step.final_info)
-        if np.count_nonzero(step.fault):
-            for row in np.flatnonzero(step.fault):
-                infos[row]["fault"] = True
-        return infos
+    def infos(self, step: Step) -> dict[int, dict[str, Any]]:
+        """The infos of a step itself, before any reset, by env id. Empty ones are left out."""
+        rows = step._rows
+        if not (np.count_nonzero(rows.info) or np.count_nonzero(rows.final_info)):
+            return {}  # a new dict for each env would take longer than a compiled step
+        pairs = zip(rows.env_id.tolist(), step.final_info, strict=True)
+        return {env_id: info for env_id, info in pairs if info}
 
     def rewards(self, step: Step) -> Array:
         """Of a step, not a reset: float64, as the envs gave them."""
         return step._rows.reward.astype(np.float64)
+
+    def frames(self, render_mode: str | None) -> list[Any]:
+        """Each env's ``render()``; a picture if the envs were built with no mode."""
+        if render_mode in (None, "rgb_array"):
+            try:
+                return list(self.envs.render())  # unlike a call, known to change no env
+            except UsageError:  # they may differ in size, or be no uint8
+                if render_mode is None:
+                    raise
+        return self.envs.call("render")
 
     def call(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], ids: Sequence[int] | None
@@ -194,7 +213,7 @@ class Bridge:
 
     def _ahead(self) -> Array:
         try:
-            flags = self.envs.observe()._rows.flags
+            flags = self.latest().flags
         except UsageError:  # not reset yet, or not since a fault
             return np.zeros_like(self._caught_up)
         ahead: Array = RESTARTED.take(flags) & ~self._caught_up
@@ -206,7 +225,7 @@ class Bridge:
         """The reset infos of the envs that are ahead by just the reset that is asked for."""
         if not (self.late and self._autoreset and np.count_nonzero(ahead := self._ahead())):
             return {}
-        latest, infos = self.on_host(self.envs.observe()), {}
+        latest, infos = self.observe(), {}
         for i, seed, own in zip(ids, seeds, options, strict=True):
             if not ahead[i] or seed is not None:
                 continue

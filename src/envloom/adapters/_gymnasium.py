@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         if "reset_mask" in own:
             ids = _masked(own.pop("reset_mask"), count)
             if len(ids) < count:
-                self.batch.observe()  # raises unless the others have an observation to show
+                bridge.latest()  # raises unless the others have an observation to show
         listed = (bridge.every if ids is None else ids).tolist()
         infos = bridge.reset(ids, [seeds[i] for i in listed], [own] * len(listed))
         return bridge.obs(), merge(zip(listed, infos, strict=True), count)
@@ -85,28 +86,28 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         infos = bridge.infos(step)
         if not bridge.late:
             for i, obs, info in zip(*bridge.restart(step), strict=True):
-                infos[i] = {"final_obs": obs, "final_info": infos[i], **info}
-        merged = merge(enumerate(infos), self.num_envs) if any(infos) else {}
+                infos[i] = {"final_obs": obs, "final_info": infos.get(i, {}), **info}
+        merged = merge(sorted(infos.items()), self.num_envs)
         return bridge.obs(), bridge.rewards(step), step.terminated, step.truncated, merged
 
     def render(self) -> tuple[Any, ...]:
         """Each env's ``render()``; a picture if the envs were built with no ``render_mode``."""
         self._bridge.warn_if_ahead("render")
-        return tuple(self.batch.call("render") if self.render_mode else self.batch.render())
+        return tuple(self._bridge.frames(self.render_mode))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result if ``name`` is a method, and else its value."""
-        self._bridge.warn_if_ahead(f"call or get_attr of {name!r}")
-        try:
-            return tuple(self._bridge.call(name, args, kwargs, None))
-        except TypeError as error:
-            if not str(error).startswith(f"{name!r} is not a method"):
-                raise
-        return tuple(self.batch.get_attr(name))
+        self._bridge.warn_if_ahead(f"call of {name!r}")
+        return self._call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """As ``call`` with no arguments."""
-        return self.call(name)
+        """As ``call`` with no arguments, so a method is called."""
+        self._bridge.warn_if_ahead(f"get_attr of {name!r}")
+        with contextlib.suppress(TypeError):  # a method may be bound to what cannot be pickled
+            values = self.batch.get_attr(name)  # first, as a call would go into the journal
+            if not any(map(callable, values)):
+                return tuple(values)
+        return self._call(name, (), {})
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple has a value for each env. Anything else is the value for all."""
@@ -126,6 +127,14 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
     def close_extras(self, **kwargs: Any) -> None:
         self.batch.close()
 
+    def _call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            return tuple(self._bridge.call(name, args, kwargs, None))
+        except TypeError as error:
+            if not str(error).startswith(f"{name!r} is not a method"):
+                raise
+        return tuple(self.batch.get_attr(name))
+
     def _step_or_reset(self, actions: Any, ended: Array) -> _Result:
         """The envs that ended in the last step are reset, and their actions ignored."""
         bridge, count = self._bridge, self.num_envs
@@ -142,11 +151,11 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
             step = bridge.step(actions, stepping)
             rewards[stepping] = bridge.rewards(step)
             terminated[stepping], truncated[stepping] = step.terminated, step.truncated
-            infos.update(zip(stepping.tolist(), bridge.infos(step), strict=True))
+            infos = bridge.infos(step)
         else:
             bridge.pick(actions, stepping)  # for its check of their number
         infos.update(zip(resetting.tolist(), bridge.reset(resetting), strict=True))
-        merged = merge(sorted(infos.items()), count) if any(infos.values()) else {}
+        merged = merge(sorted(infos.items()), count)
         return bridge.obs(), rewards, terminated, truncated, merged
 
 

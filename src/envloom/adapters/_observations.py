@@ -45,8 +45,12 @@ class Observations:
         return map_leaves(_on_host, batch) if self._convert else batch
 
     def each(self, columns: list[Array]) -> list[Any]:
-        """An observation for each row, with no batch axis."""
-        leaves = self.layout.split(self.batch(columns))
+        """An observation for each row, with no batch axis. As in most envs, a Discrete is an int."""
+        pairs = zip(self.layout.leaves, self.layout.split(self.batch(columns)), strict=True)
+        leaves = [
+            rows.tolist() if isinstance(leaf.space, spaces.Discrete) else rows
+            for leaf, rows in pairs
+        ]
         return [self.layout.join(row) for row in zip(*leaves, strict=True)]
 
 

@@ -34,6 +34,7 @@ class SB3Adapter(sb3.VecEnv):
         every = range(envs.num_envs)
         recorders = (Monitor, gymnasium.wrappers.RecordEpisodeStatistics)
         self._records = np.any([bridge.is_wrapped(kind, every) for kind in recorders], axis=0)
+        self._modeless = bridge.first_attr("render_mode", ...) is ...  # as a served batch is
         super().__init__(envs.num_envs, bridge.observations.space, envs.single_action_space)
         self.metadata = bridge.first_attr("metadata", self.metadata)
 
@@ -67,9 +68,7 @@ class SB3Adapter(sb3.VecEnv):
         self.batch.close()
 
     def get_images(self) -> Sequence[Array | None]:
-        if self.render_mode == "rgb_array":
-            return self.batch.call("render")
-        return list(self.batch.render())
+        return self._bridge.frames("rgb_array" if self.render_mode == "rgb_array" else None)
 
     def has_attr(self, attr_name: str) -> bool:
         try:
@@ -80,7 +79,10 @@ class SB3Adapter(sb3.VecEnv):
         return True
 
     def get_attr(self, attr_name: str, indices: sb3.VecEnvIndices = None) -> list[Any]:
-        return self.batch.get_attr(attr_name, self._ids(indices))
+        ids = self._ids(indices)
+        if attr_name == "render_mode" and self._modeless:  # SB3 and each of its wrappers ask
+            return [None] * len(ids)
+        return self.batch.get_attr(attr_name, ids)
 
     def set_attr(self, attr_name: str, value: Any, indices: sb3.VecEnvIndices = None) -> None:
         self._bridge.set_attr(attr_name, value, self._ids(indices))
@@ -109,7 +111,7 @@ class SB3Adapter(sb3.VecEnv):
 
     def _result(self, step: Step) -> sb3.VecEnvStepReturn:
         bridge = self._bridge
-        infos = bridge.infos(step)
+        infos = list(step.final_info)
         for info in infos:
             info["TimeLimit.truncated"] = False
         for i, obs, reset_info in zip(*bridge.restart(step), strict=True):

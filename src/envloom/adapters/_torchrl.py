@@ -88,7 +88,7 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
         ids = self._chosen(tensordict, "_reset")
         listed = (self._bridge.every if ids is None else ids).tolist()
         if len(listed) < self.batch.num_envs:
-            self.batch.observe()  # raises unless the others have an observation to show
+            self._bridge.latest()  # raises unless the others have an observation to show
         seeds = None
         if seed is not None:
             chain, _ = self._seed_chain(seed, False)
@@ -115,7 +115,7 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
         names = ("reward", *_FLAGS, "fault") if self._has_faults else ("reward", *_FLAGS)
         columns = {name: getattr(step, name) for name in names}
         if ids is not None:  # the others keep their flags, and earn nothing
-            latest = bridge.on_host(self.batch.observe())
+            latest = bridge.observe()
             for name, values in columns.items():
                 kept = getattr(latest, name)
                 columns[name] = np.zeros_like(kept) if name == "reward" else kept & ended

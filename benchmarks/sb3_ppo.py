@@ -1,0 +1,75 @@
+"""Stable-Baselines3's PPO end to end, learning included, on `to_sb3` and on SB3's own classes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+import quiet
+
+import envloom
+from envloom._bench.contenders import Window
+
+# PPO's defaults, but for the size of a rollout and of a minibatch. The defaults of those two suit
+# one env: with 16, a round would take a minute and be almost all gradient steps.
+ROLLOUT, MINIBATCH = 2048, 512
+WORKLOADS = [("CartPole-v1", 16), ("HalfCheetah-v5", 16), ("Humanoid-v5", 16)]
+
+
+def sb3_envs(name: str, count: int, parallel: bool) -> Any:
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    factory = functools.partial(gymnasium.make, name)
+    if not parallel:
+        return make_vec_env(factory, count)
+    # Forked, or each process would import torch for itself.
+    arguments = {"start_method": "fork"}
+    return make_vec_env(factory, count, vec_env_cls=SubprocVecEnv, vec_env_kwargs=arguments)
+
+
+@contextlib.contextmanager
+def training(make: Callable[[], Any]) -> Iterator[Window]:
+    """A window is one rollout and its update, however long that takes."""
+    from stable_baselines3 import PPO
+
+    with contextlib.closing(make()) as envs:
+        steps = ROLLOUT // envs.num_envs
+        model = PPO("MlpPolicy", envs, n_steps=steps, batch_size=MINIBATCH, seed=0, device="cpu")
+
+        def window(seconds: float) -> float:
+            start = time.perf_counter()
+            model.learn(ROLLOUT, reset_num_timesteps=False)
+            return ROLLOUT / (time.perf_counter() - start)
+
+        yield window
+
+
+def measure(name: str, count: int, options: Any) -> dict[str, str]:
+    peers = {
+        "SB3 `SubprocVecEnv`": training(lambda: sb3_envs(name, count, parallel=True)),
+        "SB3 `DummyVecEnv`": training(lambda: sb3_envs(name, count, parallel=False)),
+    }
+    ours = training(lambda: envloom.adapters.to_sb3(envloom.make_vec(name, count)))
+    results, note = quiet.quiet_race(peers | {"envloom": ours}, options)
+    cells = {contender: f"{results.rate(contender):,.0f}" for contender in ("envloom", *peers)}
+    cells |= {f"envloom / {peer}": quiet.ratio(results, "envloom", peer) for peer in peers}
+    return cells | {"steady windows": note}
+
+
+if __name__ == "__main__":
+    import torch
+
+    parser = quiet.arguments(__doc__)
+    parser.add_argument("--only", default="", help="part of an env's name")
+    parser.add_argument("--threads", type=int, help="torch's, in place of its default")
+    parser.set_defaults(rounds=7, patience=4)
+    options = parser.parse_args()
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    chosen = [(name, count) for name, count in WORKLOADS if options.only in name]
+    quiet.print_table({f"PPO, {n} x{count}": measure(n, count, options) for n, count in chosen})
