@@ -67,7 +67,7 @@ if __name__ == "__main__":
     parser = quiet.arguments(__doc__)
     parser.add_argument("--only", default="", help="part of an env's name")
     parser.add_argument("--threads", type=int, help="torch's, in place of its default")
-    parser.set_defaults(rounds=7, patience=4)
+    parser.set_defaults(rounds=5, patience=3)
     options = parser.parse_args()
     if options.threads:
         torch.set_num_threads(options.threads)

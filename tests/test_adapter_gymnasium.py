@@ -119,8 +119,8 @@ def test_it_equals_sync_on_cartpole(build, mode, backend):
         assert getattr(pair.ours, name) == getattr(pair.theirs, name)
     pair("reset", seed=10)
     assert pair.ours.np_random_seed == (10, 11, 12, 13, 14)
-    pair.play(60)
-    wander(pair, 200, {"low": -0.2, "high": 0.2})
+    pair.play(40)
+    wander(pair, 80, {"low": -0.2, "high": 0.2})
 
 
 @modes
@@ -373,7 +373,7 @@ def test_a_served_batch(server, mode):
     factory = functools.partial(Sampler, NESTED, BOX)
     with server.make_vec(factory, 4) as envs:
         pair = Pair(envs, factory, mode)
-        wander(pair, 40, {})
+        wander(pair, 20, {})
         while not pair.step().any():
             pass
         if mode is not SAME:

@@ -45,7 +45,7 @@ class Observations:
         return map_leaves(_on_host, batch) if self._convert else batch
 
     def each(self, columns: list[Array]) -> list[Any]:
-        """An observation for each row, with no batch axis. As in most envs, a Discrete is an int."""
+        """An observation for each row, with no batch axis. As in most envs, Discrete is an int."""
         pairs = zip(self.layout.leaves, self.layout.split(self.batch(columns)), strict=True)
         leaves = [
             rows.tolist() if isinstance(leaf.space, spaces.Discrete) else rows
@@ -94,8 +94,11 @@ def _box(row: Array, before: Space | None) -> Space:
         return before
     dtype: Any = row.dtype
     widest = (-np.inf, np.inf) if dtype.kind == "f" else integer_range(dtype)
-    bounds = (before.low, before.high) if isinstance(before, spaces.Box) else None
-    bounds = bounds or (None if before is None else discrete_bounds(before)) or widest
+    bounds: tuple[Any, Any] = widest
+    if isinstance(before, spaces.Box):
+        bounds = before.low, before.high
+    elif before is not None:
+        bounds = discrete_bounds(before) or widest
     with np.errstate(over="ignore"):
         low, high = (
             np.broadcast_to(np.clip(np.array(b, object), *widest), row.shape).astype(dtype)
