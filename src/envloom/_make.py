@@ -13,6 +13,7 @@ from envloom import _seeds as seeding
 from envloom._arrays import Arrays, Dtype, arrays_for
 from envloom._backends.compiled.choice import choose
 from envloom._backends.protocol import Backend, Plan
+from envloom._backends.ray.options import RayOptions, checked_options
 from envloom._backends.serial import SerialBackend
 from envloom._env import Env
 from envloom._errors import EnvError, UsageError
@@ -30,7 +31,7 @@ from envloom._vec_env import VecEnv
 from envloom._viewing.recording import Record, checked_record
 
 Source: TypeAlias = str | Callable[..., Any]
-BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled"]
+BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled", "ray"]
 OnFault: TypeAlias = Literal["raise", "restart"]
 ArrayName: TypeAlias = Literal["numpy", "torch", "jax"]
 
@@ -57,6 +58,7 @@ def make_vec(
     max_restarts: int = 10,
     check_nan: bool = True,
     record: Record | None = None,
+    ray_options: Mapping[str, Any] | None = None,
 ) -> VecEnv:
     """Builds a batch of envs.
 
@@ -71,9 +73,10 @@ def make_vec(
             until it is reset.
         backend: ``"auto"`` is ``"compiled"`` where a kernel gives the same results and ``workers``
             is not given; else ``"process"``, but ``"serial"`` for one env with no ``timeout`` or
-            restart.
+            restart. ``"ray"`` spreads the workers over a Ray cluster.
         workers: The number of processes: by default the usable cores, and at most ``num_envs``.
-            With ``backend="compiled"``, the most threads.
+            With ``backend="compiled"``, the most threads. With ``"ray"``, by default one for each
+            CPU of the cluster.
         array: The library of every array in a ``Step``.
         device: Their device, for torch and JAX.
         obs_dtype: A cast of observations, made on the device.
@@ -89,6 +92,10 @@ def make_vec(
         max_restarts: More faults of one env than this, with no finished episode between, raise.
         check_nan: If true, a NaN in an observation or a reward is a fault.
         record: Which envs to record, and where.
+        ray_options: For ``backend="ray"``: each actor's ``num_cpus``, ``num_gpus``, ``memory``,
+            ``resources``, ``accelerator_type``, ``label_selector``, ``scheduling_strategy`` and
+            ``runtime_env``; ``start_timeout``, the seconds to wait for actors; and ``direct``,
+            false to send steps through Ray's own calls.
 
     Raises:
         UsageError: An argument is wrong, or the batch cannot fit in memory.
@@ -120,6 +127,7 @@ def prepare(given: Mapping[str, Any]) -> Builder:
     require_memory(count, _LEAST_PER_ENV, plan.memory)
     seeds = seeding.expand(given["seed"], range(count))
     workers = _workers(given["backend"], given["workers"], plan)
+    ray = checked_options(given["ray_options"], given["backend"], given["workers"])
     arrays = arrays_for(given["array"], given["device"])
     dtype, transform = _obs_dtype(given["obs_dtype"], arrays), given["transform"]
     if transform is not None and not callable(transform):
@@ -133,7 +141,9 @@ def prepare(given: Mapping[str, Any]) -> Builder:
 
     def build(seeds: list[int | None]) -> VecEnv:
         now = dataclasses.replace(plan, memory=available_memory())
-        backend = compiled(now) if compiled else _backend(workers, recipes, now, seeds, limit)
+        backend = (
+            compiled(now) if compiled else _backend(ray or workers, recipes, now, seeds, limit)
+        )
         try:
             layouts = backend.survey.layouts()
             reader = Reader(*layouts, arrays, dtype, transform)
@@ -170,6 +180,7 @@ def make(
     max_restarts: int = 10,
     check_nan: bool = True,
     record: Record | None = None,
+    ray_options: Mapping[str, Any] | None = None,
 ) -> Env:
     """Builds one env, with no batch axis and no automatic reset.
 
@@ -194,6 +205,7 @@ def make(
             max_restarts=max_restarts,
             check_nan=check_nan,
             record=record,
+            ray_options=ray_options,
         )
     )
 
@@ -235,9 +247,17 @@ def _workers(backend: Any, workers: Any, plan: Plan) -> int:
 
 
 def _backend(
-    workers: int, recipes: list[Recipe], plan: Plan, seeds: list[int | None], max_restarts: int
+    workers: int | RayOptions,
+    recipes: list[Recipe],
+    plan: Plan,
+    seeds: list[int | None],
+    max_restarts: int,
 ) -> Backend:
     try:
+        if isinstance(workers, RayOptions):
+            from envloom._backends.ray.backend import RayBackend  # imports Ray
+
+            return RayBackend(recipes, plan, seeds, workers)
         if not workers:
             return SerialBackend(recipes, plan)
         from envloom._backends.process.backend import ProcessBackend  # POSIX only
