@@ -90,11 +90,21 @@ def test_cartpole_is_as_in_a_plain_loop_whatever_went_before(build, options):
     envs = build("CartPole-v1", 7, **options)
     envs.reset()
     envs.step(envs.sample_actions())
-    result = evaluate(envs, lambda step: Decision(lean(step), ignored=None))
+    result = evaluate(envs, lambda step: Decision(lean(step), ignored=None), 20)
     env = gym.make("CartPole-v1")
     expected = [alone(env, seed, lambda obs: int(obs[2] > 0)) for seed in result.seeds.tolist()]
-    assert (len(expected), result.returns.tolist()) == (100, expected)
+    assert (len(expected), result.returns.tolist()) == (20, expected)
     assert evaluate(envs, lean, seeds=result.seeds[[9, 2]]).returns.tolist() == expected[9:1:-7]
+
+
+@pytest.mark.parametrize("levels", [None, [8, 3, 5, 1]])
+def test_a_served_batch_plays_as_a_local_one(server, serial, levels):
+    def play(envs):
+        envs.reset(seed=0)
+        return rollout(envs, lean, 60).as_dict(), vars(evaluate(envs, lean, 7))
+
+    with server.make_vec("CartPole-v1", 3, levels=levels) as remote:
+        np.testing.assert_equal(play(remote), play(serial("CartPole-v1", 3, levels=levels)))
 
 
 def test_jax_gets_returns_at_full_precision(serial):
@@ -310,7 +320,7 @@ def test_steps_in_flight_are_not_thrown_away(serial):
 
 
 def test_there_is_a_bar_on_a_terminal_only(serial, capfd):
-    evaluate(serial(Counter, 2), zeros)
+    assert len(evaluate(serial(Counter, 2), zeros)) == 100
     assert capfd.readouterr() == ("", "")
 
     source = (

@@ -214,7 +214,8 @@ class Rollout:
         """As ``Reader.observations``, but the columns are ours, and need no copy."""
         reader = self._reader
         layout = reader.obs_layout
-        if reader.transform or reader.obs_dtype or any(leaf.shapeless for leaf in layout.leaves):
+        shaped = reader.transform is not None or reader.obs_dtype is not None
+        if shaped or any(leaf.shapeless for leaf in layout.leaves):
             return reader.observations(columns)
         names = (leaf.name for leaf in layout.leaves)
         return layout.join(list(map(reader.arrays.adopt, columns, names)))

@@ -1,0 +1,125 @@
+"""Every example runs, PPO learns and resumes exactly, and truncation is bootstrapped."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs import Counter
+from scripts import output_of
+
+import envloom
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+BRIEFLY = {
+    "ppo": "--steps 2048",
+    "ppo_pixels": "--steps 1024 --levels 3 --held-out 2",
+    "reinforce": "--steps 600",
+    "sac": "--steps 1100",
+    "sarsa": "--steps 1500",
+}
+
+
+@functools.cache
+def example(name):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def mean_in(output):
+    return float(re.search(r"^Evaluation\(mean=(\S+),", output, re.MULTILINE)[1])
+
+
+def test_none_is_left_out():
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == BRIEFLY.keys()
+
+
+@pytest.mark.parametrize("name", ["ppo_pixels", "reinforce", "sac"])
+def test_it_runs(capsys, monkeypatch, name):
+    # Each worker of each split would load Procgen's images anew.
+    serial = functools.partial(envloom.make_splits, backend="serial")
+    monkeypatch.setattr(envloom, "make_splits", serial)
+    example(name).main(BRIEFLY[name].split())
+    output = capsys.readouterr().out
+    assert np.isfinite(mean_in(output))
+    assert ("gap=" in output) == (name == "ppo_pixels")
+
+
+def test_sarsa_runs_as_a_script_without_torch(tmp_path):
+    source = f"""
+        import runpy, sys
+        sys.argv[1:] = {BRIEFLY["sarsa"].split()}
+        runpy.run_path({str(EXAMPLES / "sarsa.py")!r}, run_name="__main__")
+        assert "torch" not in sys.modules
+    """
+    assert 0 <= mean_in(output_of(tmp_path, source)) <= 1
+
+
+def test_ppo_reaches_its_mark(capsys):
+    example("ppo").main([])
+    output = capsys.readouterr().out
+    assert "episodes=100" in output
+    assert mean_in(output) >= 475
+
+
+def test_ppo_stops_and_resumes_to_the_same_weights(tmp_path, capsys):
+    import torch
+
+    def run(name, *more):
+        example("ppo").main([*BRIEFLY["ppo"].split(), f"--checkpoint={tmp_path / name}", *more])
+        return capsys.readouterr().out, torch.load(tmp_path / name)["agent"]
+
+    output, weights = run("straight.pt")
+    first_half, halfway = run("resumed.pt", "--stop-after=1")
+    second_half, resumed = run("resumed.pt")
+    assert first_half + second_half == output
+    assert all(torch.equal(weights[name], resumed[name]) for name in weights)
+    assert not any(torch.equal(weights[name], halfway[name]) for name in weights)
+
+
+class Appraiser:
+    """An agent to which an observation is worth 10, plus its count."""
+
+    def value(self, obs):
+        return obs[..., 0] + 10
+
+    def __call__(self, obs):
+        return None, self.value(obs)
+
+    def act(self, step):
+        return envloom.Decision([0] * len(step), value=self.value(step.obs))
+
+
+@pytest.fixture
+def endings(build):
+    """Two steps of three envs, which terminate, run out of time, and do both."""
+
+    def endings(autoreset):
+        flags = [(True, False), (False, True), (True, True)]
+        envs = [functools.partial(Counter, 2, ending) for ending in flags]
+        envs = build(envs, backend="serial", array="torch", autoreset=autoreset)
+        envs.reset()
+        return envloom.rollout(envs, Appraiser().act, 4)
+
+    return endings
+
+
+@pytest.mark.parametrize("name", ["ppo", "ppo_pixels"])
+def test_ppo_bootstraps_from_the_true_last_observation_at_truncation_only(endings, name):
+    module = example(name)
+    _, target = module.advantages_and_targets(Appraiser(), endings(autoreset=True))
+    for time in (1, 3):
+        assert target[time].tolist() == pytest.approx([1, 1 + module.DISCOUNT * 12, 1])
+
+
+def test_reinforce_bootstraps_at_truncation_only(endings):
+    module = example("reinforce")
+    returns = module.returns_to_go(lambda obs: obs + 10, endings(autoreset=False))
+    reward = 1 - module.DISCOUNT
+    last = np.array([reward, reward + module.DISCOUNT * 12, reward])
+    np.testing.assert_allclose(returns[:2], [reward + module.DISCOUNT * last, last], 1e-5)
+    assert not returns[2:].any()
