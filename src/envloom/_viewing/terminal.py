@@ -164,7 +164,8 @@ def _nearest_of_256(pixels: Array) -> Array:
     greys = np.rint((wide.mean(-1) - 8) / 10).clip(0, 23).astype(np.int32)
     cube_error = np.square(wide - _CUBE[levels]).sum(-1)
     grey_error = np.square(wide - (8 + 10 * greys)[..., None]).sum(-1)
-    return np.where(grey_error < cube_error, 232 + greys, 16 + levels @ (36, 6, 1))
+    nearest: Array = np.where(grey_error < cube_error, 232 + greys, 16 + levels @ (36, 6, 1))
+    return nearest
 
 
 def _plain(pixels: Array) -> list[str]:
