@@ -295,6 +295,9 @@ def test_nan_is_the_same_fault_or_the_same_data(pair):
             assert error_of(both[0].step, [0] * 4) == error_of(both[1].step, [0] * 4)
         else:
             assert np.isnan(on_both(both, "step", [0] * 4)["final_obs"][2]).any()
+        on_both(both, "set_attr", "total_mass", 1.1, [2])
+        on_both(both, "reset", 3)
+        agree(both, 3)
         assert backend_of(both[0]) == "compiled"
 
 

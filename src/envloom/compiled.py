@@ -12,8 +12,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envloom._backends.compiled.env import Factory, KernelEnv
-from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
 from envloom._errors import Misfit, UsageError
 from envloom._layout import ARRAY_SPACES, Array
 from envloom._sources import catalogue
@@ -21,7 +19,7 @@ from envloom._values import as_numbers
 
 __all__ = ["register"]
 
-_TAKEN = {*dir(KernelEnv), "observation_space", "action_space", "max_episode_steps", "env"}
+_TAKEN = {"observation_space", "action_space", "max_episode_steps", "env"}  # and KernelEnv's
 
 
 def register(
@@ -63,7 +61,11 @@ def register(
     Raises:
         UsageError: An argument is wrong. Code that Numba refuses raises it in ``make_vec``.
     """
-    limit = max_episode_steps
+    # Here, since every worker pays for `import envloom`.
+    from envloom._backends.compiled.env import Factory, KernelEnv
+    from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
+
+    limit, taken = max_episode_steps, {*_TAKEN, *dir(KernelEnv)}
     whole = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
     if limit is not None and not (whole and 1 <= limit <= NO_LIMIT):
         raise UsageError(f"max_episode_steps must be an int of 1 or more, or None, got {limit!r}")
@@ -77,8 +79,8 @@ def register(
         _function(step, "step", "env, action, rng, obs"),
         _space(observation_space, "observation_space"),
         _space(action_space, "action_space"),
-        _fields(state, "state", _TAKEN),
-        _fields({} if params is None else params, "params", _TAKEN | state.keys()),
+        _fields(state, "state", taken),
+        _fields({} if params is None else params, "params", taken | state.keys()),
         _fields({} if options is None else options, "options", set()),
         None if limit is None else int(limit),
         render,

@@ -1,1 +1,1 @@
-"""The compiled back end. Only ``jit`` and ``native`` import Numba."""
+"""The compiled back end. Only ``jit``, ``native`` and ``stores`` import Numba."""

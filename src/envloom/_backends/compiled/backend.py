@@ -252,7 +252,8 @@ class CompiledBackend:
 
 def _undoing(slot: Slot) -> Callable[[], None]:
     """What takes back a ``set_attr`` that follows."""
-    kept = [(own, dict(own)) for own in (slot.given, *map(vars, layers(slot.env)))]
+    dicts: list[Any] = [slot.given, *map(vars, layers(slot.env))]
+    kept = [(own, dict(own)) for own in dicts]
 
     def undo() -> None:
         for own, before in kept:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from envloom._layout import Array
 
 SHARE = 12e-6  # seconds of a step that pay for one thread
 _TRIALS = 8  # steps that are timed before helpers start
-_SPELL = 32  # shared steps, after which their time is compared with that
+_SPELL = 32  # shared steps, after which their time is compared with that of one thread
 _LONGEST_REST = 4096  # steps without helpers, after spells in which they did not pay
 _PATIENCE = 300e-6  # for which a helper awaits the next step before it sleeps
 _WORTH_WAKING = 150e-6  # a shorter step is over before a helper is awake
@@ -93,7 +92,7 @@ class Crew:
         """Chooses how to do the next spell of steps. On a busy machine, helpers are a loss."""
         times, self._times = self._times, []
         if not self._sharing:
-            self._cost = statistics.median(times[-_TRIALS:])
+            self._cost = sorted(times[-_TRIALS:])[_TRIALS // 2]
             if not self._helpers:
                 self._hire(min(self._most, int(self._cost / SHARE)))
             self._sharing, self._spell = not self.alone, _SPELL

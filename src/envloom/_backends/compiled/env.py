@@ -32,6 +32,13 @@ class Factory:
 
     kernel: Kernel
 
+    def envloom_load(self) -> None:
+        """Compiles now, so that it does not count toward the ``timeout`` of the first reset."""
+        if not why_no_numba():
+            from envloom._backends.compiled.jit import compile_loop
+
+            compile_loop(self.kernel)
+
     def __call__(
         self, render_mode: str | None = None, max_episode_steps: int | None = None, **params: Any
     ) -> KernelEnv:

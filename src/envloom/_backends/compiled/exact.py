@@ -13,11 +13,11 @@ import numpy as np
 
 
 def sin(x: float) -> float:
-    return math.sin(x)
+    return math.sin(x) if math.isfinite(x) else math.nan
 
 
 def cos(x: float) -> float:
-    return math.cos(x)
+    return math.cos(x) if math.isfinite(x) else math.nan
 
 
 def sin32(x: float) -> np.float32:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import hashlib
 import math
 import sys
@@ -20,17 +21,20 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core.compiler import Compiler
 from numba.core.errors import NumbaError
 from numba.extending import is_jitted
 
 from envloom._backends.compiled import loop, native
 from envloom._backends.compiled.kernel import Kernel, row_bytes, row_shape
+from envloom._backends.compiled.stores import ExactStores
 from envloom._errors import UsageError
 
 _LIBRARIES = {"numpy", "numba", *sys.stdlib_module_names} - {"__main__"}  # Numba knows these
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...), slice, np.generic)
 _NATIVE = Path(native.__file__).read_bytes()
 
+_njit: Any = numba.njit  # its stubs lack the options used here
 _lock = threading.Lock()
 _compiled: dict[str, Callable[..., None]] = {}
 
@@ -44,36 +48,35 @@ def compile_loop(kernel: Kernel) -> Callable[..., None]:
         if linker.known and digest in _compiled:
             return _compiled[digest]
         try:
-            entry = _compile(run, _signature(kernel), linker.known)
-        except (NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
+            entry: Callable[..., None] = _compile(run, _signature(kernel), linker.known)
+        except Exception as error:
             raise UsageError(f"Numba cannot compile {kernel.name}: {_cause(error)}") from error
         _compiled[digest] = entry
         return entry
 
 
-def _compile(run: Any, signature: tuple[Any, ...], cached: bool) -> Callable[..., None]:
-    entry: Callable[..., None]
-    if cached:
+def _compile(run: Any, signature: tuple[Any, ...], cached: bool) -> Any:
+    jit = functools.partial(_njit, nogil=True, no_cfunc_wrapper=True, error_model="numpy")
+    for _ in range(2 * cached):
         try:
-            entry = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy", cache=True)(
-                run.py_func
-            ).compile(signature)
+            return jit(cache=True)(run.py_func).compile(signature)
         except NumbaError:
             raise
-        except Exception:  # no folder takes files, or a file there is damaged
+        except Exception:  # a file in the cache may be damaged, or no folder may take files
             with contextlib.suppress(Exception):
-                numba.njit(cache=True)(run.py_func).recompile()  # empties that entry
-        else:
-            return entry
-    entry = numba.njit(nogil=True, error_model="numpy")(run.py_func).compile(signature)
-    return entry
+                jit(cache=True)(run.py_func).recompile()  # empties that entry
+    return jit()(run.py_func).compile(signature)
 
 
 def _cause(error: Exception) -> str:
     """Numba's message, up to where it turns to the loop around the user's code."""
+    if isinstance(error, KeyError):  # all that Numba says of a record's unknown field
+        return f"it uses the field {error}, which is not declared for that argument"
     lines = [line for line in str(error).splitlines() if not line.startswith("Failed in nopython")]
-    own = "\n".join(lines).partition("\nDuring: Pass ")[0]
-    return own.strip()
+    own = "\n".join(lines).partition("\nDuring: Pass ")[0].strip()
+    if f"exhaust iter at {loop.__file__}" in own:
+        return f"step must fill obs and return (reward, terminated): {own.splitlines()[0]}"
+    return own
 
 
 def _names(kernel: Kernel) -> ModuleType:
@@ -145,10 +148,11 @@ class _Linker:
         code, scope = function.__code__, {"__name__": loop.__name__}
         cells = tuple(CellType() for _ in code.co_freevars)
         copy = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
-        ours = function.__module__.startswith(f"{__package__}.")
-        self._linked[function] = numba.njit(
+        ours = (function.__module__ or "").startswith(f"{__package__}.")
+        self._linked[function] = _njit(
             error_model="numpy",
             boundscheck=not ours,
+            pipeline_class=Compiler if ours else ExactStores,
             forceinline=True,
             no_cpython_wrapper=True,
             no_cfunc_wrapper=True,
@@ -189,7 +193,7 @@ class _Linker:
         elif isinstance(value, (*_CONSTANTS, np.dtype, np.ufunc, numba.types.Type)):
             text = value
         elif isinstance(value, enum.EnumType):
-            text = [*value.__members__.items()]  # type: ignore[var-annotated]
+            text = [*value.__members__.items()]
         elif isinstance(value, ModuleType):
             text = value.__name__
         elif isinstance(value, type | BuiltinFunctionType) or _ready_made(value):

@@ -180,14 +180,14 @@ def _pow_two(name, kind):
     return function
 
 
-@intrinsic
-def _fma(typing, a, b, c):
+def _fused(typing, a, b, c):
     def emit(context, builder, signature, arguments):
         return builder.fma(*arguments)
 
     return types.float64(types.float64, types.float64, types.float64), emit
 
 
+_fma: Any = intrinsic(_fused)
 _pow, _powf = _pow_two("pow", types.float64), _pow_two("powf", types.float32)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from envloom._backends import anchors
 from envloom._backends.compiled.classic.stock import Unfit
+from envloom._backends.compiled.kernel import row_shape
 from envloom._backends.compiled.ties import Tie
 from envloom._backends.compiled.twins import Twins, close_slots, mark_of
 from envloom._backends.protocol import Plan, Survey
@@ -29,7 +30,9 @@ class Saving:
 
     def __init__(self, tie: Tie, twins: Twins, plan: Plan, survey: Survey) -> None:
         self._tie, self._twins, self._plan, self._survey = tie, twins, plan, survey
-        self._no_actions = [np.zeros((0, *survey.action_space.shape), survey.action_space.dtype)]
+        self._no_actions = [
+            np.zeros((0, *row_shape(survey.action_space)), survey.action_space.dtype)
+        ]
         self.staged: list[tuple[Slot, int]] = []
         self.misfit: tuple[int, Unfit] | None = None
 

@@ -14,6 +14,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._backends.compiled.classic.stock import Stock, Unfit
 from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
+from envloom._errors import summary
 from envloom._layout import Array
 from envloom._sources.layers import layers
 from envloom._sources.recipe import GymEnv, Recipe, own_kwargs
@@ -36,12 +37,16 @@ class Tie:
     def read(self, env: GymEnv, record: Array) -> None:
         """Fills the record from the env, but for its totals. Raises ``Unfit``."""
         for layer in layers(env):
-            if replaced := _methods(type(layer)) & vars(layer).keys():
+            kind: type = type(layer)
+            if replaced := _methods(kind) & vars(layer).keys():
                 raise Unfit(f"its method {min(replaced)} has been replaced")
         core = env.unwrapped
         if core._np_random is not None and type(core._np_random) is not np.random.Generator:
             raise Unfit(f"np_random must be a numpy Generator, got {core._np_random!r:.80}")
-        self._read(env, record)
+        try:
+            self._read(env, record)
+        except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+            raise Unfit(summary(error)) from None
 
     def open(self, env: GymEnv) -> None:
         """Comes before the first ``write``, for wrappers that insist on a reset."""
@@ -81,7 +86,7 @@ class StockTie(Tie):
         self.stock.write(record[0], env.unwrapped)
         for layer in layers(env):
             if type(layer) is TimeLimit:
-                layer._elapsed_steps = int(record["_elapsed_steps"][0])
+                layer._elapsed_steps = record["_elapsed_steps"].item()
 
     def options(self, given: Mapping[str, Any] | None) -> Array:
         if given:

@@ -53,7 +53,9 @@ class Stock:
         if type(values) not in (list, tuple) or len(values) != len(self.coordinates):
             raise Unfit(f"state must be {len(self.coordinates)} float64 values, got {state!r:.80}")
         for name, value in zip(self.coordinates, values, strict=True):
-            env[name] = number(value, "state")
+            # A NaN that the kernel itself made must not stop a set_attr that mends its cause.
+            if not (isinstance(value, float) and value.hex() == env[name].hex()):
+                env[name] = number(value, "state")
 
     def write(self, env: Any, core: Any) -> None:
         """Gives ``core`` the state of the record, in the types that its own code would leave."""

@@ -1,0 +1,117 @@
+"""Where EnvPool's C++ rewrites win, and what `send` and `recv` gain on uneven envs."""
+
+import contextlib
+import functools
+import time
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import quiet
+
+import envloom
+from envloom._bench import contenders
+
+# Each id, which EnvPool has too, and the size of the batch.
+REWRITTEN = {
+    "MiniGrid-DoorKey-8x8-v0 (image) x32": ("MiniGrid-DoorKey-8x8-v0", 32),
+    "HalfCheetah-v5 x16": ("HalfCheetah-v5", 16),
+}
+
+
+def python_env(env_id):
+    if not env_id.startswith("MiniGrid"):
+        return gym.make(env_id)
+    from minigrid.wrappers import ImgObsWrapper
+
+    return ImgObsWrapper(gym.make(env_id))
+
+
+def against_envpool(env_id, num_envs, options):
+    import envpool
+    from compiled import peer
+
+    factory = functools.partial(python_env, env_id)
+    pool = envpool.make_gymnasium(env_id, num_envs=num_envs, seed=0)
+    racers = {
+        "envloom": contenders.envloom_batch(factory, num_envs),
+        "EnvPool": peer(pool, factory().action_space, num_envs),
+    }
+    results, note = quiet.quiet_race(racers, options)
+    cells = {name: f"{results.rate(name):,.0f}" for name in racers}
+    ratio = quiet.ratio(results, "envloom", "EnvPool")
+    return {**cells, "envloom / EnvPool": ratio, "steady windows": note}
+
+
+class Uneven(gym.Env):
+    """One step in fifty takes `slow` seconds, and the others `usual`."""
+
+    observation_space = gym.spaces.Box(0, 1, (4,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, usual, slow, computes):
+        self.usual, self.slow, self.computes = usual, slow, computes
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action):
+        seconds = self.slow if self.np_random.random() < 0.02 else self.usual
+        if self.computes:
+            end = time.thread_time() + seconds
+            while time.thread_time() < end:
+                pass
+        else:
+            time.sleep(seconds)
+        return np.zeros(4, np.float32), 0.0, False, False, {}
+
+
+# The arguments of Uneven, the size of the batch, and its workers.
+UNEVEN = {
+    "computes 0.2 ms, at times 10 ms; x8": ((2e-4, 1e-2, True), 8, None),
+    "waits 1 ms, at times 20 ms; x8, `workers=8`": ((1e-3, 2e-2, False), 8, 8),
+    "computes 0.2 ms always; x8": ((2e-4, 2e-4, True), 8, None),
+}
+
+
+@contextlib.contextmanager
+def unsynchronised(factory, num_envs, workers):
+    """Acts on whichever envs are ready. Each window ends with none in flight."""
+    with envloom.make_vec(factory, num_envs, seed=0, workers=workers) as envs:
+        envs.reset()
+        actions = np.zeros(num_envs, np.int64)
+
+        def window(seconds):
+            count, start = 0, time.perf_counter()
+            envs.send(actions)
+            while time.perf_counter() - start < seconds:
+                step = envs.recv(min_envs=1)
+                _ = step.obs, step.reward, step.done
+                envs.send(actions[: len(step)], step.env_id)
+                count += len(step)
+            count += len(envs.recv())
+            return count / (time.perf_counter() - start)
+
+        yield window
+
+
+def against_step(arguments, num_envs, workers, options):
+    factory = functools.partial(Uneven, *arguments)
+    racers = {
+        "`step`": contenders.envloom_batch(factory, num_envs, workers=workers),
+        "`send`, `recv(min_envs=1)`": unsynchronised(factory, num_envs, workers),
+    }
+    results, note = quiet.quiet_race(racers, options)
+    cells = {name: f"{results.rate(name):,.0f}" for name in racers}
+    return {**cells, "gain": quiet.ratio(results, *reversed(racers)), "steady windows": note}
+
+
+if __name__ == "__main__":
+    parser = quiet.arguments(__doc__)
+    parser.set_defaults(rounds=13, seconds=0.25, patience=4)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    quiet.print_table({name: against_envpool(*row, options) for name, row in REWRITTEN.items()})
+    print(flush=True)
+    quiet.print_table({name: against_step(*row, options) for name, row in UNEVEN.items()})
