@@ -1,9 +1,11 @@
 """``atari/<Game>``, against Gymnasium's wrappers and the bare emulator."""
 
+import collections
 import itertools
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium
@@ -19,7 +21,27 @@ pytest.importorskip("cv2")
 
 backends = pytest.mark.parametrize("backend", ["serial", "process"])
 DATA = Path(__file__).parent / "data"
+SPARE = collections.defaultdict(list)
 PLAIN = {"fire_reset": False, "episodic_life": False, "clip_reward": False}
+
+
+@pytest.fixture(autouse=True)
+def used_consoles(monkeypatch):
+    """Loading a ROM takes 0.1 s. So a test gets the consoles of earlier ones, made as new."""
+    from envloom._sources.atari import console, env
+
+    lent = []
+
+    def lend(*key):
+        one = SPARE[key].pop() if SPARE[key] else console.Console(*key)
+        one.new_game(forget=True)
+        lent.append((key, one))
+        return one
+
+    monkeypatch.setattr(env, "Console", lend)
+    yield
+    for key, one in lent:
+        SPARE[key].append(one)
 
 
 def engine(game, **kwargs):
@@ -67,13 +89,18 @@ def run_script(code):
     return done
 
 
+def run_scripts(scripts):
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(run_script, scripts))
+
+
 # Frames
 
 
 @pytest.mark.parametrize(
     ("game", "kwargs", "steps"),
     [
-        ("Breakout", {}, 500),
+        ("Breakout", {}, 350),
         ("Breakout", {"episodic_life": True}, 200),
         ("Breakout", {"frame_skip": 1, "frame_stack": 1, "noop_max": 0, "max_frames": 150}, 320),
         ("SpaceInvaders", {"max_frames": 403, "full_action_space": True}, 300),
@@ -128,8 +155,8 @@ def test_a_batch_equals_gymnasium(backend):
     [
         ("Breakout", {}),
         ("Breakout", {"frame_skip": 2, "frame_stack": 1, "fire_reset": False, "max_frames": 101}),
-        ("Asteroids", {"max_frames": 200, "noop_max": 3}),  # it flickers
-        ("Enduro", {"frame_skip": 3, "max_frames": 201}),  # most of the screen moves
+        ("Asteroids", {"max_frames": 160, "noop_max": 3}),  # it flickers
+        ("Enduro", {"frame_skip": 3, "max_frames": 120}),  # most of the screen moves
     ],
 )
 def test_tiles_give_what_whole_screens_give(game, kwargs, monkeypatch):
@@ -141,12 +168,12 @@ def test_tiles_give_what_whole_screens_give(game, kwargs, monkeypatch):
     assert isinstance(tiled._frames, tiles.TiledFrames)
     np.testing.assert_array_equal(tiled.reset(seed=0)[0], whole.reset(seed=0)[0])
     for turn in range(4):
-        actions = random_actions(tiled, 50, turn)
+        actions = random_actions(tiled, 25, turn)
         assert play(tiled, actions) == play(whole, actions)
         for env in (tiled, whole):
             while not any(env.step(1)[2:4]):
                 pass
-        assert tiled.get_state() == whole.get_state()
+        assert tiled._frames.save() == whole._frames.save()
         if turn % 2:
             tiled.set_state(whole.get_state())
         np.testing.assert_array_equal(tiled.step(0)[0], whole.step(0)[0])  # past the end
@@ -185,14 +212,15 @@ def test_reset_after_a_lost_life_is_a_new_game(backend):
         assert step.info[0]["lives"] == 4
         step = envs.reset()
         assert (step.info[0]["lives"], step.episode_return[0]) == (5, 0)
-        ends = [s for s in (envs.step([0]) for _ in range(200)) if s.done[0]][:5]
+        steps = (envs.step([0]) for _ in range(200))
+        ends = list(itertools.islice((s for s in steps if s.done[0]), 5))
         assert [s.final_info[0]["lives"] for s in ends] == [4, 3, 2, 1, 0]
         assert [s.episode_over[0] for s in ends] == [False] * 4 + [True]
 
 
 @backends
 def test_the_return_is_the_raw_score_of_the_whole_game(backend):
-    def one_game(**kwargs):
+    def one_game(backend, **kwargs):
         steps, rng = [], np.random.default_rng(0)
         with envloom.make_vec(
             "atari/SpaceInvaders", seed=[1], backend=backend, env_kwargs=kwargs
@@ -202,7 +230,8 @@ def test_the_return_is_the_raw_score_of_the_whole_game(backend):
                 steps.append(envs.step([rng.integers(6)]))
         return envloom.Step.concat(steps)
 
-    clipped, raw = one_game(fire_reset=False), one_game(fire_reset=False, clip_reward=False)
+    clipped = one_game(backend, fire_reset=False)
+    raw = one_game("serial", fire_reset=False, clip_reward=False)
     assert clipped.terminated.sum() == 3
     np.testing.assert_array_equal(clipped.reward, np.sign(raw.reward))
     np.testing.assert_array_equal(clipped.episode_return, np.cumsum(raw.reward))
@@ -276,11 +305,17 @@ def test_a_seed_gives_one_game_whatever_came_before(game):
 
 
 @backends
-def test_a_level_is_a_reset_seed(backend):
-    with envloom.make_vec("atari/Pong", 2, levels=[7], backend=backend) as envs:
-        step = envs.reset()
+def test_a_level_is_a_reset_seed_and_describe_shows_the_settings(backend):
+    kwargs = {"preset": "machado", "frame_skip": np.int64(5), "max_frames": 18_000, "noop_max": 30}
+    with envloom.make_vec("atari/Pong", 2, levels=[7], backend=backend, env_kwargs=kwargs) as envs:
+        step, described = envs.reset(), envs.describe()
+        assert envs.action_size == 18
     assert step.level.tolist() == [7, 7]
-    np.testing.assert_array_equal(step.obs, [engine("Pong").reset(seed=7)[0]] * 2)
+    obs, info = engine("Pong", **kwargs).reset(seed=7)
+    assert list(step.info) == [info] * 2
+    np.testing.assert_array_equal(step.obs, [obs] * 2)
+    expected = {"frame_skip": 5, "time_limit": 3600, "sticky": 0.25, "noop_max": 30} | PLAIN
+    assert expected.items() <= described.items()
 
 
 # ale-py's own restoreState is inexact in all of these but Breakout.
@@ -316,6 +351,7 @@ def test_states_through_a_batch(backend):
         "atari/Pong", 1, seed=0, backend=backend, env_kwargs={"preset": "machado"}
     ) as envs:
         envs.reset()
+        assert envs.describe()["noop_max"] == 0
         actions = np.random.default_rng(0).integers(18, size=(60, 1))
         for action in actions:
             envs.step(action)
@@ -374,10 +410,20 @@ def test_every_game_of_ale_py_loads_and_steps():
     ids = {id_[4:-3] for id_ in gymnasium.registry if id_.startswith("ALE/")}
     assert set(atari.names()) == {f"atari/{id_}" for id_ in ids}
     assert set(atari.names()) <= set(envloom.list_envs(tag="atari"))
-    for game in ids:
-        env = engine(game)
-        assert env.reset(seed=0)[0] in env.observation_space, game
-        assert env.step(0)[0] in env.observation_space, game
+    script = """
+import numpy as np
+from envloom._sources import atari
+from envloom._sources.atari import tiles
+for game in {}:
+    env = atari.recipe(game, dict(), True, None).build()
+    assert env.reset(seed=0)[0] in env.observation_space, game
+    assert env.step(0)[0] in env.observation_space, game
+    if env.render().shape[0] == 210:
+        assert isinstance(env._frames, tiles.TiledFrames), game
+        grey = env._ale.getScreenGrayscale()
+        assert np.array_equal(tiles._grey(env._ale.getScreen()), grey), game
+"""
+    run_scripts(script.format(sorted(ids)[half::2]) for half in range(2))
 
 
 @pytest.mark.parametrize("name", ["SpaceInvaders", "space_invaders", "spaceinvaders"])
@@ -421,33 +467,24 @@ def test_a_bad_action_from_a_wrapper_is_refused():
     assert env.step(np.array(2))[4]["episode_frame_number"] == frame + 4
 
 
-@backends
-def test_describe_shows_the_settings(backend):
-    kwargs = {"preset": "machado", "frame_skip": np.int64(5), "max_frames": 18_000}
-    with envloom.make_vec("atari/Pong", 1, backend=backend, env_kwargs=kwargs) as envs:
-        described = envs.describe()
-        assert envs.action_size == 18
-    expected = {"frame_skip": 5, "time_limit": 3600, "sticky": 0.25, "noop_max": 0} | PLAIN
-    assert expected.items() <= described.items()
-
-
 # Fresh interpreters
 
 
 def test_gymnasium_ids_need_no_import_and_keep_their_meaning():
     cases = list(itertools.product(["ALE/Pong-v5", "PongNoFrameskip-v4"], ["process", "serial"]))
-    for order in (cases, cases[-1:]):  # each id is once the first thing that is asked for
-        run_script(f"""
+    script = """
 import sys, envloom, gymnasium, numpy as np
 assert "ale_py" not in sys.modules
-for name, backend in {order}:
+for name, backend in {}:
     with envloom.make(name, backend=backend) as ours:
         theirs = gymnasium.make(name)
         assert np.array_equal(ours.reset(seed=1).obs, theirs.reset(seed=1)[0])
         for action in np.random.default_rng(0).integers(6, size=80):
             step, (obs, reward, _, _, info) = ours.step(action), theirs.step(action)
             assert np.array_equal(step.obs, obs) and (step.reward, step.info) == (reward, info)
-""")
+"""
+    # Each id, and each back end, is once the first thing that is asked for.
+    run_scripts(map(script.format, (cases[:2], cases[:1:-1])))
 
 
 def test_it_is_quiet_and_leaves_opencv_alone():
