@@ -230,3 +230,11 @@ def test_close_says_which_envs_it_could_not_close(build):
     envs.send([0, 0])
     with pytest.warns(RuntimeWarning, match="envs 0 to 1 were not closed"):
         envs.close()
+
+
+def test_a_reset_mends_a_batch_whose_first_reset_raised(batch):
+    envs = batch("CartPole-v1", 2)
+    with pytest.raises(envloom.EnvError, match="in reset"):
+        envs.reset(options={"low": 1, "high": 0})
+    envs.reset()
+    assert envs.step([0, 0]).episode_length.tolist() == [1, 1]

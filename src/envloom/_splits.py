@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
+from envloom._arguments import positive
+from envloom._builder import Builder
 from envloom._checkpoint import require_kind, well_formed
 from envloom._collect.decision import Policy
 from envloom._collect.gap import SplitsEvaluation, evaluate_splits
 from envloom._errors import UsageError
-from envloom._make import Builder, Source, make_vec, positive, prepare
+from envloom._make import Source, make_vec
 from envloom._recovery import file
 from envloom._recovery.identity import require_same
 from envloom._vec_env import VecEnv
@@ -51,7 +53,7 @@ def make_splits(
     levels = dict(zip(sizes, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
     # A mistake shows now, not at the first test, days later.
     builders = {
-        name: prepare({**given.arguments, "levels": own, "record": _within(record, name)})
+        name: Builder({**given.arguments, "levels": own, "record": _within(record, name)})
         for name, own in levels.items()
     }
     return Splits(builders, levels)
@@ -77,7 +79,6 @@ class Splits:
         """Not for users: call ``make_splits``."""
         self.levels: Mapping[str, range] = MappingProxyType(levels)
         self._builders = builders
-        self._seeds = builders["train"].seeds  # for each split, when it is built
         self._built: dict[str, VecEnv] = {}
         self._closed = False
 
@@ -152,14 +153,15 @@ class Splits:
         self._require_open()
         return {
             "env": self._builders["train"].name,
-            "num_envs": len(self._seeds),
+            "num_envs": len(self._builders["train"].seeds),
             "levels": dict(self.levels),
         }
 
     def _content(self) -> bytes:
         identity = self._identity()
         splits = {name: batch._checkpoints().state() for name, batch in self._built.items()}
-        state = {"kind": "splits", "identity": identity, "seeds": self._seeds, "splits": splits}
+        seeds = self._builders["train"].seeds  # for a split that is built later
+        state = {"kind": "splits", "identity": identity, "seeds": seeds, "splits": splits}
         return file.pack(state, {"env": identity["env"], "splits": list(splits)})
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -175,7 +177,8 @@ class Splits:
             for name in self.levels:
                 if name in saved:
                     stack.enter_context(self._batch(name)._checkpoints().loading(saved[name]))
-        self._seeds = seeds
+        for builder in self._builders.values():
+            builder.seeds = seeds
 
     def _require_open(self) -> None:
         if self._closed:
@@ -187,5 +190,5 @@ class Splits:
     def _batch(self, name: str) -> VecEnv:
         if name not in self._built:
             self._require_open()
-            self._built[name] = self._builders[name].build(self._seeds)
+            self._built[name] = self._builders[name].build()
         return self._built[name]

@@ -18,6 +18,7 @@ from envloom._frozen import Frozen, freeze_info, thaw
 from envloom._layout import Array
 from envloom._parcel import SCALARS, Parcel
 from envloom._rows import FAULT, FIRST, OVER, TERMINATED, TRUNCATED
+from envloom._sources.layers import after_a_failure
 from envloom._sources.picture import picture
 from envloom._table import Table
 
@@ -175,6 +176,7 @@ class Shard:
 
     def _fail(self, slot: Slot, error: Exception | KeyboardInterrupt) -> None:
         """Not for ``SystemExit``, after which the mark must still say which env ended a worker."""
+        after_a_failure(slot.env)
         if isinstance(error, Gone):
             self._cells[0][slot.id] = FAULT
         else:

@@ -54,7 +54,7 @@ def evaluate_splits(
 
     valid, test = on(splits.valid, "valid"), on(splits.test, "test")
     # In a batch of their own, so that training goes on from where it stands.
-    with splits._builders["train"].build(splits._seeds) as twin:
+    with splits._builders["train"].build() as twin:
         if "train" in splits._built:
             _copy_standing(splits.train, twin)
         return SplitsEvaluation(on(twin, "train"), valid, test)

@@ -60,6 +60,13 @@ def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
         env = env.env
 
 
+def after_a_failure(env: Any) -> None:
+    """Gymnasium's checker takes a first reset that raised for checked, and fails in the step."""
+    for layer in layers(env):
+        if type(layer) is PassiveEnvChecker and not layer.checked_step:
+            layer.checked_reset = False
+
+
 def settings(env: Any) -> dict[str, Any]:
     """What the layers say about time limits, skipped frames and clipped rewards."""
     stack = layers(env)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -27,6 +28,8 @@ class Recipe:
         """Does the imports, so that they do not count toward the constructor's ``timeout``."""
         for module in self.modules:
             importlib.import_module(module)
+        if prepare := inspect.getattr_static(type(self.factory), "envloom_load", None):
+            prepare(self.factory)  # a kernel's compilation
 
     def build(self) -> GymEnv:
         env = modernise(self.factory(**own_kwargs(self.kwargs)))

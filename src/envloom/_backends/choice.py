@@ -1,0 +1,60 @@
+"""Which back end a batch gets."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, get_args
+
+from envloom._arguments import one_of, positive
+from envloom._backends.compiled.choice import choose
+from envloom._backends.protocol import Backend, Plan
+from envloom._backends.ray.options import checked_options
+from envloom._backends.serial import SerialBackend
+from envloom._errors import UsageError
+from envloom._machine import available_memory, usable_cores
+from envloom._sources.recipe import Recipe
+
+BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled", "ray"]
+
+
+class Choice:
+    """Checks the arguments at once, and starts a back end when asked.
+
+    Attributes:
+        journalled: False for one that can give an env's state at any moment.
+    """
+
+    def __init__(
+        self, name: Any, workers: Any, ray_options: Any, recipes: Sequence[Recipe], plan: Plan
+    ) -> None:
+        one_of(name, "backend", get_args(BackendName))
+        count = usable_cores() if workers is None else positive(workers, "workers")
+        if name == "serial" and plan.timeout is not None:
+            raise UsageError(
+                'timeout needs backend="process": nothing can stop a stuck env in the caller\'s '
+                "process"
+            )
+        self._recipes, self._plan = recipes, plan
+        self._ray = checked_options(ray_options, name, workers)
+        self._compiled = None
+        if name in ("auto", "compiled"):
+            self._compiled = choose(recipes, plan, name == "compiled", workers)
+        alone = plan.num_envs == 1 and plan.timeout is None and not plan.restart
+        self._serial = name == "serial" or (name == "auto" and alone)
+        self._workers = min(count, plan.num_envs)
+        self.journalled = self._compiled is None
+
+    def start(self, seeds: list[int | None]) -> Backend:
+        plan = dataclasses.replace(self._plan, memory=available_memory())
+        if self._compiled is not None:
+            return self._compiled(plan)
+        if self._ray is not None:
+            from envloom._backends.ray.backend import RayBackend  # imports Ray
+
+            return RayBackend(self._recipes, plan, seeds, self._ray)
+        if self._serial:
+            return SerialBackend(self._recipes, plan)
+        from envloom._backends.process.backend import ProcessBackend  # POSIX only
+
+        return ProcessBackend(self._recipes, plan, seeds, self._workers)
