@@ -17,7 +17,7 @@ from envloom._bench.contenders import Window
 # PPO's defaults, but for the size of a rollout and of a minibatch. The defaults of those two suit
 # one env: with 16, a round would take a minute and be almost all gradient steps.
 ROLLOUT, MINIBATCH = 2048, 512
-WORKLOADS = [("CartPole-v1", 16), ("HalfCheetah-v5", 16), ("Humanoid-v5", 16)]
+WORKLOADS = [("CartPole-v1", 16), ("HalfCheetah-v5", 16)]
 
 
 def sb3_envs(name: str, count: int, parallel: bool) -> Any:
