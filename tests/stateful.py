@@ -85,7 +85,7 @@ class Aliased(Walk):
 
 
 class Visits(Walk):
-    """Carries a table across episodes that is too large to copy unasked, and shows it late."""
+    """Carries a large table across episodes, and shows it late."""
 
     def __init__(self):
         super().__init__()
@@ -114,7 +114,7 @@ class Worn(gym.Wrapper):
 
 
 class Iterating(Walk):
-    """Carries state where nothing can look."""
+    """Carries state in an iterator, which is not plain data."""
 
     def __init__(self):
         super().__init__()
@@ -187,3 +187,45 @@ class Cued(Walk):
         if self.how == "hang":
             time.sleep(1000)
         return True
+
+
+class Nested(Walk):
+    """Carries a list that it also holds within a dict, and ordinary state under telling names."""
+
+    def __init__(self):
+        super().__init__()
+        self.stats = {"a": [0], "b": [0]}
+        self.current, self.profile, self.port = self.stats["a"], "easy", 0
+        self.reward_window = Thing()
+
+    def reset(self, *, seed=None, options=None):
+        self.port += 1
+        self.reward_window.wear += 1
+        self.profile = "hard" if self.port > 2 else "easy"
+        self.current = self.stats["ab"[self.port > 2]]
+        return super().reset(seed=seed, options=options)
+
+    def extra(self):
+        self.current[0] += 1
+        late = self.port + self.reward_window.wear + (self.profile == "hard")
+        return self.stats["b"][0] + late * (self.count == self.length)
+
+
+class Chain(Walk):
+    """A graph of objects far deeper than Python's stack."""
+
+    def __init__(self):
+        super().__init__()
+        self.nodes = [Thing() for _ in range(1500)]
+        for node, following in itertools.pairwise(self.nodes):
+            node.neighbours = [following, self]
+
+
+class Noisy(Walk):
+    """Its get_state and set_state mean something else, and the first draws a random number."""
+
+    def get_state(self):
+        return self.position + self.np_random.normal()
+
+    def set_state(self, position):
+        self.position = position

@@ -1,6 +1,7 @@
 """Checkpoints: the same future, or a refusal when saving."""
 
 import functools
+import importlib
 import io
 import json
 import os
@@ -32,6 +33,10 @@ VERSION_1 = Path(__file__).parent / "data/checkpoint_1.safetensors"
 @pytest.fixture
 def serial(build):
     return functools.partial(build, backend="serial")
+
+
+def old_gym(name):
+    return lambda: importlib.import_module("gym").make(name)
 
 
 def resumes(saved, loaded, steps=40):
@@ -124,6 +129,10 @@ def test_at_every_moment_with_all_that_can_be_set(serial, autoreset):
         (stateful.OwnGenerators, []),
         (stateful.Aliased, []),
         (stateful.Visits, []),
+        (stateful.Nested, []),
+        (stateful.Chain, []),
+        (old_gym("FrozenLake-v1"), []),
+        (old_gym("CartPole-v1"), []),
         (stateful.Snapshots, [functools.partial(FrameStackObservation, stack_size=2)]),
         ("HalfCheetah-v5", [NormalizeObservation, NormalizeReward]),
         ("Hopper-v5", [NormalizeObservation, NormalizeReward]),
@@ -198,6 +207,57 @@ def test_a_second_instance_leaves_the_first_alone(serial):
         assert envs.get_attr("count") == [3]
 
 
+@pytest.mark.usefixtures("short_journal")
+def test_ale_pys_own_env_keeps_the_generator_of_its_sticky_actions(serial):
+    saved, loaded = (serial("ALE/Pong-v5", env_kwargs={"obs_type": "ram"}) for _ in range(2))
+    for _ in range(3):
+        saved.reset()
+        played(saved, 20)
+    saved.reset()
+    resumes(saved, loaded)
+
+
+def test_saving_leaves_an_open_log_whole(serial, tmp_path):
+    class Logged(Walk):
+        def __init__(self):
+            super().__init__()
+            self.log = open(tmp_path / "log", "w", buffering=1)  # noqa: SIM115
+
+        def step(self, action):
+            print(action, file=self.log)
+            return super().step(action)
+
+        def close(self):
+            self.log.close()
+
+    envs = serial(Logged)
+    envs.reset()
+    for action in (0, 1, 2):
+        envs.step([action])
+        envs.state_dict()
+    assert os.listdir(tmp_path) == ["log"]
+    assert (tmp_path / "log").read_text().split() == ["0", "1", "2"]
+
+
+def test_a_get_state_that_means_something_else_changes_nothing(serial):
+    envs, calm = serial(stateful.Noisy, seed=0), serial(Walk, seed=0)
+    envs.reset(), calm.reset()
+    envs.load_state_dict(envs.state_dict())
+    same(played(envs, 20), played(calm, 20))
+
+
+def test_constant_data_is_not_stored(serial):
+    class Trader(Walk):
+        def __init__(self):
+            super().__init__()
+            self.prices = np.arange(100_000.0)
+
+    envs = serial(Trader, 2)
+    envs.reset()
+    played(envs, 20)
+    assert len(envs.state_dict()["content"]) < 20_000
+
+
 def test_an_instances_handles_are_its_own(serial):
     class Server(Walk):
         def __init__(self):
@@ -212,7 +272,7 @@ def test_an_instances_handles_are_its_own(serial):
         assert loaded.get_attr(name) != saved.get_attr(name)
 
 
-@pytest.mark.parametrize("name", ["atari/Pong", "procgen/maze", "CartPole-v1", "Hopper-v5"])
+@pytest.mark.parametrize("name", ["atari/Pong", "procgen/maze", "FrozenLake-v1", "Hopper-v5"])
 def test_observe_and_render_show_the_saved_moment(serial, name):
     saved, loaded = serial(name, 1), serial(name, 1)
     saved.reset()

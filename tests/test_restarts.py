@@ -10,6 +10,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import stateful
 from envs import Sampler
 from gymnasium import spaces
 from oracle import fields, played, same
@@ -205,6 +206,54 @@ def test_what_cannot_be_brought_back_is_cut(build, caplog):
     assert step.fault.tolist() == [True, True, False]
     same(step.final_obs[:2], before.obs[:2])
     assert not envs.step([0] * 3).fault.any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "exact"), [(stateful.Visits, True), (stateful.Nested, True), (stateful.Worn, False)]
+)
+def test_carried_state_that_has_not_shown_is_rebuilt_or_cut(build, cue, kind, exact):
+    class Breaking(gym.Wrapper):
+        def step(self, action):
+            if cue.exists():
+                cue.unlink()
+                raise OSError
+            return super().step(action)
+
+    def make():
+        return Breaking(kind(Walk()) if kind is stateful.Worn else kind())
+
+    envs, twin = (build(make, seed=0, backend="serial", on_fault="restart") for _ in range(2))
+    envs.reset(), twin.reset()
+    played(envs, 40), played(twin, 40)
+    cue.touch()
+    if exact:
+        same(played(envs, 40), played(twin, 40))
+    else:
+        assert "Worn.things" in envs.step([0]).final_info[0]["fault"]
+
+
+def test_an_object_shared_with_the_caller_stays_shared(build, cue):
+    def make():
+        env = Cued(cue)
+        env.curriculum = curriculum
+        return env
+
+    curriculum = {"scale": 1}
+    envs = build(make, backend="serial", on_fault="restart")
+    envs.reset()
+    curriculum["scale"] = 2
+    cue.write_text("x")
+    assert not envs.step([0]).fault[0]
+    curriculum["scale"] = 3
+    assert envs.get_attr("curriculum") == [{"scale": 3}]
+
+
+def test_many_workers_killed_at_a_stroke_count_once(build):
+    envs = build(Walk, 4, workers=4, on_fault="restart", max_restarts=1)
+    envs.reset()
+    for worker in range(4):
+        kill(envs, worker)
+    assert not envs.step([0] * 4).fault.any()
 
 
 def test_a_cut_keeps_the_normaliser(build, cue):

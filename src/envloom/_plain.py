@@ -56,9 +56,22 @@ def loads(data: bytes) -> Any:
         raise ValueError(f"malformed data: {error!r}") from error
 
 
+def as_stock(value: Any) -> Any:
+    """A generator of a subclass, such as old Gym's, as one of its base class. Else ``value``."""
+    kind = type(value)
+    if issubclass(kind, np.random.Generator) and kind is not np.random.Generator:
+        return np.random.Generator(value.bit_generator)
+    if issubclass(kind, np.random.RandomState) and kind is not np.random.RandomState:
+        return _random_state(value.get_state(legacy=False))
+    if issubclass(kind, random.Random) and kind not in (random.Random, random.SystemRandom):
+        version, words, gauss = value.getstate()
+        return _python_random(version, np.array(words), gauss)
+    return value
+
+
 class _Writer:
     def __init__(self, limit: float) -> None:
-        self.chunks: list[bytes] = []
+        self.chunks: dict[bytes, int] = {}  # each once, with its offset
         self._room, self._offset = limit, 0
 
     def tree(self, value: Any, depth: int) -> Any:
@@ -73,7 +86,7 @@ class _Writer:
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._array(value, depth)
         if kind is bytes or kind is bytearray:
-            return {kind.__name__: self._chunk(value)}
+            return {kind.__name__: self._chunk(bytes(value))}
         tag, parts = _taken_apart(value)
         return {tag: [self.tree(part, depth + 1) for part in parts]}
 
@@ -91,9 +104,10 @@ class _Writer:
 
     def _chunk(self, data: bytes) -> list[int]:
         self._spend(len(data))
-        self.chunks.append(data)
-        self._offset += len(data)
-        return [self._offset - len(data), self._offset]
+        if data not in self.chunks:
+            self.chunks[data] = self._offset
+            self._offset += len(data)
+        return [self.chunks[data], self.chunks[data] + len(data)]
 
     def _spend(self, size: int) -> None:
         self._room -= size

@@ -203,11 +203,12 @@ class Restarter:
         if failed:
             errors = self._backend.apply("fault", np.array(failed), [None] * len(failed))
             losses += [Loss(error, False, True) for error in errors if isinstance(error, EnvError)]
-        for error, outside, _ in losses:
-            stray = outside or error.env_id not in failed  # as when a new worker cannot start
-            self._kills += stray
-            if stray and self._kills > (self._limit and max(self._limit, _KILLS)):
-                raise self._exhausted(error)
+        # Not the fault of any of these envs: a kill, or a new worker that cannot start.
+        if stray := [x.error for x in losses if x.outside or x.error.env_id not in failed]:
+            self._kills += 1  # once, however many workers went at a stroke
+            if self._kills > (self._limit and max(self._limit, _KILLS)):
+                raise self._exhausted(stray[0])
+        for error, _, _ in losses:
             _log.warning("restarting: env %d %s", error.env_id, error.cause)
         return losses
 

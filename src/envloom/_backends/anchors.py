@@ -5,35 +5,30 @@ from __future__ import annotations
 import contextlib
 import inspect
 import time
-from typing import Any, Literal
-
-import gymnasium
+from collections.abc import Container, Iterator
+from typing import Any
 
 from envloom import _plain as plain
 from envloom._backends.operations import revive
 from envloom._backends.protocol import Failure
 from envloom._backends.slot import Slot
 from envloom._frozen import thaw
-from envloom._recovery import attributes
+from envloom._recovery import attributes, own_state
+from envloom._recovery.compare import digests
 from envloom._recovery.history import Anchor, Offer, Position
 from envloom._sources.layers import layers
 
 
-def before_reset(slot: Slot, kind: Literal["built", "between", "opening"]) -> Anchor:
-    stack = layers(slot.env)
-    if not slot.begun and isinstance(stack[-1], gymnasium.Env):
-        _ = stack[-1].np_random  # made now, or an unseeded reset would make one that nobody knows
-    own = [_own_state(layer) if slot.begun else None for layer in stack]
-    return _anchor(slot, kind, stack, own)
+def before_reset(slot: Slot, automatic: bool = False) -> Anchor:
+    return _anchor(slot, "opening" if automatic else "between" if slot.begun else "built")
 
 
 def as_it_stands(slot: Slot, level: int) -> Anchor:
     """An anchor at this very moment. It is whole only if attributes and own states are."""
     if not slot.begun:
-        return before_reset(slot, "built")
-    stack = layers(slot.env)
+        return before_reset(slot)
     slot.leave_short_cut()
-    anchor = _anchor(slot, "snapshot", stack, [_own_state(layer) for layer in stack])
+    anchor = _anchor(slot, "snapshot")
     slot.take_short_cut()
     anchor.level, anchor.total, anchor.length = level, slot.total, slot.length
     return anchor
@@ -42,7 +37,7 @@ def as_it_stands(slot: Slot, level: int) -> Anchor:
 def snapshot(slot: Slot, level: int) -> Anchor | None:
     """An anchor at this very moment, if the env has ``get_state`` and no wrapper hides anything."""
     stack = layers(slot.env)
-    if not slot.begun or not offers_state(stack[-1]):
+    if not slot.begun or not own_state.offers_state(stack[-1]):
         return None
     anchor = as_it_stands(slot, level)
     whole = all(anchor.own[index] is not None for index in {*anchor.attributes.missed, -1})
@@ -58,40 +53,51 @@ def offer(slot: Slot, position: Position, level: int) -> Offer | None:
         return Offer(anchor, position, time.thread_time() - start)
     taken, slot.offer = slot.offer, None
     # An engine has no attributes to capture, so one that gives no state must keep its journal.
-    if slot.engine is None or _own_state(slot.engine) is not None:
+    if slot.engine is None or own_state.get(slot.engine, slot.begun) is not None:
         slot.wish = Position(position.steps - slot.length, position.events)
     return taken
 
 
-def grant(slot: Slot, automatic: bool) -> None:
-    """Takes the anchor that was wished for, just before a reset."""
+@contextlib.contextmanager
+def granting(slot: Slot, automatic: bool) -> Iterator[None]:
+    """Around a reset: takes the anchor that was wished for."""
     assert slot.wish is not None
     start, position = time.thread_time(), Position(slot.wish.steps + slot.length, slot.wish.events)
-    slot.wish = None
+    slot.wish = anchor = None
     with contextlib.suppress(Exception):  # no fault of the env's; the earlier anchor still holds
-        anchor = before_reset(
-            slot, "opening" if automatic else "between" if slot.begun else "built"
-        )
-        slot.offer = Offer(anchor, position, time.thread_time() - start)
+        anchor = before_reset(slot, automatic)
+    seconds = time.thread_time() - start
+    yield
+    start, stack = time.thread_time(), layers(slot.env)
+    with contextlib.suppress(Exception):
+        if anchor is not None:
+            anchor.digests = {
+                path: digest
+                for path, digest in digests(stack, anchor.attributes).items()
+                if not own_state.vouches(stack[path[0]], anchor.own[path[0]])
+            }
+            slot.offer = Offer(anchor, position, seconds + time.thread_time() - start)
 
 
-def go_to(slot: Slot, anchor: Anchor) -> None:
-    """For a slot whose env has just been built. It raises whatever the env does."""
+def go_to(slot: Slot, anchor: Anchor, foreign: Container[int] = ()) -> None:
+    """For a slot whose env has just been built. It raises whatever the env does.
+
+    Args:
+        foreign: As for ``attributes.restore``.
+    """
     stack = layers(slot.env)
+    _make_generator(stack[-1])
+    slot.constants = attributes.capture(stack).constants
     give(slot, anchor.given)
-    slot.options, slot.autoreset, slot.first_seed = (
-        anchor.options,
-        anchor.autoreset,
-        anchor.first_seed,
-    )
-    slot.begun = anchor.kind != "built"
+    slot.options, slot.autoreset = anchor.options, anchor.autoreset
+    slot.begun, slot.first_seed = anchor.kind != "built", anchor.first_seed
     if slot.begun and slot.engine is not slot.env:
         # For what an env sets up at its first reset, and the wrappers that insist on one.
         slot.env.reset(seed=anchor.first_seed, options=thaw(anchor.options))
-    attributes.restore(stack, anchor.attributes)
+    attributes.restore(stack, anchor.attributes, foreign)
     for layer, state in zip(reversed(stack), reversed(anchor.own), strict=True):
         if state is not None:
-            layer.set_state(state)
+            own_state.put(layer, state)
     if slot.draws is not None and anchor.draws is not None:
         slot.draws.generator, slot.draws.pinned = plain.loads(anchor.draws)
     slot.total, slot.length = anchor.total, anchor.length
@@ -103,28 +109,32 @@ def give(slot: Slot, given: dict[str, Any]) -> None:
             raise revive(result)
 
 
-def offers_state(layer: Any) -> bool:
-    """By its own methods: an old wrapper would forward the question."""
-    return all(inspect.getattr_static(layer, name, None) for name in ("get_state", "set_state"))
+def _make_generator(core: Any) -> None:
+    """Now, or an unseeded reset would make one that no anchor has seen."""
+    if isinstance(inspect.getattr_static(core, "np_random", None), property):
+        with contextlib.suppress(Exception):
+            _ = core.np_random
 
 
-def _own_state(layer: Any) -> bytes | None:
-    """``None`` too if its ``get_state`` means something else, or has nothing to give just now."""
-    if not offers_state(layer):
-        return None
-    try:
-        state = layer.get_state()
-    except Exception:
-        return None
-    return bytes(state) if isinstance(state, bytes | bytearray) else None
-
-
-def _anchor(slot: Slot, kind: Any, stack: list[Any], own: list[bytes | None]) -> Anchor:
-    draws = slot.draws
+def _anchor(slot: Slot, kind: Any) -> Anchor:
+    stack, draws = layers(slot.env), slot.draws
+    if not slot.begun:
+        _make_generator(stack[-1])
+    # Only an env that has never moved shows what its constructor made.
+    built = {} if slot.constants is None and (slot.begun or slot.given) else slot.constants
+    captured = attributes.capture(stack, built)
+    slot.constants = captured.constants if built is None else built
+    own: list[bytes | None] = []
+    for layer in stack:
+        try:
+            own.append(own_state.get(layer, slot.begun))
+        except own_state.Misleading:
+            own.append(None)
+            attributes.restore(stack, captured)
     return Anchor(
         kind,
         [type(layer).__name__ for layer in stack],
-        attributes.capture(stack),
+        captured,
         own,
         dict(slot.given),
         slot.options,

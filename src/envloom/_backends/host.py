@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from envloom._backends import anchors
@@ -12,9 +12,9 @@ from envloom._backends.replay import Inexact, Replayer, global_generators_kept
 from envloom._backends.shard import Shard
 from envloom._backends.slot import Absent, Slot
 from envloom._backends.watch import PHASES, Phase
-from envloom._errors import EnvError, UsageError
+from envloom._errors import EnvError, UsageError, summary
 from envloom._layout import Array
-from envloom._recovery import attributes
+from envloom._recovery import attributes, open_files
 from envloom._recovery.history import Anchor, History, Offer, Position, Refusal, Seen
 from envloom._recovery.walk import spelled
 from envloom._sources.layers import layers
@@ -24,6 +24,7 @@ from envloom._table import Table
 # The operations of recovery, each of which is a method below. The first take an absent env too.
 _FOR_ANY = frozenset({"fault", "restore", "renew", "stage", "commit", "discard"})
 _FOR_PRESENT = frozenset({"present", "anchor", "offer", "verify"})
+_REPLAYS = frozenset({"restore", "stage", "verify"})
 
 
 class Host:
@@ -71,7 +72,7 @@ class Host:
     def apply(self, ids: Array | None, operation: str, values: Sequence[Any]) -> list[Any]:
         """See ``Backend.apply``."""
         self._mark[1] += 1
-        if operation in ("restore", "stage", "verify"):
+        if operation in _REPLAYS:
             self._replayer = Replayer(self._plan, self._table.form, self._mark)
         results: list[Any] = []
         try:
@@ -106,6 +107,10 @@ class Host:
                 return getattr(self, f"_{operation}")(slot, value)
         except Inexact as error:
             return Refusal(str(error))
+        except Exception as error:
+            if operation not in _REPLAYS:
+                raise
+            return Refusal(f"looking into it raised {summary(error)}")
         return slot.apply(operation, value)
 
     def _fault(self, slot: Slot, _: None) -> EnvError | None:
@@ -117,7 +122,7 @@ class Host:
 
     def _anchor(self, slot: Slot, _: None) -> Anchor:
         slot.wish = slot.offer = None
-        return anchors.before_reset(slot, "between" if slot.begun else "built")
+        return anchors.before_reset(slot)
 
     def _offer(self, slot: Slot, position: Position) -> Offer | None:
         return anchors.offer(slot, position, self._table.level.item(slot.id))
@@ -126,7 +131,7 @@ class Host:
         slot.leave_short_cut()
         stack = layers(slot.env)
         before = attributes.capture(stack)
-        with global_generators_kept():
+        with global_generators_kept(), open_files.set_aside(stack):
             twin = self._second(slot.id)
             try:
                 history = self._replayer.verify(slot, twin, *value)
@@ -157,8 +162,9 @@ class Host:
             self._close(self._staged.pop(slot.id)[0])
 
     def _restore(self, slot: Slot, value: tuple[History, Seen | None]) -> None:
+        held = attributes.objects(layers(slot.env))
         self._drop(slot)  # first, in case it holds a port or a licence
-        self.shard.adopt(*self._replayed(slot.id, *value))
+        self.shard.adopt(*self._replayed(slot.id, *value, held))
 
     def _renew(self, slot: Slot, renewal: Renewal) -> Anchor | EnvError:
         """A new instance, which knows nothing of the last but what the user had set."""
@@ -176,11 +182,17 @@ class Host:
             return fault(self._mark, error)
         return self._anchor(fresh, None)
 
-    def _replayed(self, env_id: int, history: History, seen: Seen | None) -> tuple[Slot, int]:
+    def _replayed(
+        self,
+        env_id: int,
+        history: History,
+        seen: Seen | None,
+        foreign: Container[int] | None = None,
+    ) -> tuple[Slot, int]:
         with global_generators_kept():
             slot = self._second(env_id)
             try:
-                self._replayer.replay(slot, history, seen)
+                self._replayer.replay(slot, history, seen, foreign)
             except BaseException:
                 self._close(slot)
                 raise

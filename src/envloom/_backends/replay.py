@@ -8,7 +8,7 @@ import dataclasses
 import mmap
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,12 @@ from envloom._backends.slot import Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, summary
 from envloom._frozen import thaw
-from envloom._recovery import attributes
-from envloom._recovery.compare import alike, differences
+from envloom._recovery import attributes, own_state
+from envloom._recovery.compare import differences, mismatches
+from envloom._recovery.fingerprint import alike
 from envloom._recovery.history import Event, History, Seen
-from envloom._recovery.walk import is_stateless, spelled
+from envloom._recovery.walk import Path, is_stateless, spelled
+from envloom._sources.engine import Engine
 from envloom._sources.layers import layers
 from envloom._table import Format, Table
 
@@ -53,13 +55,22 @@ class Replayer:
     def level(self, env_id: int) -> int:
         return int(self._table.level[env_id])
 
-    def replay(self, slot: Slot, history: History, seen: Seen | None) -> None:
-        """``slot`` holds an env that has just been built. Raises ``Inexact``."""
+    def replay(
+        self, slot: Slot, history: History, seen: Seen | None, foreign: Container[int] | None = None
+    ) -> None:
+        """``slot`` holds an env that has just been built. Raises ``Inexact``.
+
+        Args:
+            foreign: For a restart: the ids of objects that the lost instance held too. A restart
+                has no first instance to compare with, so it is held to the anchor's fingerprints.
+        """
         anchor, stack = history.anchor, layers(slot.env)
         names = [type(layer).__name__ for layer in stack]
         if names != anchor.layers:
             raise Inexact(f"its layers were {anchor.layers}, and are now {names}")
         carriers = [kind.__name__ for kind in type(stack[-1]).__mro__ if kind.__name__ in _CARRIERS]
+        if type(stack[-1]).__module__ == "gym.envs.box2d.lunar_lander":
+            carriers = ["old Gym's LunarLander"]
         if carriers and anchor.own[-1] is None:
             raise Inexact(
                 f"{carriers[0]} carries its Box2D world from one episode to the next, and no "
@@ -67,9 +78,11 @@ class Replayer:
             )
         try:
             self._busy(slot)
-            anchors.go_to(slot, anchor)
+            anchors.go_to(slot, anchor, foreign or ())
+            if foreign is not None:
+                _require(slot, {p: d for p, d in anchor.attributes.constants.items() if d})
             with _global_generators_untouched(names[-1]):
-                last = self._play(slot, history)
+                last = self._play(slot, history, {} if foreign is None else anchor.digests)
         except Inexact:
             raise
         except EnvError as error:
@@ -93,19 +106,16 @@ class Replayer:
         self._busy(twin)
         patch, unlike = differences(ours, theirs)
         for path in reversed(unlike):
-            if history.anchor.own[path[0]] is None:
-                raise Inexact(
-                    f"a replay does not rebuild {spelled(ours, path)}, which is not plain data. "
-                    + _advice(type(ours[path[0]]).__name__)
-                )
+            if not own_state.vouches(ours[path[0]], history.anchor.own[path[0]]):
+                raise _unbuilt(ours, path)
         if history.anchor.kind == "snapshot" and twin.engine is None:
             _probe(twin)
-        if not patch.values:
+        if patch is None:
             return history
         events = [*history.events, Event(history.steps, "patch", patch)]
         return dataclasses.replace(history, events=events)
 
-    def _play(self, slot: Slot, history: History) -> str | None:
+    def _play(self, slot: Slot, history: History, digests: dict[Path, bytes]) -> str | None:
         """Returns the last move, ``"reset"`` or ``"step"``, whose row is then in the table."""
         table, i, anchor = self._table, slot.id, history.anchor
         shard = Shard(range(i, i + 1), self._plan, table, self._mark)
@@ -123,6 +133,9 @@ class Replayer:
             slot.leave_short_cut()
             if kind == "reset":
                 last, parcel = "reset", shard.reset(None, [value[0]], [value[1]])
+                self._busy(slot)
+                _require(slot, digests)
+                digests = {}
             elif kind == "patch":
                 attributes.restore(layers(slot.env), value)
             elif kind:
@@ -163,6 +176,17 @@ def _global_generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]
     return pairs
 
 
+def _require(slot: Slot, digests: dict[Path, bytes]) -> None:
+    stack = layers(slot.env)
+    for path in mismatches(digests, stack):
+        raise _unbuilt(stack, path)
+
+
+def _unbuilt(stack: list[Any], path: Path) -> Inexact:
+    advice = _advice(type(stack[path[0]]).__name__)
+    return Inexact(f"a replay does not rebuild {spelled(stack, path)}. {advice}")
+
+
 def _probe(twin: Slot) -> None:
     """A snapshot is not replayed, so the spent twin is moved to see what it draws from."""
     with _global_generators_untouched(type(layers(twin.env)[-1]).__name__):
@@ -174,8 +198,10 @@ def _probe(twin: Slot) -> None:
 
 def _blame(live: list[Any], twin: list[Any]) -> str:
     """The innermost layer that differs, since those around it then differ by its fault."""
+    if isinstance(live[-1], Engine) and own_state.get(live[-1], begun=True) is None:
+        return "With these settings the engine gives no state, so it needs a seed."
     patch, unlike = differences(live, twin)
-    paths = [*unlike, *patch.values]
+    paths = [*unlike, *(patch.values if patch else ())]
     if paths:
         index = max(path[0] for path in paths)
         names = [spelled(live, path) for path in paths if path[0] == index]

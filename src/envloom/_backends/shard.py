@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ _RESET, _IDLE = int(Phase.RESET), int(Phase.IDLE)
 _REALS = frozenset({int, np.float64, np.float32})
 _SHORT_CUT_EVERY = 256  # commands; for envs that started late, or were looked at since
 _PAIRS = (tuple, list)
+_NOTHING = contextlib.nullcontext()
 
 
 class Shard:
@@ -80,10 +82,9 @@ class Shard:
         for slot, seed, standing in zip(self.select(ids), seeds, options, strict=True):
             try:
                 self._mark[0] = slot.id * PHASES + _RESET
-                if slot.wish is not None:
-                    anchors.grant(slot, automatic=False)
-                slot.options = standing
-                self._begin(slot, seed)
+                with _NOTHING if slot.wish is None else anchors.granting(slot, automatic=False):
+                    slot.options = standing
+                    self._begin(slot, seed)
                 self._cells[0][slot.id] = FIRST
             except (Exception, KeyboardInterrupt) as error:
                 self._fail(slot, error)
@@ -215,9 +216,11 @@ class Shard:
             self._write(self._final_obs, self._final_info, i, obs, info)
             if engine is not None or slot.draws is not None:
                 table.final_level[i] = table.level[i]
-            if slot.wish is not None and not lost_life:
-                anchors.grant(slot, automatic=True)
-            self._begin(slot, None, lost_life)
+            if slot.wish is None or lost_life:
+                self._begin(slot, None, lost_life)
+            else:
+                with anchors.granting(slot, automatic=True):
+                    self._begin(slot, None)
             flags |= FIRST
         else:
             self._write(self._obs, self._info, i, obs, info)

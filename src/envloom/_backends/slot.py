@@ -56,6 +56,7 @@ class Slot:
     begun: bool  # it has been reset
     first_seed: int | None
     given: dict[str, Frozen]  # by set_attr, in the order of their last change
+    constants: dict[Any, bytes | None] | None  # see attributes.capture; None before any anchor
     wish: Position | None  # the journal wants an anchor, and stood here when the episode began
     offer: Offer | None
     fault: EnvError | None  # why its last row has FAULT
@@ -68,7 +69,7 @@ class Slot:
         self.options, self.total, self.length = None, 0.0, 0
         self.stepping = env_id * PHASES + int(Phase.STEP)
         self.vector = self.row = self.camera = self.wish = self.offer = self.fault = None
-        self.begun, self.first_seed, self.given = False, None, {}
+        self.begun, self.first_seed, self.given, self.constants = False, None, {}, None
         self.target, self.limit, self._time_limit = env, _NO_LIMIT, None
 
     @property

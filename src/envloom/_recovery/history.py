@@ -10,6 +10,7 @@ import numpy as np
 from envloom._frozen import Frozen, thaw
 from envloom._layout import OBJECT, Array
 from envloom._recovery.attributes import Attributes
+from envloom._recovery.walk import Path
 from envloom._rows import RESTARTED
 
 CHANGES = frozenset({"options", "autoreset", "level", "set", "call"})  # journalled operations
@@ -28,6 +29,7 @@ class Anchor:
         given: What ``set_attr`` has given the env, in order.
         first_seed: That of the env's first reset.
         draws: The generator of its levels and the level pinned next, as ``plain.dumps`` gives them.
+        digests: The fingerprints, just after the next reset, of what is not among ``attributes``.
     """
 
     kind: Literal["built", "between", "opening", "snapshot"]
@@ -42,6 +44,7 @@ class Anchor:
     level: int = -1
     total: float = 0.0
     length: int = 0
+    digests: dict[Path, bytes] = field(default_factory=dict)
 
 
 class Event(NamedTuple):

@@ -35,11 +35,11 @@ def closed(value: Any) -> Frozen:
 
 
 def store_attributes(attributes: Attributes) -> dict[str, Any]:
-    return {"values": attributes.values, "aliases": attributes.aliases, "views": attributes.views}
+    return {"values": attributes.values, "links": attributes.links, "views": attributes.views}
 
 
 def load_attributes(stored: dict[str, Any]) -> Attributes:
-    return Attributes(stored["values"], stored["aliases"], stored["views"])
+    return Attributes(stored["values"], stored["links"], stored["views"])
 
 
 def store_history(history: History, env_id: int) -> dict[str, Any]:

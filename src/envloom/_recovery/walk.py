@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import gc
+import random
 import re
 import sys
 import types
@@ -19,6 +20,7 @@ from envloom._sources.engine import Engine
 Path: TypeAlias = tuple[Any, ...]  # the index of a layer, outermost first, then attributes' names
 
 CONTAINERS = (list, tuple, deque, set, frozenset, Mapping)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _DEPTH = 8
 
 _DESCRIPTIVE = frozenset(
@@ -26,9 +28,12 @@ _DESCRIPTIVE = frozenset(
     | {"_ezpickle_args", "_ezpickle_kwargs", "reward_range", "_reward_range"}
 )
 # These belong to one instance. Given another's pid, an env might end that one's simulator.
-_HANDLE = re.compile(r"(^|_)(pid|fd|fileno|port|handle|(physics_?)?client(_?id)?)$", re.IGNORECASE)
-_LOCATION = re.compile(r"(path|dir|directory|folder|file|filename|url|address)$", re.IGNORECASE)
-_DISPLAY = re.compile("render|viewer|window|screen", re.IGNORECASE)
+_HANDLE = re.compile(r"(^|_)(pid|fd|fileno|handle|physics_?client(_?id)?|client_?id)$", re.I)
+_PORT = re.compile(r"(^|_)port$", re.I)
+_LOCATION = re.compile(
+    r"(^|_)((file|full)?path|dir|directory|folder|file(name)?|url|address)$", re.I
+)
+_DISPLAYS = frozenset({"pygame", "pyglet", "glfw", "OpenGL", "matplotlib"})
 
 # What domain randomisation changes in a MuJoCo model.
 _MUJOCO = {
@@ -88,11 +93,12 @@ def _parts(owner: Any) -> dict[str, Any] | None:
     package = str(kind.__module__).partition(".")[0]
     if package == "mujoco" and kind.__name__ in _MUJOCO:
         return {name: getattr(owner, name) for name in _MUJOCO[kind.__name__]}
-    if package in sys.stdlib_module_names and kind is not types.SimpleNamespace:
+    foreign = package in sys.stdlib_module_names or package in _DISPLAYS
+    if foreign and kind is not types.SimpleNamespace:
         return None
     if any(base.__name__ == "Space" for base in kind.__mro__):
         return _space_parts(owner)
-    closed = (*CONTAINERS, np.ndarray, np.generic, type, enum.Enum, int, float, str)
+    closed = (*CONTAINERS, np.generic, type, enum.Enum, int, float, str, *GENERATORS)
     if isinstance(owner, closed) or hasattr(kind, "__array__") or package == "numpy":
         return None
     found = _attributes(owner)
@@ -106,13 +112,13 @@ def _parts(owner: Any) -> dict[str, Any] | None:
 def _is_state(name: str, value: Any) -> bool:
     if name in _DESCRIPTIVE or name.startswith("__"):
         return False
-    if type(value) is int:
-        return not _HANDLE.search(name)
-    if type(value) is str:
-        return not _LOCATION.search(name)
-    if isinstance(value, (*CONTAINERS, float, bool, np.ndarray, np.generic)):
-        return True
-    return value is None or not _DISPLAY.search(name)
+    kind = type(value)
+    if kind is int:
+        return not (_HANDLE.search(name) or (_PORT.search(name) and value > 1023))
+    if kind is str:
+        return not (_LOCATION.search(name) and re.search(r"[/\\:.]", value))
+    package = str(getattr(kind, "__module__", "")).partition(".")[0]
+    return package not in _DISPLAYS and not kind.__name__.endswith(("Renderer", "Viewer"))
 
 
 def _space_parts(space: Any) -> dict[str, Any]:
