@@ -224,23 +224,21 @@ class Session:
         journal, every = self._journal, self.ledger.every
         assert journal is not None
         if not self._unasked or journal.countdown <= -journal.period:
-            journal.countdown = 0
-            if journal.tend():
-                self._unasked = set(every.tolist())
+            journal.countdown, self._unasked = 0, set(every.tolist())
         free = self.ledger.spelled(ids) if self.ledger.in_flight() else every
         now = self._unasked.intersection(free.tolist())
         self._unasked -= now
-        self._ask_for_anchors(sorted(now))
+        self._ask_for_anchors(sorted(now), journal.patience)
         if not self._unasked:
             journal.countdown = journal.period
 
-    def _ask_for_anchors(self, ids: list[int]) -> None:
+    def _ask_for_anchors(self, ids: list[int], patience: int = 0) -> None:
         assert self._journal is not None
         if positions := ids and self._journal.positions(ids):
             known = self.ledger.every[list(positions)]
-            offers = self.backend.apply("offer", known, list(positions.values()))
+            offers = self.backend.apply("offer", known, [(p, patience) for p in positions.values()])
             present = {i: one for i, one in zip(positions, offers, strict=True) if one is not LOST}
-            self._journal.accept(present, len(self.backend.worker_pids))
+            self._journal.accept(present)
 
     def _forget(self) -> None:
         self.ledger.lose()

@@ -44,18 +44,16 @@ def snapshot(slot: Slot, level: int) -> Anchor | None:
     return anchor if whole else None
 
 
-def offer(slot: Slot, position: Position, level: int) -> Offer | None:
-    """A snapshot; or else the anchor taken since the last call, and a wish for the next."""
+def ask(slot: Slot, position: Position, level: int) -> None:
+    """Makes the slot's offer a snapshot; or else wishes for an anchor at the next reset."""
     start = time.thread_time()
     anchor = snapshot(slot, level)
     if anchor is not None:
-        slot.wish = slot.offer = None
-        return Offer(anchor, position, time.thread_time() - start)
-    taken, slot.offer = slot.offer, None
+        slot.wish, slot.offer = None, Offer(anchor, position)
+        slot.anchor_seconds = time.thread_time() - start
     # An engine has no attributes to capture, so one that gives no state must keep its journal.
-    if slot.engine is None or own_state.get(slot.engine, slot.begun) is not None:
+    elif slot.engine is None or own_state.get(slot.engine, slot.begun) is not None:
         slot.wish = Position(position.steps - slot.length, position.events)
-    return taken
 
 
 @contextlib.contextmanager
@@ -76,7 +74,8 @@ def granting(slot: Slot, automatic: bool) -> Iterator[None]:
                 for path, digest in digests(stack, anchor.attributes).items()
                 if not own_state.vouches(stack[path[0]], anchor.own[path[0]])
             }
-            slot.offer = Offer(anchor, position, seconds + time.thread_time() - start)
+            slot.offer = Offer(anchor, position)
+            slot.anchor_seconds = seconds + time.thread_time() - start
 
 
 def go_to(slot: Slot, anchor: Anchor, foreign: Container[int] = ()) -> None:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from envloom._backends import anchors
 from envloom._backends.building import build_envs, close_envs, fault
 from envloom._backends.protocol import LOST, Plan, Renewal, Survey
-from envloom._backends.replay import Inexact, Replayer, global_generators_kept
+from envloom._backends.replay import Inexact, Replayer
 from envloom._backends.shard import Shard
 from envloom._backends.slot import Absent, Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, UsageError, summary
 from envloom._layout import Array
 from envloom._recovery import attributes, open_files
+from envloom._recovery.global_generators import GlobalGenerators
 from envloom._recovery.history import Anchor, History, Offer, Position, Refusal, Seen
 from envloom._recovery.walk import spelled
 from envloom._sources.layers import layers
@@ -124,14 +126,21 @@ class Host:
         slot.wish = slot.offer = None
         return anchors.before_reset(slot)
 
-    def _offer(self, slot: Slot, position: Position) -> Offer | None:
-        return anchors.offer(slot, position, self._table.level.item(slot.id))
+    def _offer(self, slot: Slot, value: tuple[Position, int]) -> Offer | None:
+        """No new anchor until this process has worked for ``patience`` times what all take."""
+        position, patience = value
+        now = time.process_time()
+        if now >= slot.asked_at + patience * slot.anchor_seconds * len(self.ids):
+            slot.asked_at = now
+            anchors.ask(slot, position, self._table.level.item(slot.id))
+        taken, slot.offer = slot.offer, None
+        return taken
 
     def _verify(self, slot: Slot, value: tuple[History, Seen | None]) -> History:
         slot.leave_short_cut()
         stack = layers(slot.env)
         before = attributes.capture(stack)
-        with global_generators_kept(), open_files.set_aside(stack):
+        with GlobalGenerators(), open_files.set_aside(stack):
             twin = self._second(slot.id)
             try:
                 history = self._replayer.verify(slot, twin, *value)
@@ -189,7 +198,7 @@ class Host:
         seen: Seen | None,
         foreign: Container[int] | None = None,
     ) -> tuple[Slot, int]:
-        with global_generators_kept():
+        with GlobalGenerators():
             slot = self._second(env_id)
             try:
                 self._replayer.replay(slot, history, seen, foreign)

@@ -6,12 +6,9 @@ import contextlib
 import copy
 import dataclasses
 import mmap
-import random
-import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
-import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from envloom._backends import anchors
@@ -24,6 +21,7 @@ from envloom._frozen import thaw
 from envloom._recovery import attributes, own_state
 from envloom._recovery.compare import differences, mismatches
 from envloom._recovery.fingerprint import alike
+from envloom._recovery.global_generators import GlobalGenerators
 from envloom._recovery.history import Event, History, Seen
 from envloom._recovery.walk import Path, is_stateless, spelled
 from envloom._sources.engine import Engine
@@ -33,7 +31,6 @@ from envloom._table import Format, Table
 # A reset keeps their Box2D world, whose solver remembers earlier episodes. A replay may match what
 # was seen, and part from it later.
 _CARRIERS = ("BipedalWalker", "BipedalWalkerHardcore", "CarRacing")
-_GLOBAL = "draws from a global generator, which no checkpoint holds: use the env's self.np_random"
 
 
 class Inexact(Exception):
@@ -149,31 +146,14 @@ class Replayer:
 
 
 @contextlib.contextmanager
-def global_generators_kept() -> Iterator[None]:
-    """A second instance must not move the generators that the caller, or other envs, draw from."""
-    before = [(get(), get, put) for get, put in _global_generators()]
-    try:
-        yield
-    finally:
-        for state, get, put in before:
-            if not alike(get(), state):
-                put(state)
-
-
-@contextlib.contextmanager
 def _global_generators_untouched(name: str) -> Iterator[None]:
-    before = [(get(), get) for get, _ in _global_generators()]
+    before = GlobalGenerators()
     yield
-    if not all(alike(get(), state) for state, get in before):
-        raise Inexact(f"{name} or a wrapper {_GLOBAL}")
-
-
-def _global_generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    pairs: list[Any] = [(np.random.get_state, np.random.set_state)]
-    pairs.append((random.getstate, random.setstate))
-    if torch := sys.modules.get("torch"):
-        pairs.append((torch.get_rng_state, torch.set_rng_state))
-    return pairs
+    if before.have_moved():
+        raise Inexact(
+            f"{name} or a wrapper draws from a global generator, which no checkpoint holds: use "
+            "the env's self.np_random"
+        )
 
 
 def _require(slot: Slot, digests: dict[Path, bytes]) -> None:
@@ -213,3 +193,6 @@ def _blame(live: list[Any], twin: list[Any]) -> str:
 
 def _advice(name: str) -> str:
     return f"Give {name} the methods get_state() -> bytes and set_state(bytes), for all its state."
+
+
+global_generators_kept = GlobalGenerators

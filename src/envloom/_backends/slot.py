@@ -59,6 +59,8 @@ class Slot:
     constants: dict[Any, bytes | None] | None  # see attributes.capture; None before any anchor
     wish: Position | None  # the journal wants an anchor, and stood here when the episode began
     offer: Offer | None
+    asked_at: float  # the processor time when it was last asked for an anchor
+    anchor_seconds: float  # what its last one cost
     fault: EnvError | None  # why its last row has FAULT
     _time_limit: Any
 
@@ -69,6 +71,7 @@ class Slot:
         self.options, self.total, self.length = None, 0.0, 0
         self.stepping = env_id * PHASES + int(Phase.STEP)
         self.vector = self.row = self.camera = self.wish = self.offer = self.fault = None
+        self.asked_at = self.anchor_seconds = 0.0
         self.begun, self.first_seed, self.given, self.constants = False, None, {}, None
         self.target, self.limit, self._time_limit = env, _NO_LIMIT, None
 

@@ -75,7 +75,6 @@ class Offer(NamedTuple):
 
     anchor: Anchor
     position: Position
-    seconds: float  # that taking it cost
 
 
 class Refusal(NamedTuple):

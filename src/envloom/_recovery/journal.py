@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from envloom._layout import OBJECT, Array, Layout
 from envloom._recovery.history import Anchor, Event, History, Offer, Position, Refusal
 
 PERIOD = 256  # calls between looks at the journal
-PATIENCE = 100  # new anchors are asked for after this many times what the last ones cost
+PATIENCE = 200  # a shard works for this many times what its last anchors cost, before the next
 BATCH_CAP, LEAST_CAP = 64 * 2**20, 2**20  # bytes: shared among the envs, and the least for each
 
 _OBJECT_BYTES = 120  # what an event or a shapeless action takes besides its contents
@@ -28,22 +27,25 @@ class _Log:
         self.steps = 0
         self.actions: list[Any] = [[] if leaf.shapeless else bytearray() for leaf in layout.leaves]
         self.events: list[Event] = []
+        self.object_bytes = 0  # of the events and the shapeless actions
 
     def position(self) -> Position:
         return Position(self.steps, self.start.events + len(self.events))
 
     def size(self) -> int:
+        return self.object_bytes + sum(len(c) for c in self.actions if type(c) is bytearray)
+
+    def recount(self) -> None:
         objects = [event.value for event in self.events]
         objects += [cell for column in self.actions if type(column) is list for cell in column]
-        numbers = sum(len(column) for column in self.actions if type(column) is bytearray)
-        return numbers + sum(map(_size, objects))
+        self.object_bytes = sum(map(_size, objects))
 
 
 class Journal:
     """A step costs one append. Steps are sorted by env only now and then.
 
     Attributes:
-        countdown: The calls left until the owner should call ``tend``.
+        countdown: The calls left until the owner should ask for new anchors.
     """
 
     def __init__(self, layout: Layout, num_envs: int) -> None:
@@ -57,9 +59,9 @@ class Journal:
         ]
         self._logs: dict[int, _Log] = {}
         self._unsorted: list[tuple[Array | None, Any]] = []
-        self._next_anchors = 0.0
         self.cap = max(BATCH_CAP // num_envs, LEAST_CAP)
         self.countdown = self.period = PERIOD
+        self.patience = PATIENCE
 
     def stepped(self, ids: Array | None, actions: Sequence[Array]) -> None:
         self.countdown -= 1
@@ -75,6 +77,7 @@ class Journal:
         for env_id, value in zip(ids, values, strict=True):
             log = self._logs[env_id]
             log.events.append(Event(log.steps, kind, value))
+            log.object_bytes += _size(value)
 
     def unknown(self, ids: Iterable[int]) -> list[int]:
         """Those that need an anchor before anything is done to them."""
@@ -90,25 +93,19 @@ class Journal:
         log.steps, log.events = history.steps, list(history.events)
         for own, column in zip(log.actions, history.actions, strict=True):
             own += column.tolist() if column.dtype == OBJECT else column.tobytes()
+        log.recount()
 
     def forget(self) -> None:
         """After a fault or an interrupt, in which envs may have moved unseen."""
         self._logs.clear()
         self._unsorted.clear()
 
-    def tend(self) -> bool:
-        """Whether it is time to ask for new anchors."""
-        self._sort()
-        return time.monotonic() >= self._next_anchors
-
     def positions(self, ids: Iterable[int]) -> dict[int, Position]:
         self._sort()
         return {i: self._logs[i].position() for i in ids if i in self._logs}
 
-    def accept(self, offers: dict[int, Offer | None], workers: int) -> None:
+    def accept(self, offers: dict[int, Offer | None]) -> None:
         """Moves each log to its new anchor. One that is still past the cap is dropped."""
-        seconds = sum(offer.seconds for offer in offers.values() if offer is not None)
-        self._next_anchors = time.monotonic() + PATIENCE * seconds / max(workers, 1)
         for env_id, offer in offers.items():
             log = self._logs[env_id]
             if offer is not None:
@@ -144,6 +141,7 @@ class Journal:
             del column[: (position.steps - log.start.steps) * width]
         del log.events[: position.events - log.start.events]
         log.anchor, log.start = anchor, position
+        log.recount()
 
     def _sort(self) -> None:
         if not self._unsorted:
@@ -169,7 +167,9 @@ class Journal:
             log, steps = self._logs[env_id], counts.item(env_id)
             log.steps += steps
             for own, column, width in zip(log.actions, columns, self._widths, strict=True):
-                own += column[start * width : (start + steps) * width]
+                own += (new := column[start * width : (start + steps) * width])
+                if type(new) is list:
+                    log.object_bytes += sum(map(_size, new))
             start += steps
 
 
