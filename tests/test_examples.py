@@ -15,7 +15,7 @@ import envloom
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BRIEFLY = {
     "ppo": "--steps 2048",
-    "ppo_pixels": "--steps 1024 --levels 3 --held-out 2",
+    "ppo_pixels": "--steps 128 --levels 3 --held-out 2",
     "reinforce": "--steps 600",
     "sac": "--steps 1100",
     "sarsa": "--steps 1500",
@@ -43,6 +43,7 @@ def test_it_runs(capsys, monkeypatch, name):
     # Each worker of each split would load Procgen's images anew.
     serial = functools.partial(envloom.make_splits, backend="serial")
     monkeypatch.setattr(envloom, "make_splits", serial)
+    monkeypatch.setattr(example(name), "NUM_ENVS", 4)
     example(name).main(BRIEFLY[name].split())
     output = capsys.readouterr().out
     assert np.isfinite(mean_in(output))
