@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= gymnasium_envs compiled atari procgen_speed beyond rollout sb3_ppo serving ray_speed \
+	journal footprint chaos
 
 .PHONY: run test lint bench
 
@@ -17,10 +19,8 @@ lint: .venv/.dev
 
 # EnvPool's Procgen needs Qt 5: apt-get install libqt5gui5
 bench: .venv/.bench
-	$(BIN)/python benchmarks/gymnasium_envs.py
-	$(BIN)/python benchmarks/footprint.py
-	$(BIN)/python benchmarks/atari.py
-	$(BIN)/python benchmarks/procgen_speed.py
+	$(BIN)/python -m compileall -q src
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; echo; done
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -85,7 +85,7 @@ def test_bench_times_every_contender(envloom):
     result = envloom("bench CartPole-v1 --num-envs 2 --rounds 1 --seconds 0.02 --json")
     rates = json.loads(result.stdout)["steps_per_second"]
     peers = ["Gymnasium sync", "Gymnasium async"]
-    assert list(rates) == ["envloom process", "envloom serial", *peers, "limit"]
+    assert list(rates) == ["envloom compiled", "envloom process", "envloom serial", *peers, "limit"]
     assert min(rates.values()) > 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ import numpy as np
 from envloom._copier import copier
 from envloom._layout import OBJECT, Array, Layout
 from envloom._parcel import Parcel, unpack
-from envloom._rows import RESTARTED, Rows
+from envloom._rows import RESTARTED, Lazy, LazyRows, Rows
 
 _CACHE_LINE = 64
 _WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only the rows that count are copied
@@ -165,7 +164,11 @@ class Table:
         return rows
 
 
-class _Snapshot(Rows):
+def _from_bytes(name: str) -> Any:
+    return Lazy(lambda rows: rows.column(getattr(rows.form, name)))
+
+
+class _Snapshot(LazyRows):
     """Rows whose less wanted columns are made on first use, from one copy of the table's bytes."""
 
     __slots__ = ("finals", "form", "objects", "parcels", "rest")
@@ -175,19 +178,14 @@ class _Snapshot(Rows):
     parcels: Sequence[Parcel | bytes]
     objects: list[Array] | None  # objects_out, once the parcels have been opened
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in Rows.__slots__:
-            raise AttributeError(name)
-        place = getattr(self.form, name)
-        if name == "final_obs":
-            value: Any = self._final_obs()
-        else:
-            value = list(map(self.column, place)) if type(place) is list else self.column(place)
-        setattr(self, name, value)
-        return value
-
-    def __reduce__(self) -> Any:
-        return Rows, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+    episode_return = _from_bytes("episode_return")
+    episode_length = _from_bytes("episode_length")
+    level = _from_bytes("level")
+    final_level = _from_bytes("final_level")
+    info = _from_bytes("info")
+    final_info = _from_bytes("final_info")
+    action: Any = Lazy(lambda rows: list(map(rows.column, rows.form.action)))
+    final_obs: Any = Lazy(lambda rows: rows._final_obs())
 
     def _final_obs(self) -> list[Array]:
         if self.finals is not None:

@@ -38,9 +38,13 @@ def bench(
         with make_vec(env_id, env_kwargs=kwargs) as envs:  # so that a broken env says why
             envs.reset()
             envs.step(envs.sample_actions())
+        with make_vec(env_id, num_envs, env_kwargs=kwargs) as envs:
+            has_kernel = envs.describe()["backend"] == "compiled"
         recipe = resolve(env_id, kwargs)
         workload = contenders.Workload(functools.partial(_build, recipe), num_envs)
+        compiled = contenders.envloom_batch(env_id, num_envs, env_kwargs=kwargs)
         field = {
+            **({"envloom compiled": compiled} if has_kernel else {}),
             "envloom process": contenders.envloom_batch(
                 workload.factory, num_envs, backend="process"
             ),
