@@ -1,12 +1,13 @@
 """The five built-in kernels against Gymnasium's own envs, in every bit."""
 
 import gymnasium as gym
+import numba
 import numpy as np
 import pytest
 from oracle import PlainLoop, derived_seed, same
 from test_conformance import play
 
-from envloom._backends.compiled import choice, crew
+from envloom._backends.compiled import choice, crew, exact, jit
 from envloom._backends.compiled.classic import STOCK
 
 F64 = np.float64
@@ -132,10 +133,6 @@ def test_threads_change_nothing(build, monkeypatch, env_id, num_envs, workers):
 
 
 def test_arithmetic_that_a_compiler_would_round_otherwise():
-    import numba
-
-    from envloom._backends.compiled import exact, jit
-
     rng = np.random.default_rng(0)
     values = rng.normal(size=30_000) * 10.0 ** rng.integers(-3, 3, 30_000)
     values = [*values.tolist(), 0.0, -0.0, 1e-170, 2 * np.pi, -2 * np.pi, -1e-20, 1e17]
@@ -147,3 +144,11 @@ def test_arithmetic_that_a_compiler_would_round_otherwise():
     compiled = numba.njit(jit._Linker(None).link(each).py_func)
     assert list(map(compiled, values)) == list(map(each, values))
     assert any(exact.square(x) != x * x for x in values)
+
+
+def test_short_cuts_agree_with_the_c_library_near_ties_too():
+    def misses(angles):
+        return sum([exact.sin_cos(x) != (exact.sin(x), exact.cos(x)) for x in angles])
+
+    angles = np.random.default_rng(0).uniform(-0.26, 0.26, 5_000_000)
+    assert numba.njit(jit._Linker(None).link(misses).py_func)(angles) == 0

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-import sys
+import platform
 import time
 from typing import Any
 
@@ -192,12 +192,40 @@ _pow, _powf = _pow_two("pow", types.float64), _pow_two("powf", types.float32)
 
 
 def _square(x):
-    # On Linux `pow` errs by at most 0.54 of the last place, so it differs from the rounded product
+    # glibc's `pow` errs by at most 0.54 of the last place, so it differs from the rounded product
     # only near a tie. The true one is far from a tie if its excess, enlarged, still rounds away.
     product = x * x
     if product > 1e-200 and product + 1.1 * _fma(x, x, -product) == product:
         return product
     return _pow(x)
+
+
+_sin, _cos = _of_libm("sin"), _of_libm("cos")
+# Taylor's coefficients, from the powers 13 and 12 down to 3 and 4.
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1))
+_COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(6, 1, -1))
+
+
+def _sin_cos(x):
+    # As in _square: glibc errs by at most 0.55 of the last place, so far from a tie it gives the
+    # rounded true value. The factors leave room for that, and for the rounding of the two tails.
+    if not 1e-50 < abs(x) < 0.25:
+        return _sin(x), _cos(x)
+    z, odd, even = x * x, _SINE[0], _COSINE[0]
+    for index in range(1, len(_SINE)):
+        odd = _fma(odd, z, _SINE[index])
+    for index in range(1, len(_COSINE)):
+        even = _fma(even, z, _COSINE[index])
+    tail = x * z * odd
+    sine = x + tail
+    if sine + (1.12 + 3 * z) * (x - sine + tail) != sine:
+        sine = _sin(x)
+    head = 1 - z / 2
+    tail = (1 - head - z / 2) - _fma(x, x, -z) / 2 + z * z * even
+    cosine = head + tail
+    if cosine + 1.12 * (head - cosine + tail) != cosine:
+        cosine = _cos(x)
+    return sine, cosine
 
 
 def _modulo(x, period):
@@ -218,11 +246,13 @@ STAND_INS: dict[Any, Any] = {
     machine.add: _atomic("add"),
     machine.pause: _pause,
     machine.clock: _clock,
-    exact.sin: _of_libm("sin"),
-    exact.cos: _of_libm("cos"),
+    exact.sin: _sin,
+    exact.cos: _cos,
     exact.sin32: _of_numpy(np.sin),
     exact.cos32: _of_numpy(np.cos),
-    exact.square: _square if sys.platform == "linux" else _pow,
+    exact.square: _pow,
     exact.square32: _powf,
     exact.modulo: _modulo,
 }
+if platform.libc_ver()[0] == "glibc":  # whose bounds of error these rely on
+    STAND_INS |= {exact.square: _square, exact.sin_cos: _sin_cos}

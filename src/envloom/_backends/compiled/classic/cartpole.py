@@ -7,7 +7,7 @@ from typing import Any
 from gymnasium import spaces
 
 from envloom._backends.compiled.classic.stock import Stock, Unfit, box, equals, floats
-from envloom._backends.compiled.exact import cos, sin
+from envloom._backends.compiled.exact import sin_cos
 from envloom._backends.compiled.kernel import Kernel
 
 
@@ -20,7 +20,7 @@ def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
 
 
 def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
-    cosine, sine = cos(env.angle), sin(env.angle)
+    sine, cosine = sin_cos(env.angle)
     x, speed, angle, spin, tau = env.x, env.speed, env.angle, env.spin, env.tau
     push = env.force_mag * (2 * action - 1)  # a branch here would be mispredicted half the time
     drive = (push + env.polemass_length * (spin * spin) * sine) / env.total_mass
