@@ -92,6 +92,12 @@ def test_a_fault_names_its_env_and_a_reset_mends_it(walk, monkeypatch, trap, cau
         assert envs.step(actions).obs[2100].tolist() == sound.step(actions).obs[2100].tolist()
 
 
+def test_a_worker_compiles_before_the_timeout_counts():
+    recipe = catalogue.resolve(register_walk(step=misspelt), {})
+    with pytest.raises(UsageError, match="cannot compile"):
+        recipe.load()
+
+
 def test_a_slow_kernel_is_named_in_a_warning(build, monkeypatch):
     def reset(env, options, rng, obs):
         obs[0] = 1
