@@ -67,13 +67,13 @@ class Builder:
         plan, seeds = self._plan, seeds or self.seeds
         backend = self._start(seeds)
         try:
-            layouts = backend.survey.layouts()
-            reader = Reader(*layouts, *self._form)
+            obs, action = layouts = backend.survey.layouts()
+            reader = Reader(obs, action, *self._form)
             session = Session(
                 backend,
                 Ledger(plan.num_envs, plan.autoreset),
                 Seeds(seeds),
-                Journal(layouts[1], plan.num_envs) if self._choice.journalled else None,
+                Journal(action, plan.num_envs) if self._choice.journalled else None,
                 self._max_restarts if plan.restart else None,
             )
             settings = self._settings(backend, reader)

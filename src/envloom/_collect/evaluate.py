@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from envloom import _seeds as seeding
+from envloom._arguments import positive
 from envloom._collect.decision import Decision, Policy, check_players, meddling
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
 from envloom._errors import EnvError, UsageError
 from envloom._layout import Array
-from envloom._make import positive
 from envloom._rows import FAULT, FINISHED, IS_SET, OVER, Rows
 from envloom._step import Step
 from envloom._vec_env import VecEnv

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from envloom import _pickling as pickling
+from envloom._arguments import positive
 from envloom._collect.decision import Decision, Policy, check_players, meddling
 from envloom._collect.extras import Extras
 from envloom._collect.tape import Tape
 from envloom._errors import Misfit, UsageError
 from envloom._layout import OBJECT, Array
-from envloom._make import positive
 from envloom._rows import FAULT, IS_SET
 from envloom._step import Step
 from envloom._trees import is_array, map_leaves

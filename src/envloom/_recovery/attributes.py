@@ -186,7 +186,8 @@ def _overwrite(old: Any, new: Any, is_view: bool) -> bool:
     elif isinstance(old, np.random.Generator):
         if type(old.bit_generator) is not type(new.bit_generator):
             return False
-        old.bit_generator.__setstate__(new.bit_generator.__getstate__())  # with its seed sequence
+        bits: Any = old.bit_generator
+        bits.__setstate__(new.bit_generator.__getstate__())  # with its seed sequence
     else:
         return False
     return True

@@ -90,7 +90,7 @@ def _opened(item: Any) -> tuple[Any, list[Any]] | None:
         simple = all(type(key) in (int, str) for key in item)
         return (list(item), [*item.values()]) if simple else (len(item), [*item.items()])
     if isinstance(item, CONTAINERS):
-        return len(item), list(item)  # type: ignore[arg-type]
+        return len(item), list(item)
     if isinstance(item, types.GeneratorType) and (frame := item.gi_frame):
         return frame.f_lasti, [dict(frame.f_locals)]
     if isinstance(item, Iterator):
