@@ -24,7 +24,7 @@ def start_up():
         seconds, memory = [], []
         for _ in range(5):
             start = time.perf_counter()
-            with envloom.make_vec(env_id, num_envs, array="torch") as envs:
+            with envloom.make_vec(env_id, num_envs, array="torch", backend="process") as envs:
                 _ = envs.reset().obs
                 seconds.append(time.perf_counter() - start)
                 for _ in range(200):
@@ -36,7 +36,7 @@ def start_up():
 
 
 def scaling(env_id, options):
-    field = {str(n): contenders.envloom_batch(env_id, n) for n in SIZES}
+    field = {str(n): contenders.envloom_batch(env_id, n, backend="process") for n in SIZES}
     results, note = quiet.quiet_race(field, options)
     print(
         f"| {env_id}, µs an env step |",
@@ -46,7 +46,7 @@ def scaling(env_id, options):
     print(f"{note} windows were steady", file=sys.stderr)
     totals = []
     for size in SIZES:
-        with envloom.make_vec(env_id, size) as envs:
+        with envloom.make_vec(env_id, size, backend="process") as envs:
             envs.reset()
             envs.step(envs.sample_actions())
             totals.append(f"{sum(worker_mib(envs)):.1f}")

@@ -35,7 +35,7 @@ _WHERE = (
     "in its constructor",
     "in reset()",
     "in step()",
-    "in call(), get_attr() or set_attr()",
+    "in call(), render(), an attribute or a checkpoint",
     "in close()",
     "between calls",
     "after close()",
