@@ -201,6 +201,23 @@ def around(closed): return lambda env, action, rng, obs: (helper(closed), False)
     assert digest(version(drag=object())) is None
 
 
+@pytest.mark.filterwarnings("error")
+def test_global_arrays_are_read_when_the_batch_is_built(build):
+    def batch():
+        large, strided = np.arange(300_000.0), (np.arange(9.0)[::2],)
+
+        def step(env, action, rng, obs):
+            return large[1000 + action[0]] + strided[0][action[0]], False
+
+        envs = build(register_walk(step=step), 1, backend="compiled")
+        large[:] = strided[0][:] = -5
+        return envs
+
+    for envs in (batch(), batch()):
+        envs.reset()
+        assert envs.step([[1, 0, 0]]).reward.tolist() == [1003]
+
+
 def test_a_second_start_compiles_nothing(tmp_path):
     source = f"""
         import os

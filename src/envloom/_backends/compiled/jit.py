@@ -32,11 +32,13 @@ from envloom._errors import UsageError
 
 _LIBRARIES = {"numpy", "numba", *sys.stdlib_module_names} - {"__main__"}  # Numba knows these
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...), slice, np.generic)
+_EMBEDDED = 10**6  # bytes of a constant array, above which Numba compiles in only its address
 _NATIVE = Path(native.__file__).read_bytes()
 
 _njit: Any = numba.njit  # its stubs lack the options used here
 _lock = threading.Lock()
 _compiled: dict[str, Callable[..., None]] = {}
+_in_use: list[Any] = []  # the arrays whose addresses are in that code
 
 
 def compile_loop(kernel: Kernel) -> Callable[..., None]:
@@ -48,10 +50,13 @@ def compile_loop(kernel: Kernel) -> Callable[..., None]:
         if linker.known and digest in _compiled:
             return _compiled[digest]
         try:
-            entry: Callable[..., None] = _compile(run, _signature(kernel), linker.known)
+            entry: Callable[..., None] = _compile(
+                run, _signature(kernel), linker.known and not linker.by_address
+            )
         except Exception as error:
             raise UsageError(f"Numba cannot compile {kernel.name}: {_cause(error)}") from error
         _compiled[digest] = entry
+        _in_use.extend(linker.by_address)
         return entry
 
 
@@ -113,10 +118,12 @@ class _Linker:
 
     Attributes:
         known: The digest covers everything that was met, so the code may be cached under it.
+        by_address: Arrays that must outlive the code, which then cannot go on disk.
     """
 
     def __init__(self, kernel: ModuleType) -> None:
         self.known = True
+        self.by_address: list[Any] = []
         self._kernel = kernel
         self._digest = hashlib.sha256(_NATIVE + np.__version__.encode())
         self._linked: dict[Any, Any] = {}
@@ -132,7 +139,7 @@ class _Linker:
         if isinstance(value, ModuleType) and not _of_library(value.__name__):
             return self._module(value, names)
         self._note(value)
-        return value
+        return self._frozen(value)
 
     def seal(self) -> str:
         """Gives the functions their names, which Numba uses for its files and symbols."""
@@ -141,13 +148,26 @@ class _Linker:
             function.py_func.__qualname__ = f"{function.py_func.__name__}_{index}_{digest}"
         return digest
 
+    def _frozen(self, value: Any) -> Any:
+        """With a private copy of each array, so that no later edit reaches the compiled code."""
+        if isinstance(value, tuple):
+            items = tuple(map(self._frozen, value))
+            return type(value)(*items) if hasattr(value, "_fields") else items
+        if isinstance(value, np.ndarray):
+            value = np.array(value, order="C")
+            if value.nbytes > _EMBEDDED:
+                self.by_address.append(value)
+        return value
+
     def _function(self, function: FunctionType) -> Any:
         if function in self._linked:
             self._note(list(self._linked).index(function))
             return self._linked[function]
         code, scope = function.__code__, {"__name__": loop.__name__}
         cells = tuple(CellType() for _ in code.co_freevars)
-        copy = FunctionType(code, scope, function.__name__, function.__defaults__, cells)
+        copy = FunctionType(
+            code, scope, function.__name__, self._frozen(function.__defaults__), cells
+        )
         ours = (function.__module__ or "").startswith(f"{__package__}.")
         self._linked[function] = _njit(
             error_model="numpy",
@@ -189,7 +209,7 @@ class _Linker:
             for item in value:
                 self._note(item)
         elif isinstance(value, np.ndarray | np.generic):
-            text = value.dtype, value.shape, value.tobytes()
+            text = value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
         elif isinstance(value, (*_CONSTANTS, np.dtype, np.ufunc, numba.types.Type)):
             text = value
         elif isinstance(value, enum.EnumType):
