@@ -376,6 +376,29 @@ def test_a_checkpoint_goes_to_processes_and_back(auto, tmp_path, env_id):
         agree((source, target), 12)
 
 
+@pytest.mark.parametrize("mass", [2.0, np.float32(2)], ids=["compiled", "turned serial"])
+def test_a_checkpoint_after_setting_what_only_a_reset_makes(pair, mass):
+    both = pair("Pendulum-v1", 2)
+    both[0].reset()
+    both[0].set_attr("state", np.array([0.1, 0.2]))
+    both[0].set_attr("m", mass)
+    both[0].step(both[0].sample_actions())
+    state = both[0].state_dict()
+    for envs in both:
+        envs.load_state_dict(state)
+    agree(both, 12)
+
+
+def test_an_episode_stays_one_file_when_the_batch_turns_serial(auto, tmp_path):
+    with auto("CartPole-v1", 2, seed=0, record=envloom.Record(tmp_path, format="png")) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        envs.set_attr("x_threshold", np.float32(2.4))
+        envs.step([1, 1])
+        assert backend_of(envs) == "serial"
+    assert [len(list(folder.iterdir())) for folder in tmp_path.iterdir()] == [3]
+
+
 def test_a_checkpoint_that_no_kernel_follows(pair, auto):
     both = pair()
     both[1].reset()

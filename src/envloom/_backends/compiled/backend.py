@@ -215,6 +215,7 @@ class CompiledBackend:
     def _commit(self) -> None:
         staged, self._saving.staged = self._saving.staged, []
         if self._saving.misfit:
+            self._filming.close()  # a load begins new files
             self._turn_serial(staged, *self._saving.misfit)
             return
         for slot, level in staged:
@@ -231,11 +232,15 @@ class CompiledBackend:
     def _turn_serial(self, slots: list[tuple[Slot, int]], env_id: int, why: Unfit) -> None:
         """Hands every env, with its level, to the loop that steps Python envs."""
         _log.warning("%s; this batch goes on serially", self._cannot_follow(env_id, why))
+        cameras = self._filming.give_up()
         self._finalizer()
         serial = SerialBackend([Recipe(self._name, self._tie.build)], self._plan)
         close_slots(serial._shard.slots)
         for slot, level in slots:
             serial._shard.adopt(slot, level)
+            if slot.id in cameras:  # in place of a new one, so that the episode stays one file
+                slot.camera = cameras[slot.id]
+                slot.leave_short_cut()
         for ids, actions in self._sent:
             serial.send(ids, [actions])
         self._serial, self._sent, self.name = serial, [], serial.name

@@ -47,9 +47,13 @@ class Filming:
             except Exception as error:
                 raise fault(mark_of(env_id, Phase.STEP), error) from error
 
-    def close(self) -> None:
+    def give_up(self) -> dict[int, Camera]:
+        """The cameras by env id, with their files open. They are now the caller's to close."""
         cameras, self._cameras = self._cameras, {}
-        for camera in cameras.values():
+        return cameras
+
+    def close(self) -> None:
+        for camera in self.give_up().values():
             camera.close()
 
     def _recorded(self, rows: Rows) -> Iterator[tuple[int, int]]:
