@@ -217,6 +217,18 @@ def test_ale_pys_own_env_keeps_the_generator_of_its_sticky_actions(serial):
     resumes(saved, loaded)
 
 
+@pytest.mark.usefixtures("short_journal")
+@pytest.mark.parametrize("backend", ["serial", "compiled"])
+def test_an_attribute_that_exists_only_after_a_reset(backend):
+    make = functools.partial(envloom.make_vec, "Pendulum-v1", 2, backend=backend)
+    with make() as saved, make() as loaded:
+        saved.reset()
+        saved.set_attr("state", np.array([0.1, 0.2]))
+        played(saved, 7)
+        saved.reset()
+        resumes(saved, loaded)
+
+
 def test_saving_leaves_an_open_log_whole(serial, tmp_path):
     class Logged(Walk):
         def __init__(self):

@@ -339,3 +339,13 @@ def test_there_is_a_bar_on_a_terminal_only(serial, capfd):
         os.close(terminal)
     assert "7/7" in shown
     assert "/5" not in shown
+
+
+def test_random_actions_repeat_within_an_evaluation_and_go_on_after_it(build):
+    envs, calm = (build("CartPole-v1", 8, seed=1, backend="serial") for _ in range(2))
+    first, second = (envloom.evaluate(envs, lambda _: envs.sample_actions(), 4) for _ in range(2))
+    assert first.returns.tolist() == second.returns.tolist()
+    calm.reset()
+    envs.reset(env_ids=[0])
+    drawn = [(envs.sample_actions()[0], calm.sample_actions()[0]) for _ in range(20)]
+    assert all(ours == theirs for ours, theirs in drawn)

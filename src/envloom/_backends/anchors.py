@@ -12,7 +12,7 @@ from envloom import _plain as plain
 from envloom._backends.operations import revive
 from envloom._backends.protocol import Failure
 from envloom._backends.slot import Slot
-from envloom._frozen import thaw
+from envloom._frozen import Frozen, thaw
 from envloom._recovery import attributes, own_state
 from envloom._recovery.compare import digests
 from envloom._recovery.history import Anchor, Offer, Position
@@ -87,12 +87,13 @@ def go_to(slot: Slot, anchor: Anchor, foreign: Container[int] = ()) -> None:
     stack = layers(slot.env)
     _make_generator(stack[-1])
     slot.constants = attributes.capture(stack).constants
-    give(slot, anchor.given)
+    later = give(slot, anchor.given)
     slot.options, slot.autoreset = anchor.options, anchor.autoreset
     slot.begun, slot.first_seed = anchor.kind != "built", anchor.first_seed
     if slot.begun and slot.engine is not slot.env:
         # For what an env sets up at its first reset, and the wrappers that insist on one.
         slot.env.reset(seed=anchor.first_seed, options=thaw(anchor.options))
+    give(slot, later)
     attributes.restore(stack, anchor.attributes, foreign)
     for layer, state in zip(reversed(stack), reversed(anchor.own), strict=True):
         if state is not None:
@@ -102,10 +103,15 @@ def go_to(slot: Slot, anchor: Anchor, foreign: Container[int] = ()) -> None:
     slot.total, slot.length = anchor.total, anchor.length
 
 
-def give(slot: Slot, given: dict[str, Any]) -> None:
-    for setting in given.items():
-        if isinstance(result := slot.apply("set", setting), Failure):
+def give(slot: Slot, given: dict[str, Frozen]) -> dict[str, Frozen]:
+    """Returns the settings whose name the env lacks, as it may until it has been reset."""
+    lacking = {}
+    for name, value in given.items():
+        if isinstance(slot.apply("can_set", (name, None)), Failure):
+            lacking[name] = value
+        elif isinstance(result := slot.apply("set", (name, value)), Failure):
             raise revive(result)
+    return lacking
 
 
 def _make_generator(core: Any) -> None:

@@ -16,6 +16,7 @@ from envloom._collect.progress import progress_bar
 from envloom._errors import EnvError, UsageError
 from envloom._layout import Array
 from envloom._rows import FAULT, FINISHED, IS_SET, OVER, Rows
+from envloom._seeds import Seeds
 from envloom._step import Step
 from envloom._vec_env import VecEnv
 
@@ -120,13 +121,14 @@ def play(
         raise UsageError(_LIVES)
     session.require_open()
     session.ledger.at_rest(None)
-    match = _Match(envs, listed, max_steps)
+    match, sampler = _Match(envs, listed, max_steps), envs._sampler.state()
     with session.seeds.lent(), progress_bar(label, len(listed), progress) as report:
         try:
             session.ledger.set_aside(None)
             match.run(policy, report)
         finally:
             session.ledger.set_aside(None)
+            envs._sampler.load(*sampler)  # or every run would explore alike from here on
     return match.result
 
 
@@ -149,6 +151,7 @@ class _Match:
     def run(self, policy: Policy, report: Callable[[int, int], None]) -> None:
         envs, ledger = self._envs, self._envs._ledger
         rows = self._begin(ledger.every[: len(self._seeds)])
+        envs._sampler.seed(Seeds([*self._seeds]).for_actions())
         episodes = steps = 0
         while len(rows.flags):
             moves = ledger.moves
