@@ -110,7 +110,6 @@ def test_random_calls(auto, env_id, autoreset):
         {"env_kwargs": {"render_mode": "human"}},
         {"env": "Pendulum-v1", "env_kwargs": {"g": np.float32(9.8)}},
     ],
-    ids=lambda arguments: repr(arguments)[:50],
 )
 def test_what_a_kernel_cannot_do_goes_to_processes(monkeypatch, arguments):
     arguments = {"env": "CartPole-v1", "num_envs": 2, **arguments}
