@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import quiet
-import safetensors.numpy
 
 import envloom
 from envloom._bench.contenders import Window, action_batches, envloom_batch, timed
+from envloom._server import tensors
 from envloom._server.messages import JSON, TENSORS
 from envloom._server.spaces import rebuilt
 from envloom._server.transport import Request, Transport
@@ -88,8 +88,8 @@ def by_socket(url: str, env: str, num_envs: int) -> Iterator[Window]:
         ask(f"POST {path}/reset")
 
         def step(actions: Any) -> object:
-            body = safetensors.numpy.save({"actions": actions})
-            return safetensors.numpy.load(ask(f"POST {path}/step?fields={FIELDS}", body))
+            body = tensors.pack({"actions": actions})
+            return tensors.unpack(ask(f"POST {path}/step?fields={FIELDS}", body))
 
         yield timed(step, action_batches(rebuilt(batch["action_space"]), num_envs), num_envs)
 

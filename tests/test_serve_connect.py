@@ -122,7 +122,7 @@ def test_what_is_refused_loses_nothing(envs, tmp_path):
         with pytest.raises(envloom.UsageError, match=message):
             call()
         assert envs.step([0, 0]).obs.tolist() == [[count]] * 2
-    with pytest.raises(envloom.CheckpointError, match="served batch"):
+    with pytest.raises(envloom.UsageError, match="no checkpoints"):
         envs.save(tmp_path / "state")
     assert envs.step([0, 0]).obs.tolist() == [[6]] * 2
 

@@ -10,9 +10,12 @@ import time
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from envloom._server.config import RETURNS_KEPT, Config
 from envloom._server.link import Link
 from envloom._server.messages import Call, Refusal, Reply
+from envloom._server.values import listed
 
 _BRIEF = ("instance", "id", "num_envs", "autoreset")
 
@@ -26,7 +29,7 @@ class Batch:
         self._about: dict[str, Any] = {}
         self._etag = b""
         self._seq = self._env_steps = self._episodes = 0
-        self._returns: deque[Any] = deque(maxlen=RETURNS_KEPT)
+        self._returns: deque[float] = deque(maxlen=RETURNS_KEPT)
         self._users = 0  # requests under way that hold the lease
         self.renew()
 
@@ -66,13 +69,13 @@ class Batch:
             "seq": self._seq,
             "env_steps": self._env_steps,
             "episodes": self._episodes,
-            "returns": list(self._returns),
+            "returns": listed(np.array(self._returns)),
             "lease": self._lease,
             "expires_in": round(max(self._lease - self.idle_seconds(), 0.0), 3),
         }
 
     def _heard(self, message: Any) -> Reply:
-        (status, body, content_type, headers), etag, news = message
+        (status, content_type, headers, etag, news), body = message
         if news is not None:
             self._etag = etag.encode()
             self._seq, self._env_steps, self._episodes, returns = news

@@ -96,7 +96,7 @@ class StepReader:
         return given
 
     def _from_tensors(self, body: bytes) -> dict[str, Any]:
-        arrays, texts = tensors.unpack(body)
+        arrays, texts = tensors.unpack_foreign(body)
         _require_known(arrays, self._known, "tensor")
         given: dict[str, Any] = arrays
         # Other metadata is the library's own, such as "format".

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import urllib.parse
 from typing import Any, NoReturn
@@ -11,7 +10,7 @@ import numpy as np
 
 from envloom._arrays import Arrays, arrays_for
 from envloom._backends.protocol import Survey
-from envloom._errors import CheckpointError, UsageError
+from envloom._errors import UsageError
 from envloom._layout import Array
 from envloom._ledger import Ledger
 from envloom._reader import Reader
@@ -58,9 +57,6 @@ class _RemoteEnvs(VecEnv):
             "a served batch has no call, get_attr or set_attr: the server runs no code for a client"
         )
 
-    def _checkpoints(self) -> NoReturn:
-        raise CheckpointError("a served batch has no checkpoints: its state stays on the server")
-
     def _stop_autoreset(self) -> bool:
         return False  # the batch is not this client's to change
 
@@ -103,7 +99,9 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
         ids = None if len(status["started"]) == count else np.array(status["started"], np.int64)
         rows = _latest_rows(backend, ids, session.ledger.every)
         # The ledger takes each row's prev_obs from the row before it.
-        session.ledger.record(dataclasses.replace(rows, obs=rows.prev_obs), ids)
+        before = rows.with_columns(rows.columns(), opening=True)
+        before.obs = rows.prev_obs
+        session.ledger.record(before, ids)
         session.ledger.record(rows, ids)
     settings = about["settings"] | where
     if isinstance(levels := settings["levels"], dict):

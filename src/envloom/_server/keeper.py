@@ -21,7 +21,8 @@ from typing import Any
 from envloom._errors import EnvError, UsageError, summary
 from envloom._make import make_vec
 from envloom._server.config import Config
-from envloom._server.messages import LENGTH, Call, Refusal, Reply, framed, to_json
+from envloom._server.memory import keep_freed_memory
+from envloom._server.messages import LENGTH, LENGTHS, Call, Refusal, Reply, to_json
 from envloom._server.served import Served, refusal_of
 from envloom._server.spaces import described
 from envloom._server.values import Speller
@@ -32,6 +33,7 @@ def main(fd: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may print to the terminal
     os.set_inheritable(fd, False)
+    keep_freed_memory()
     with contextlib.ExitStack() as closing, contextlib.suppress(KeyboardInterrupt):
         threading.Thread(target=_interrupt_at_end_of_input, daemon=True).start()
         with contextlib.suppress(ConnectionError, EOFError):
@@ -55,15 +57,23 @@ def _serve(link: socket.socket, closing: contextlib.ExitStack) -> None:
         served = Served(envs, config)
         reply = Reply(201, to_json(_description(envs, served)))
     except Exception as error:
-        link.sendall(framed((tuple(_failure(error)), None, None)))
+        _send(link, _failure(error), None, None)
         return
     while True:
-        link.sendall(framed((tuple(reply), served.etag, served.news())))
+        _send(link, reply, served.etag, served.news())
         call = Call(*next(messages))
         try:
             reply = served.answer(call)
         except Exception as error:
             reply = _failure(error)
+
+
+def _send(link: socket.socket, reply: Reply, etag: str | None, news: Any) -> None:
+    head = marshal.dumps((reply.status, reply.content_type, reply.headers, etag, news))
+    head = LENGTHS.pack(len(head), len(reply.body)) + head
+    sent = link.sendmsg([head, reply.body])  # all, unless a signal comes
+    if sent < len(head) + len(reply.body):
+        link.sendall((head + reply.body)[sent:])
 
 
 def _messages(link: socket.socket) -> Iterator[Any]:

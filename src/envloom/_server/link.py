@@ -12,17 +12,18 @@ from collections import deque
 from typing import Any
 
 from envloom._server.config import MAX_QUEUE
-from envloom._server.messages import LENGTH, Refusal, framed
+from envloom._server.messages import LENGTHS, Refusal, framed
 
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "__import__('envloom._server.keeper', fromlist=['main']).main(int(sys.argv[1]))"
 )
 _CLOSE_SECONDS = 15.0  # for all of a batch's envs to close; then its processes are killed
+_INBOX = 2**16  # bytes, until a reply needs more
 _BUFFER = 4 * 2**20  # of the socket, so that a batch of images passes in one write
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """Messages are answered in order, and waiting for one blocks no other batch.
 
     Attributes:
@@ -33,7 +34,7 @@ class Link(asyncio.Protocol):
         self.gone: Refusal | None = None
         self._transport: asyncio.Transport | None = None
         self._waiting: deque[asyncio.Future[Any]] = deque()
-        self._inbox = bytearray()
+        self._inbox, self._filled = memoryview(bytearray(_INBOX)), 0
         self._socket, theirs = socket.socketpair()
         with theirs:
             with contextlib.suppress(OSError):
@@ -83,17 +84,27 @@ class Link(asyncio.Protocol):
             await asyncio.sleep(0.005)
         (self._transport or self._socket).close()
 
-    def data_received(self, data: bytes) -> None:
-        inbox = self._inbox
-        inbox += data
-        while len(inbox) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(inbox)[0]
-            if len(inbox) < end:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._inbox[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        """Hands each whole reply to its call, as the head and the body."""
+        self._filled += nbytes
+        while self._filled >= LENGTHS.size:
+            inbox, filled = self._inbox, self._filled
+            head, body = LENGTHS.unpack_from(inbox)
+            middle = LENGTHS.size + head
+            end = middle + body
+            if end > filled:
+                if end > len(inbox):
+                    self._inbox = memoryview(bytearray(end + _INBOX))
+                    self._inbox[:filled] = inbox[:filled]
                 return
-            message = marshal.loads(memoryview(inbox)[LENGTH.size : end])
-            del inbox[:end]
+            reply = marshal.loads(inbox[LENGTHS.size : middle]), inbox[middle:end].tobytes()
+            self._filled = filled - end
+            inbox[: self._filled] = inbox[end:filled]
             if self._waiting and not (future := self._waiting.popleft()).done():
-                future.set_result(message)
+                future.set_result(reply)
 
     def connection_lost(self, exc: Exception | None) -> None:
         message = "this batch's process has died: swap in a new batch with PUT, or DELETE it"

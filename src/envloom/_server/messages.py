@@ -12,6 +12,7 @@ JSON = "application/json"
 TENSORS = "application/x-safetensors"
 
 LENGTH = struct.Struct("<Q")
+LENGTHS = struct.Struct("<QQ")  # of a reply's marshalled head, and of the body that follows it
 
 
 class Call(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -41,38 +42,51 @@ class Codec:
                 values[name] = column
         return tensors.pack(values)
 
-    def rows(self, body: bytes, ids: Array, actions: list[Array] | None = None) -> Rows:
+    def rows(self, body: bytearray, ids: Array, actions: list[Array] | None = None) -> Rows:
         """With no ``actions``, those of the reply, or else none, as after a reset."""
         arrays, texts = tensors.unpack(body)
         flags = arrays["flags"]
         done = IS_SET[DONE].take(flags).nonzero()[0]
         obs = final_obs = prev_obs = _columns(self._obs, arrays, texts)
-        info = final_info = _objects(texts.get("info"), len(ids))
         if len(done):
             parts = _columns(self._final_obs, arrays, texts)
             final_obs = [_spread(part, done, len(ids)) for part in parts]
-            final_info = _spread(_objects(texts.get("final_info"), len(done)), done, len(ids))
         if actions is None:
             if all(name in arrays or name in texts for name, _ in self._echo + self._prev_obs):
                 actions = _columns(self._echo, arrays, texts)
                 prev_obs = _columns(self._prev_obs, arrays, texts)
             else:
                 actions = [np.zeros((len(ids), *f.shape), f.dtype) for f in self._action.leaves]
-        return Rows(
-            env_id=ids,
-            flags=flags,
-            reward=arrays["reward64"],
-            episode_return=arrays["episode_return"],
-            episode_length=arrays["episode_length"],
-            level=arrays["next_level"],
-            final_level=arrays["level"],
-            info=info,
-            final_info=final_info,
-            obs=obs,
-            final_obs=final_obs,
-            prev_obs=prev_obs,
-            action=actions,
-        )
+        rows = _Received.__new__(_Received)
+        rows.env_id, rows.flags, rows.reward = ids, flags, arrays["reward64"]
+        rows.episode_return = arrays["episode_return"]
+        rows.episode_length = arrays["episode_length"]
+        rows.level, rows.final_level = arrays["next_level"], arrays["level"]
+        rows.obs, rows.final_obs, rows.prev_obs, rows.action = obs, final_obs, prev_obs, actions
+        rows.opening, rows.texts, rows.done = False, texts, done
+        return rows
+
+
+class _Received(Rows):
+    """Rows whose infos are parsed only if they are read."""
+
+    __slots__ = ("done", "texts")
+    done: Array
+    texts: dict[str, str]
+
+    def __getattr__(self, name: str) -> Array:
+        if name == "info":
+            column = _objects(self.texts.get(name), len(self.flags))
+        elif name == "final_info":
+            part = _objects(self.texts.get(name), len(self.done))
+            column = _spread(part, self.done, len(self.flags))
+        else:
+            raise AttributeError(name)
+        setattr(self, name, column)
+        return column
+
+    def __reduce__(self) -> Any:
+        return Rows, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
 
 def _leaves(field: str, layout: Layout) -> _Leaves:

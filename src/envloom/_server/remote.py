@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from envloom._backends.protocol import Survey
+from envloom._backends.protocol import Loss, Survey
 from envloom._errors import EnvError, Misfit, UsageError
 from envloom._frozen import Frozen, freeze_result, thaw
 from envloom._layout import Array
@@ -93,6 +93,9 @@ class RemoteBackend:
             raise Refused(f"a served batch does not take the operation {operation!r}")
         return [None] * len(values)
 
+    def losses(self) -> list[Loss]:
+        return []
+
     def recover(self) -> list[int]:
         """Sends the last move again. Whether or not it had arrived, it has then been made once."""
         self._flying, self._queued, self._ready = None, [], []
@@ -116,7 +119,7 @@ class RemoteBackend:
         self._land()
         headers = {"If-Match": self._etag, "Accept": TENSORS}
         try:
-            response = self._transport.ask(Request("GET", path, None, headers))
+            response = self._transport.ask(Request("GET", path, b"", headers))
         except BaseException:
             self._transport.close()  # or its reply could be taken for the next one's
             raise

@@ -15,6 +15,7 @@ from envloom._server.app import make_app
 from envloom._server.batches import Batches
 from envloom._server.config import Config
 from envloom._server.guard import is_loopback
+from envloom._server.memory import keep_freed_memory
 
 
 def run(config: Config, token: str | None) -> None:
@@ -29,6 +30,7 @@ def run(config: Config, token: str | None) -> None:
     config.add_envs()  # so that a mistake shows now, and not with the first batch
     # After its shutdown uvicorn raises the signal again, and a clean stop is no failure.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    keep_freed_memory()
     with _listen(config) as listener:
         batches = Batches(config)
         _Server(_settings(make_app(config, token, batches)), batches).run([listener])

@@ -8,19 +8,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from envloom._errors import EnvError, Misfit, UsageError, summary
 from envloom._frozen import thaw
-from envloom._rows import IS_SET, OVER
+from envloom._rows import IS_SET, OVER, Rows
 from envloom._server import pictures
 from envloom._server.bodies import StepReader, json_object, number, query_of, switch
 from envloom._server.config import RETURNS_KEPT, Config
 from envloom._server.messages import TENSORS, Call, Refusal, Reply, bad, to_json
 from envloom._server.screening import screen
 from envloom._server.steps import Form, StepWriter, checked_fields
-from envloom._server.values import Speller, listed, untagged, with_floats
-from envloom._step import Step
+from envloom._server.values import Speller, untagged, with_floats
 from envloom._vec_env import VecEnv
 
 _STEP_QUERY = ("fields", "seq", "tagged")
@@ -32,7 +29,7 @@ class _Outcome:
     """What the latest counted call gave, for a client that asks again."""
 
     route: str
-    result: Step | EnvError
+    result: Rows | EnvError
     form: Form | None = None
     reply: Reply | None = None
 
@@ -47,8 +44,8 @@ class Served:
 
     def __init__(self, envs: VecEnv, config: Config) -> None:
         self._envs, self._session, self._trusted = envs, envs._session, config.trusted
-        layouts = self._session.backend.survey.layouts()
-        self._writer, self._reader = StepWriter(*layouts), StepReader(layouts[1])
+        self._writer = StepWriter(envs._reader)
+        self._reader = StepReader(envs._reader.action_layout)
         levels = envs.describe()["levels"]
         self._levels = frozenset(levels) if isinstance(levels, list) else levels
         self.instance = secrets.token_hex(8)
@@ -56,7 +53,7 @@ class Served:
         self._outcome: _Outcome | None = None
         self._keyed: tuple[Call, Reply] | None = None  # the latest move, if it had a key
         self._env_steps = self._episodes = 0
-        self._returns: list[Any] = []
+        self._returns: list[float] = []
 
     @property
     def etag(self) -> str:
@@ -75,7 +72,7 @@ class Served:
             self._keyed = None if call.key is None else (call, reply)
         return reply
 
-    def news(self) -> tuple[int, int, int, list[Any]]:
+    def news(self) -> tuple[int, int, int, list[float]]:
         """``seq``, the env steps and episodes so far, and the returns since this was last asked."""
         returns, self._returns = self._returns, []
         return self.seq, self._env_steps, self._episodes, returns
@@ -87,8 +84,8 @@ class Served:
         form, seq = _form(call, query, given), _seq(query, given)
         options = self._screened(given.get("options"), form.tagged)
 
-        def reset() -> Step:
-            return self._envs.reset(given.get("seed"), options, given.get("env_ids"))
+        def reset() -> Rows:
+            return self._envs.reset(given.get("seed"), options, given.get("env_ids"))._rows
 
         if seq is not None:
             return self._counted(call, seq, form, reset)
@@ -99,10 +96,10 @@ class Served:
         query = query_of(call.query, _STEP_QUERY)
         given = self._reader.read(call, _tagged(query))
 
-        def step() -> Step:
-            result = self._envs.step(given["actions"], given.get("env_ids"))
-            self._count(result)
-            return result
+        def step() -> Rows:
+            rows = self._envs.step(given["actions"], given.get("env_ids"))._rows
+            self._count(rows)
+            return rows
 
         return self._counted(call, _seq(query, given), _form(call, query, given), step)
 
@@ -137,7 +134,7 @@ class Served:
         form, text = _form(call, query, {}), query.get("env_ids")
         ids = None if text is None else [number(word, "an env id") for word in text.split(",")]
         self._require_unchanged(call)
-        return self._written(Step(self._session.ledger.latest(ids), self._envs._reader), form)
+        return self._written(self._session.ledger.latest(ids), form)
 
     def _sample(self, call: Call) -> Reply:
         form = _form(call, query_of(call.query, ("tagged",)), {})
@@ -181,7 +178,7 @@ class Served:
         }
         return Reply(200, to_json(status))
 
-    def _counted(self, call: Call, seq: int | None, form: Form, move: Callable[[], Step]) -> Reply:
+    def _counted(self, call: Call, seq: int | None, form: Form, move: Callable[[], Rows]) -> Reply:
         """Makes a move that takes the next number, or repeats the reply of the last one."""
         outcome = self._outcome
         if outcome is None or (seq, call.route) != (self.seq, outcome.route):
@@ -222,20 +219,19 @@ class Served:
         screen(options, "options", self._trusted)
         return options
 
-    def _written(self, step: Step, form: Form) -> Reply:
+    def _written(self, rows: Rows, form: Form) -> Reply:
         try:
-            return self._writer.step(step, form)
+            return self._writer.step(rows, form)
         except Misfit as error:
             message = f"the call was made, but its rows cannot be sent: {error}"
             raise Refusal(422, "not_plain", message) from None
 
-    def _count(self, step: Step) -> None:
-        rows = step._rows
+    def _count(self, rows: Rows) -> None:
         self._env_steps += len(rows.flags)
         returns = rows.episode_return[IS_SET[OVER].take(rows.flags)]
         if len(returns):
             self._episodes += len(returns)
-            self._returns = listed(returns[-RETURNS_KEPT:])
+            self._returns = returns.tolist()[-RETURNS_KEPT:]
 
 
 def refusal_of(error: Exception) -> Refusal:
@@ -256,6 +252,6 @@ def _form(call: Call, query: Mapping[str, str], given: Mapping[str, Any]) -> For
 
 def _seq(query: Mapping[str, str], given: Mapping[str, Any]) -> int | None:
     seq = given.get("seq", number(query["seq"], "seq") if "seq" in query else None)
-    if seq is not None and (type(seq) is not int or not 1 <= seq <= np.iinfo(np.int64).max):
+    if seq is not None and (type(seq) is not int or not 1 <= seq < 2**63):
         raise Misfit(f"seq must be a whole number, from 1, got {seq!r:.80}")
     return seq

@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envloom._errors import Misfit
-from envloom._layout import Layout
-from envloom._reader import since_reset
+from envloom._frozen import thaw
+from envloom._layout import Array
+from envloom._parcel import thaw_info
+from envloom._reader import Reader, since_reset
+from envloom._rows import DONE, IS_SET, RESTARTED, Rows
 from envloom._server import tensors
 from envloom._server.messages import JSON, TENSORS, Reply, to_json
 from envloom._server.spaces import suffixes
 from envloom._server.values import Speller, listed
-from envloom._step import FIELDS, Step
+from envloom._step import FIELDS
 
 # Fields that only the wire has, and their columns of the rows: all flags in one byte, the reward
 # before it is rounded, and the level of `obs`.
 EXTRA_FIELDS = {"flags": "flags", "reward64": "reward", "next_level": "level"}
 ALL_FIELDS = (*FIELDS, *EXTRA_FIELDS)
 DEFAULT_FIELDS = tuple(name for name in FIELDS if name != "prev_obs")  # the client has had that
+# The fields that are just a column, unless a row opens an episode.
+_COLUMNS = EXTRA_FIELDS | {name: name for name in ("env_id", "episode_return", "episode_length")}
 
 
 class Form(NamedTuple):
@@ -52,71 +57,94 @@ def _fields(text: str) -> tuple[str, ...]:
 
 
 class StepWriter:
-    def __init__(self, obs: Layout, action: Layout) -> None:
-        of_obs, of_action = (obs, suffixes(obs.space)), (action, suffixes(action.space))
-        self._shaped = dict.fromkeys(("prev_obs", "final_obs", "obs"), of_obs)
-        self._shaped |= dict.fromkeys(("action", "actions"), of_action)
+    """Reads the rows where it can, since a field of a ``Step`` is a copy."""
 
-    def step(self, step: Step, form: Form) -> Reply:
+    def __init__(self, reader: Reader) -> None:
+        obs, action = reader.obs_layout, reader.action_layout
+        self._layouts = dict.fromkeys(("prev_obs", "final_obs", "obs"), obs)
+        self._layouts |= dict.fromkeys(("action", "actions"), action)
+        self._names = {
+            field: [field + suffix for suffix in suffixes(layout.space)]
+            for field, layout in self._layouts.items()
+        }
+        self._reader = reader
+
+    def step(self, rows: Rows, form: Form) -> Reply:
         """``final_obs`` and ``final_info`` hold the done rows only."""
         body: dict[str, Any] = {}
+        done = IS_SET[DONE].take(rows.flags).nonzero()[0]
+        as_they_lie = {} if rows.opening else _COLUMNS
         for name in form.fields:
-            if name in self._shaped:
-                rows = step.done.nonzero()[0] if name == "final_obs" else None
-                if rows is None or len(rows) or not form.binary:  # Nx has no empty tensors
-                    self._put(body, name, getattr(step, name), form, rows)
+            if name in as_they_lie:
+                column = getattr(rows, as_they_lie[name])
+            elif name in self._layouts:
+                if len(done) or name != "final_obs" or not form.binary:  # Nx has no empty tensors
+                    self._put(body, name, self._columns(name, rows, done), form)
+                continue
             elif name in ("info", "final_info"):
-                _put_infos(body, name, step, form)
+                _put_infos(body, name, rows, done, form)
+                continue
+            elif name in EXTRA_FIELDS:
+                column = getattr(rows, EXTRA_FIELDS[name])
+                column = since_reset(rows, column) if name == "reward64" else column
             else:
-                column = _column(step, name)
-                body[name] = column if form.binary else listed(column)
+                column = getattr(self._reader, name)(rows)
+            body[name] = column if form.binary else listed(column)
         return _reply(body, form)
 
     def actions(self, actions: Any, form: Form) -> Reply:
         """A reply that is a valid body for a step."""
         body: dict[str, Any] = {}
-        self._put(body, "actions", actions, form, None)
+        self._put(body, "actions", self._layouts["actions"].split(actions), form)
         return _reply(body, form)
 
-    def _put(self, body: dict[str, Any], name: str, batch: Any, form: Form, rows: Any) -> None:
-        layout, names = self._shaped[name]
-        columns = []
-        for leaf, column in zip(layout.leaves, layout.split(batch), strict=True):
-            if leaf.shapeless:
-                spell = Speller(form.tagged)
-                columns.append([spell(v) for v in (column if rows is None else _at(column, rows))])
-            else:
-                column = column if rows is None else column.take(rows, 0)
-                columns.append(column if form.binary else listed(column))
-        if form.binary:
-            body.update(zip([name + suffix for suffix in names], columns, strict=True))
+    def _columns(self, name: str, rows: Rows, done: Array) -> list[Any]:
+        """For each leaf, an array, or a sequence of values."""
+        if name == "obs":
+            columns = rows.obs
+        elif name == "final_obs":
+            columns = _final(rows.obs, rows.final_obs, rows, done)
         else:
-            body[name] = layout.join(columns)
+            return self._layouts[name].split(getattr(self._reader, name)(rows))
+        return [list(map(thaw, c)) if c.dtype.hasobject else c for c in columns]
+
+    def _put(self, body: dict[str, Any], name: str, columns: list[Any], form: Form) -> None:
+        parts = []
+        for key, column in zip(self._names[name], columns, strict=True):
+            if type(column) is not np.ndarray:
+                column = list(map(Speller(form.tagged), column))
+            elif not form.binary:
+                column = listed(column)
+            if form.binary:
+                body[key] = column
+            else:
+                parts.append(column)
+        if not form.binary:
+            body[name] = self._layouts[name].join(parts)
 
 
-def _column(step: Step, name: str) -> Any:
-    if name not in EXTRA_FIELDS:
-        return getattr(step, name)
-    column = getattr(step._rows, EXTRA_FIELDS[name])
-    return since_reset(step._rows, column) if name == "reward64" else column
+def _final(plain: list[Array], final: list[Array], rows: Rows, done: Array) -> list[Array]:
+    """The done rows: from ``final`` where the env has started anew, else from ``plain``."""
+    restarted = RESTARTED.take(rows.flags.take(done))
+    parts = [column.take(done, 0) for column in final]
+    if np.count_nonzero(restarted) < len(done):
+        for part, column in zip(parts, plain, strict=True):
+            part[~restarted] = column[done[~restarted]]
+    return parts
 
 
-def _put_infos(body: dict[str, Any], name: str, step: Step, form: Form) -> None:
+def _put_infos(body: dict[str, Any], name: str, rows: Rows, done: Array, form: Form) -> None:
     """In safetensors, infos that are all empty are left out."""
-    cells = step._rows.info.tolist()
-    if name == "final_info":
-        cells += step._rows.final_info.tolist()
+    if name == "info":
+        cells = rows.info.tolist()
+    else:
+        cells = _final([rows.info], [rows.final_info], rows, done)[0].tolist() if len(done) else []
     if form.binary and cells.count(None) == len(cells):
         return
-    infos = step.info if name == "info" else []
-    if name == "final_info" and np.count_nonzero(step.done):
-        infos = _at(step.final_info, step.done.nonzero()[0])
+    ids = rows.env_id if name == "info" else rows.env_id.take(done)
+    infos = list(map(thaw_info, cells, ids.tolist()))
     if any(infos) or not form.binary:
         body[name] = list(map(Speller(form.tagged, lenient=True), infos))
-
-
-def _at(values: Any, rows: Any) -> list[Any]:
-    return [values[row] for row in rows.tolist()]
 
 
 def _reply(body: dict[str, Any], form: Form) -> Reply:

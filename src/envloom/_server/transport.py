@@ -31,14 +31,14 @@ class Request(NamedTuple):
 
     method: str
     path: str  # after that of the transport's URL
-    body: bytes | None = None
+    body: bytes = b""
     headers: Mapping[str, str] = {}
 
 
 class Response(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
-    body: bytes
+    body: bytearray  # as torch warns of arrays that are read-only
 
     def checked(self) -> Response:
         """Raises the error that a refusal stands for."""
@@ -49,7 +49,7 @@ class Response(NamedTuple):
             code, message = error["code"], error["message"]
         except (ValueError, KeyError, TypeError):  # from a proxy, say
             raise ConnectionError(
-                f"the server answered {self.status}: {self.body!r:.200}"
+                f"the server answered {self.status}: {bytes(self.body[:200])!r}"
             ) from None
         if code == "env_error":
             raise EnvError(error["env_id"], error["cause"], error["traceback"])
@@ -71,10 +71,13 @@ class Transport:
             if parts.scheme not in kinds or not parts.hostname or "@" in parts.netloc:
                 raise ValueError
             self._http = kinds[parts.scheme](parts.netloc, timeout=_CONNECT_SECONDS)
+            host = parts.netloc.encode("idna").decode()
         except (ValueError, http.client.InvalidURL):
             raise UsageError(f"url must be like http://127.0.0.1:8300, got {url!r:.80}") from None
-        self._prefix = parts.path
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._prefix = urllib.parse.quote(parts.path, safe="/%")
+        self._headers = f"Host: {host}\r\n" + (
+            f"Authorization: Bearer {token}\r\n" if token else ""
+        )
         self._owner = os.getpid()
 
     def twin(self) -> Transport:
@@ -124,8 +127,18 @@ class Transport:
         if self._http.sock is None:
             self._open()
         method, path, body, headers = request
-        self._http.request(method, self._prefix + path, body, {**self._headers, **headers})
+        # In one piece: http.client would send the body apart, and wake the server twice.
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+        head += "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        self._http.sock.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
 
     def _receive(self) -> Response:
-        response = self._http.getresponse()
-        return Response(response.status, response.headers, response.read())
+        with http.client.HTTPResponse(self._http.sock) as response:
+            response.begin()
+            if not response.length:
+                body = bytearray(response.read())
+            elif response.readinto(body := bytearray(response.length)) < len(body):
+                raise http.client.IncompleteRead(b"")
+        if response.will_close:
+            self._http.close()
+        return Response(response.status, response.headers, body)

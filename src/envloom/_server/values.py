@@ -92,6 +92,8 @@ class Speller:
         kind = type(value)
         if kind in _AS_THEY_ARE:
             return value
+        if kind is dict and _is_flat(value):  # as most infos are
+            return value
         if kind is float:
             return value if math.isfinite(value) else self._tag("$float", _spelled(value))
         if isinstance(value, np.generic) and value.dtype in _NAMES:
@@ -145,6 +147,11 @@ class Speller:
         if self._lenient:
             return {"$repr": f"{value!r:.200}"}
         raise Misfit(f"a {type(value).__name__} cannot cross the network, as it {why}")
+
+
+def _is_flat(value: dict[Any, Any]) -> bool:
+    simple = _AS_THEY_ARE.issuperset(map(type, value.values()))
+    return simple and {str}.issuperset(map(type, value)) and "$" not in "".join(value)
 
 
 def _spelled(number: float) -> str:
