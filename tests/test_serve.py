@@ -22,6 +22,8 @@ from serving_envs import LARGE, Exotic, Puppet
 
 import envloom
 
+pytestmark = pytest.mark.xdist_group("serve")
+
 AS_TENSORS = {"Content-Type": TENSORS}
 ACTIONS = {"push": [[1.5, "-Infinity"], [0, 0]], "say": [["hi", "ho"]]}
 

@@ -19,6 +19,8 @@ from serving_envs import Puppet
 import envloom
 from envloom._server.guard import is_loopback
 
+pytestmark = pytest.mark.xdist_group("serve_guards")
+
 TOKEN = "open-sesame"
 
 

@@ -19,6 +19,8 @@ from test_conformance import SPACES
 from envloom._server.spaces import described, rebuilt
 from envloom._server.values import Speller, parse, untagged
 
+pytestmark = pytest.mark.xdist_group("serve_malformed")
+
 WORDS = st.sampled_from(
     [
         *("Infinity", "NaN", "obs", "true", "", "\ud800", "0", "start", "stop", "step", "float32"),

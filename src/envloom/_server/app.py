@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import importlib.resources
 import re
@@ -104,14 +105,15 @@ class _Api:
     def relay(self, route: str) -> Handler:
         async def handler(scope: Scope, receive: Receive) -> Reply:
             body = await read_body(scope, receive, self._config.max_body)
+            header = scope["envloom.headers"].get
             call = Call(
                 route,
                 scope["query_string"],
                 body,
-                _content_type(scope),
-                _header(scope, b"accept") or "",
-                _header(scope, b"if-match"),
-                _header(scope, b"idempotency-key"),
+                _content_type(header(b"content-type")),
+                header(b"accept", b"").decode("latin-1"),
+                header(b"if-match"),
+                header(b"idempotency-key"),
             )
             return await self._batches.find(scope["path_params"]["name"]).call(call)
 
@@ -119,16 +121,13 @@ class _Api:
 
     async def _spec(self, scope: Scope, receive: Receive) -> dict[str, Any]:
         body = await read_body(scope, receive, min(self._config.max_body, MAX_SPEC))
-        return read_spec(body, _content_type(scope), self._config)
+        content_type = _content_type(scope["envloom.headers"].get(b"content-type"))
+        return read_spec(body, content_type, self._config)
 
 
-def _header(scope: Scope, name: bytes) -> str | None:
-    value: bytes | None = scope["envloom.headers"].get(name)
-    return None if value is None else value.decode("latin-1")
-
-
-def _content_type(scope: Scope) -> str:
-    return (_header(scope, b"content-type") or JSON).partition(";")[0].strip().lower()
+@functools.lru_cache(maxsize=16)
+def _content_type(header: bytes | None) -> str:
+    return header.decode("latin-1").partition(";")[0].strip().lower() if header else JSON
 
 
 def _described(batch: Batch, status: int, *headers: tuple[bytes, bytes]) -> Reply:

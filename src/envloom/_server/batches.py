@@ -77,7 +77,7 @@ class Batch:
     def _heard(self, message: Any) -> Reply:
         (status, content_type, headers, etag, news), body = message
         if news is not None:
-            self._etag = etag.encode()
+            self._etag = etag
             self._seq, self._env_steps, self._episodes, returns = news
             self._returns += returns
         return Reply(status, body, content_type, [*headers, (b"etag", self._etag)])

@@ -70,13 +70,18 @@ class StepReader:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._names = ["actions" + suffix for suffix in suffixes(layout.space)]
+        self._flat = not layout.nested
         self._known = (*self._names, *self._OTHERS)
 
     def read(self, call: Call, tagged: bool) -> dict[str, Any]:
         """Its members, with ``actions`` as ``VecEnv.step`` takes them."""
         leaves: list[Any] = []
+        given: dict[str, Any]
         if call.content_type == TENSORS:
-            given = self._from_tensors(call.body)
+            given, texts = tensors.unpack_foreign(call.body)
+            if self._flat and len(given) == 1 and "actions" in given and not texts:
+                return given  # the usual body, at half the cost
+            given = self._from_tensors(given, texts)
             leaves += map(given.pop, self._names)
         else:
             given = json_object(call.body, call.content_type, ("actions", *self._OTHERS))
@@ -95,8 +100,7 @@ class StepReader:
         given["actions"] = self._layout.join(leaves)
         return given
 
-    def _from_tensors(self, body: bytes) -> dict[str, Any]:
-        arrays, texts = tensors.unpack_foreign(body)
+    def _from_tensors(self, arrays: dict[str, Any], texts: dict[str, str]) -> dict[str, Any]:
         _require_known(arrays, self._known, "tensor")
         given: dict[str, Any] = arrays
         # Other metadata is the library's own, such as "format".

@@ -28,6 +28,8 @@ from envloom._server.spaces import described
 from envloom._server.values import Speller
 from envloom._vec_env import VecEnv
 
+_MOST_PARTS = 1000  # that one system call takes
+
 
 def main(fd: int) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -68,18 +70,19 @@ def _serve(link: socket.socket, closing: contextlib.ExitStack) -> None:
             reply = _failure(error)
 
 
-def _send(link: socket.socket, reply: Reply, etag: str | None, news: Any) -> None:
-    head = marshal.dumps((reply.status, reply.content_type, reply.headers, etag, news))
-    head = LENGTHS.pack(len(head), len(reply.body)) + head
-    sent = link.sendmsg([head, reply.body])  # all, unless a signal comes
-    if sent < len(head) + len(reply.body):
-        link.sendall((head + reply.body)[sent:])
+def _send(link: socket.socket, reply: Reply, etag: bytes | None, news: Any) -> None:
+    head = marshal.dumps((reply.status, reply.content_type, list(reply.headers), etag, news))
+    size = len(reply.body) + sum([array.nbytes for array in reply.arrays])
+    parts: list[Any] = [LENGTHS.pack(len(head), size) + head, reply.body, *reply.arrays]
+    sent = link.sendmsg(parts[:_MOST_PARTS])
+    if sent < len(parts[0]) + size:  # too many parts, or a signal came
+        link.sendall(b"".join(parts)[sent:])
 
 
 def _messages(link: socket.socket) -> Iterator[Any]:
-    file = link.makefile("rb")
-    while len(prefix := file.read(LENGTH.size)) == LENGTH.size:
-        yield marshal.loads(file.read(LENGTH.unpack(prefix)[0]))
+    with open(link.fileno(), "rb", closefd=False) as file:
+        while len(prefix := file.read(LENGTH.size)) == LENGTH.size:
+            yield marshal.loads(file.read(LENGTH.unpack(prefix)[0]))
     raise EOFError
 
 

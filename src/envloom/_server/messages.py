@@ -23,8 +23,8 @@ class Call(NamedTuple):
     body: bytes = b""
     content_type: str = JSON
     accept: str = ""
-    if_match: str | None = None
-    key: str | None = None  # Idempotency-Key
+    if_match: bytes | None = None
+    key: bytes | None = None  # Idempotency-Key
 
 
 class Reply(NamedTuple):
@@ -32,6 +32,7 @@ class Reply(NamedTuple):
     body: bytes = b""
     content_type: str = JSON
     headers: Sequence[tuple[bytes, bytes]] = ()
+    arrays: Sequence[Any] = ()  # in a batch's process, the rest of the body, not yet copied
 
 
 class Refusal(Exception):

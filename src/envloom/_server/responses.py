@@ -14,7 +14,7 @@ class Sent:
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, body, content_type, more = self._reply
+        status, body, content_type, more, _ = self._reply
         headers = list(more)
         if status != 204:
             headers.append((b"content-type", content_type.encode()))

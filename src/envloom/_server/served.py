@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import secrets
 from collections.abc import Callable, Mapping
@@ -56,12 +57,12 @@ class Served:
         self._returns: list[float] = []
 
     @property
-    def etag(self) -> str:
+    def etag(self) -> bytes:
         """Changes whenever the batch does."""
-        return f'"{self.instance}-{self._moves}"'
+        return f'"{self.instance}-{self._moves}"'.encode()
 
     def answer(self, call: Call) -> Reply:
-        if self._keyed is not None and call == self._keyed[0]:
+        if call.key is not None and self._keyed is not None and call == self._keyed[0]:
             return self._keyed[1]
         moves = self._moves
         try:
@@ -78,10 +79,9 @@ class Served:
         return self.seq, self._env_steps, self._episodes, returns
 
     def _reset(self, call: Call) -> Reply:
-        query = query_of(call.query, _STEP_QUERY)
         known = ("seed", "options", "env_ids", "seq", "fields")
         given = json_object(call.body, call.content_type, known)
-        form, seq = _form(call, query, given), _seq(query, given)
+        form, seq = _amended(_asked(call.query, call.accept), given)
         options = self._screened(given.get("options"), form.tagged)
 
         def reset() -> Rows:
@@ -93,15 +93,16 @@ class Served:
         return self._written(self._move(reset), form)
 
     def _step(self, call: Call) -> Reply:
-        query = query_of(call.query, _STEP_QUERY)
-        given = self._reader.read(call, _tagged(query))
+        asked = _asked(call.query, call.accept)
+        given = self._reader.read(call, asked[0].tagged)
+        form, seq = _amended(asked, given)
 
         def step() -> Rows:
             rows = self._envs.step(given["actions"], given.get("env_ids"))._rows
             self._count(rows)
             return rows
 
-        return self._counted(call, _seq(query, given), _form(call, query, given), step)
+        return self._counted(call, seq, form, step)
 
     def _options(self, call: Call) -> Reply:
         tagged = _tagged(query_of(call.query, ("tagged",)))
@@ -131,13 +132,13 @@ class Served:
 
     def _observe(self, call: Call) -> Reply:
         query = query_of(call.query, ("fields", "env_ids", "tagged"))
-        form, text = _form(call, query, {}), query.get("env_ids")
+        form, text = _form(query, call.accept), query.get("env_ids")
         ids = None if text is None else [number(word, "an env id") for word in text.split(",")]
         self._require_unchanged(call)
         return self._written(self._session.ledger.latest(ids), form)
 
     def _sample(self, call: Call) -> Reply:
-        form = _form(call, query_of(call.query, ("tagged",)), {})
+        form = _form(query_of(call.query, ("tagged",)), call.accept)
         self._require_unchanged(call)
         try:
             return self._writer.actions(self._envs.sample_actions(), form)
@@ -208,9 +209,9 @@ class Served:
         return result
 
     def _require_unchanged(self, call: Call) -> None:
-        if call.if_match is None or call.if_match in (self.etag, "*"):
+        if call.if_match is None or call.if_match in (self.etag, b"*"):
             return
-        if call.if_match.startswith(f'"{self.instance}-'):
+        if call.if_match.startswith(f'"{self.instance}-'.encode()):
             raise Refusal(412, "moved", "another client has moved this batch")
         raise Refusal(412, "swapped", "another batch has taken this name")
 
@@ -245,13 +246,20 @@ def _tagged(query: Mapping[str, str]) -> bool:
     return switch(query.get("tagged", "false"), "tagged")
 
 
-def _form(call: Call, query: Mapping[str, str], given: Mapping[str, Any]) -> Form:
-    fields = checked_fields(given.get("fields", query.get("fields")))
-    return Form(fields, TENSORS in call.accept, _tagged(query))
+def _form(query: Mapping[str, str], accept: str) -> Form:
+    return Form(checked_fields(query.get("fields")), TENSORS in accept, _tagged(query))
 
 
-def _seq(query: Mapping[str, str], given: Mapping[str, Any]) -> int | None:
-    seq = given.get("seq", number(query["seq"], "seq") if "seq" in query else None)
+@functools.lru_cache(maxsize=16)
+def _asked(text: bytes, accept: str) -> tuple[Form, int | None]:
+    """The form and ``seq`` in the query of a step or a reset."""
+    query = query_of(text, _STEP_QUERY)
+    return _form(query, accept), number(query["seq"], "seq") if "seq" in query else None
+
+
+def _amended(asked: tuple[Form, int | None], given: Mapping[str, Any]) -> tuple[Form, int | None]:
+    """Those, unless the body has its own."""
+    form, seq = asked[0], given.get("seq", asked[1])
     if seq is not None and (type(seq) is not int or not 1 <= seq < 2**63):
         raise Misfit(f"seq must be a whole number, from 1, got {seq!r:.80}")
-    return seq
+    return form._replace(fields=checked_fields(given["fields"])) if "fields" in given else form, seq

@@ -148,6 +148,7 @@ def _put_infos(body: dict[str, Any], name: str, rows: Rows, done: Array, form: F
 
 
 def _reply(body: dict[str, Any], form: Form) -> Reply:
-    return (
-        Reply(200, tensors.pack(body), TENSORS) if form.binary else Reply(200, to_json(body), JSON)
-    )
+    if not form.binary:
+        return Reply(200, to_json(body), JSON)
+    header, arrays = tensors.in_parts(body)
+    return Reply(200, header, TENSORS, (), arrays)

@@ -38,6 +38,13 @@ _checked: dict[tuple[bytes, int], list[Place]] = {}  # by header, and the size o
 
 def pack(values: dict[str, Any]) -> bytes:
     """Arrays become tensors, bools as U8. Any other value goes into the metadata, as JSON text."""
+    header, arrays = in_parts(values)
+    parts: list[Any] = [header, *arrays]
+    return b"".join(parts)
+
+
+def in_parts(values: dict[str, Any]) -> tuple[bytes, list[Array]]:
+    """As ``pack``: the header, and the arrays whose memory follows it."""
     entries, arrays, texts = [], [], {}
     for name, value in values.items():
         if type(value) is np.ndarray:
@@ -49,7 +56,7 @@ def pack(values: dict[str, Any]) -> bytes:
     if texts:  # last, where `unpack` looks for it
         metadata = _METADATA + json_text(texts).encode()
         header = _closed(members + b"," + metadata if members else metadata)
-    return b"".join([header, *map(arrays.__getitem__, order)])
+    return header, list(map(arrays.__getitem__, order))
 
 
 @functools.lru_cache(maxsize=512)
@@ -69,7 +76,7 @@ def _closed(members: bytes) -> bytes:
     return LENGTH.pack(len(members) + 2 + padding) + b"{%s}%s" % (members, b" " * padding)
 
 
-def unpack(data: bytearray) -> tuple[dict[str, Array], dict[str, str]]:
+def unpack(data: bytes | bytearray) -> tuple[dict[str, Array], dict[str, str]]:
     """What ``pack`` made, with a tensor at least: views of ``data``, and the metadata unparsed."""
     start = LENGTH.size + LENGTH.unpack_from(data)[0]
     header, _, metadata = bytes(data[LENGTH.size : start]).partition(b"," + _METADATA)
@@ -81,11 +88,11 @@ def unpack(data: bytearray) -> tuple[dict[str, Array], dict[str, str]]:
 def unpack_foreign(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
     """As ``unpack``, for any bytes, and as copies. Raises ``Misfit``."""
     start = LENGTH.size + int.from_bytes(data[: LENGTH.size], "little")
-    header, texts = data[LENGTH.size : start], {}
+    header, texts = data[LENGTH.size : start], dict[str, str]()
     try:
         places = _checked.get((header, len(data))) if start <= len(data) else None
         if places is None:
-            safetensors.deserialize(data)
+            safetensors.deserialize(data)  # type: ignore[no-untyped-call]
             members = json.loads(header)
             texts = members.pop("__metadata__", None) or {}
             places = _places_of(members)
