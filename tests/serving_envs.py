@@ -43,6 +43,16 @@ class Puppet(Counter):
         return super().step(action)
 
 
+class DiesDrawing(Counter):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def render(self):
+        os._exit(3)
+
+    def step(self, action):
+        return *super().step(action)[:4], {"huge": 10**5000} if action else {}
+
+
 class Exotic(gym.Env):
     """What is hard to carry: infinite bounds, nesting, a large int64, an image, bools and text."""
 

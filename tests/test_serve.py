@@ -18,7 +18,7 @@ from oracle import derived_seed, row_of
 from PIL import Image
 from scripts import all_end
 from serving import TENSORS, wait_for
-from serving_envs import LARGE, Exotic, Puppet
+from serving_envs import LARGE, DiesDrawing, Exotic, Puppet
 
 import envloom
 
@@ -273,6 +273,16 @@ def test_a_batch_whose_own_process_dies_says_so_and_leaves_nothing(server, exoti
         assert batch.get().json["crashed"]
         assert all_end(pids)
         assert exotic.post("/reset").status == 200
+
+
+def test_an_env_that_dies_drawing_is_not_asked_again(server):
+    with server.make(DiesDrawing) as batch:
+        batch.post("/reset")
+        assert batch.get("/render").refusal == (422, "env_error")
+        batch.post("/reset")
+        assert batch.get("/render").refusal == (422, "no_picture")
+        assert batch.post("/step", {"actions": [0]}).json["obs"] == [[1]]
+        assert batch.post("/step", {"actions": [1]}).refusal == (422, "not_plain")
 
 
 def test_a_constructor_that_fails_takes_no_name(server):

@@ -148,6 +148,9 @@ def test_limits_on_bodies(strict, server):
         with socket.create_connection(("127.0.0.1", strict.port), timeout=60) as link:
             link.sendall((head + rest).encode())
             assert link.recv(12) == b"HTTP/1.1 413"
+    with socket.create_connection(("127.0.0.1", strict.port), timeout=60) as link:
+        link.sendall(b"GET / HTTP/1.1\r\nLong: ".ljust(2**16 + 1, b"x"))
+        assert link.recv(12) == b"HTTP/1.1 431"
     for depth in (31, 100_000):
         body = b'{"id": "a", "env_kwargs": {"a": %s}}' % (b"[" * depth + b"]" * depth)
         assert "nested more than 32" in server.ask("POST", "/v1/envs", body).message

@@ -12,7 +12,7 @@ from typer import Option
 from envloom._errors import UsageError
 from envloom._server.config import Config
 
-_NEEDS = ("starlette", "uvicorn", "PIL")
+_NEEDS = ("starlette", "uvicorn", "httptools", "PIL")
 _TOKEN = "ENVLOOM_TOKEN"
 
 

@@ -10,6 +10,7 @@ from envloom._errors import UsageError, summary
 from envloom._sources.catalogue import register
 
 MAX_DEPTH = 32  # of JSON
+MAX_HEAD = 2**16  # bytes of a request's line and headers that may be held unfinished
 MAX_NAME = 64  # characters
 MAX_QUEUE = 64  # requests that wait for one batch
 MAX_SPEC = 2**20  # bytes of a request that makes a batch, which the server itself parses

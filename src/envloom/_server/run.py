@@ -9,13 +9,15 @@ import sys
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from envloom._errors import UsageError
 from envloom._server.app import make_app
 from envloom._server.batches import Batches
-from envloom._server.config import Config
+from envloom._server.config import MAX_HEAD, Config
 from envloom._server.guard import is_loopback
 from envloom._server.memory import keep_freed_memory
+from envloom._server.messages import Refusal
 
 
 def run(config: Config, token: str | None) -> None:
@@ -39,6 +41,7 @@ def run(config: Config, token: str | None) -> None:
 def _settings(app: ASGIApp) -> uvicorn.Config:
     return uvicorn.Config(
         app,
+        http=_BoundedHeads,
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -49,6 +52,32 @@ def _settings(app: ASGIApp) -> uvicorn.Config:
         timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
     )
+
+
+class _BoundedHeads(HttpToolsProtocol):
+    """httptools would hold headers of any size, before any guard has seen them."""
+
+    _held = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._held += len(data)
+        super().data_received(data)
+        if self._held > MAX_HEAD and not self.transport.is_closing():
+            body = Refusal(431, "too_large", f"the headers are over {MAX_HEAD} bytes").reply().body
+            self.transport.write(
+                b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+                b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
+                % (len(body), body)
+            )
+            self.transport.close()
+
+    def on_headers_complete(self) -> None:
+        self._held = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._held = 0
+        super().on_body(body)
 
 
 class _Server(uvicorn.Server):

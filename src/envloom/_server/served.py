@@ -53,6 +53,7 @@ class Served:
         self.seq = self._moves = 0
         self._outcome: _Outcome | None = None
         self._keyed: tuple[Call, Reply] | None = None  # the latest move, if it had a key
+        self._undrawable = ""
         self._env_steps = self._episodes = 0
         self._returns: list[float] = []
 
@@ -150,11 +151,14 @@ class Served:
         ids = [number(query.get("env_id", "0"), "env_id")]
         paint = pictures.painter(query, call.accept)
         self._require_unchanged(call)
+        if self._undrawable:
+            raise Refusal(422, "no_picture", self._undrawable)
         self._session.ledger.to_render(ids)
         try:
             frame = self._envs.render(ids)[0]
-        except EnvError:
+        except EnvError as error:  # which costs the batch its episodes, so it must not recur
             self._moves += 1
+            self._undrawable = f"env {error.env_id} failed while drawing, so none is asked again"
             raise
         except Exception as error:  # the env's own, which is no fault
             message = str(error) if isinstance(error, UsageError) else summary(error)
@@ -223,7 +227,7 @@ class Served:
     def _written(self, rows: Rows, form: Form) -> Reply:
         try:
             return self._writer.step(rows, form)
-        except Misfit as error:
+        except (Misfit, ValueError) as error:  # the last for an int too long to write
             message = f"the call was made, but its rows cannot be sent: {error}"
             raise Refusal(422, "not_plain", message) from None
 
