@@ -241,6 +241,7 @@ def main(arguments: str) -> None:
     faulthandler.enable(lifeline, all_threads=False)
     faulthandler.register(DUMP_STACK, lifeline, all_threads=False)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller's "stop and close"
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # a Ray actor's child inherits that
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may print to the terminal
     sys.argv[1:] = []
     mailbox = Mailbox(memoryview(mmap.mmap(boxes_fd, 0)), index)

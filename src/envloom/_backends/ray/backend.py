@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import pickle
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 from envloom._backends.protocol import Plan
 from envloom._backends.ray import resources
@@ -16,6 +18,8 @@ from envloom._backends.ray.options import RayOptions
 from envloom._backends.ray.pool import RayPool
 from envloom._backends.sharded import ShardedBackend
 from envloom._errors import UsageError
+from envloom._layout import Array
+from envloom._rows import Rows
 from envloom._sources.recipe import Recipe
 from envloom._table import Format, Table
 
@@ -40,6 +44,21 @@ class RayBackend(ShardedBackend[Remote]):
             if isinstance(error, NoActor):
                 raise UsageError(str(error)) from None
             raise
+
+    def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        if ids is not None or self.table.objects_in:
+            return super().step(ids, actions)
+        # No env is in flight, so every reply is of this step, and its parcel can stay unopened.
+        parcels: list[bytes] = []
+
+        def deliver(worker: Remote, about: Any, reply: bytes) -> None:
+            if reply.startswith(pickle.PROTO):
+                self._deliver(worker, about, reply)
+            elif reply:
+                parcels.append(reply)
+
+        self._pool.wait(self._start(None, actions, False), deliver)
+        return self.table.read_all(parcels)
 
     def _open(self, shards: list[range]) -> RayPool:
         return RayPool(Actors(shards, self._plan.timeout, self._options, self._hold))
