@@ -43,8 +43,10 @@ NESTED = spaces.Dict(
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     quick_to_see_a_dead_node = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
-    with ray_sandbox.two_nodes(cpus=2, **quick_to_see_a_dead_node) as cluster:
-        yield cluster
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", scripts.ENVIRONMENT["PYTHONPATH"])
+        with ray_sandbox.two_nodes(cpus=2, **quick_to_see_a_dead_node) as cluster:
+            yield cluster
 
 
 @pytest.fixture
@@ -288,14 +290,17 @@ def test_the_manuals_example_and_a_script_that_never_closes(cluster, monkeypatch
     join(cluster, monkeypatch)
     page = (Path(__file__).parent.parent / "docs" / "ray.md").read_text()
     source = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1]
-    (tmp_path / "beside.py").write_text("LENGTH = 2")
+    (tmp_path / "fork").mkdir()
+    (tmp_path / "fork" / "stateful.py").write_text("LENGTH = 2")  # the nodes have another
     source += """
-import beside, gymnasium
+import sys
+sys.path.insert(0, 'fork')
+import gymnasium, stateful
 from envs import Counter
 
 class Mine(Counter):
     def __init__(self):
-        super().__init__(beside.LENGTH, closed="closed")
+        super().__init__(stateful.LENGTH, closed="closed")
 
 gymnasium.register("Mine-v0", entry_point="__main__:Mine")
 envloom.register("mine", Mine)
@@ -328,12 +333,12 @@ def test_nothing_outlives_the_caller(cluster, monkeypatch, tmp_path, how):
 
 def test_losing_a_node_changes_nothing_or_says_what_is_missing(cluster, pair):
     """The last test, since the node does not come back."""
-    envs, twin = pair("CartPole-v1", 4, layout={**RAY, "ray_options": {"num_cpus": 0.5}})
+    envs, twin = pair("CartPole-v1", 4, layout={**RAY, "workers": None})  # on every CPU
     tied = {"num_cpus": 0, "resources": {"other": 1}}
     stranded, _ = pair(Walk, 1, layout={**RAY, "ray_options": tied})
     same(played(envs, 30), played(twin, 30))
     before, [lost] = nodes_of(envs), nodes_of(stranded)
-    assert before.count(lost) == 1
+    assert (len(before), before.count(lost)) == (4, 2)
     pids = [envs.worker_pids[before.index(lost)], *stranded.worker_pids]
     cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
     assert all_end(pids, 30)

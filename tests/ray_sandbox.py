@@ -67,7 +67,7 @@ def two_nodes(cpus, **system_config):
         head = {"include_dashboard": False, "no_monitor": True, "_system_config": system_config}
         cluster.add_node(num_cpus=cpus, resources={"head": 100}, **head)
         cluster.add_node(num_cpus=cpus, resources={"other": 100})
-        ray.init(address=cluster.address, logging_level="ERROR")
+        ray.init(address=cluster.address, logging_level="ERROR", log_to_driver=False)
         yield cluster
     finally:
         ray.shutdown()

@@ -64,10 +64,16 @@ class Actors:
         self._options = resources.actor_options(options, hold.local)
         self._patience = _START_SECONDS if options.start_timeout is None else options.start_timeout
         encrypted = os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
-        self._direct = options.direct and not encrypted and not ray.util.client.ray.is_connected()
+        client = ray.util.client.ray.is_connected()  # type: ignore[no-untyped-call]
+        self._direct = options.direct and not encrypted and not client
         path = [os.path.abspath(entry) for entry in sys.path]
-        self._surroundings = Surroundings(path, os.getcwd(), {**os.environ} if hold.local else None)
-        self._class = ray.remote(enable_task_events=False)(Relay)
+        library = os.path.dirname(os.__file__)
+        ahead = path.index(library) if library in path else 0
+        environment = {**os.environ} if hold.local else None
+        self._surroundings = Surroundings(path, ahead, os.getcwd(), environment)
+        self._class: Any = ray.remote(Relay)
+        # The nodes that are left after a loss may be full, and a crowded core beats a dead run.
+        self._for_replacements = {**self._options, "num_cpus": options.actor.get("num_cpus", 0)}
 
     def start(self, remotes: Sequence[Remote]) -> None:
         """Gives each a new worker, and first a new actor if it has none or that has died."""
@@ -80,6 +86,7 @@ class Actors:
             failures = self._open(left, True, max(deadline - time.monotonic(), 0))
             left = list(failures)
             if not left:
+                self._options = self._for_replacements
                 return
             if isinstance(error := failures[left[0]], TimeoutError):
                 cause = resources.shortage(self._options, self._patience)
@@ -124,7 +131,7 @@ class Actors:
 
     def _new_actor(self, ids: range) -> Any:
         try:
-            configured = self._class.options(**self._options)
+            configured = self._class.options(enable_task_events=False, **self._options)
             return configured.remote(ids, self._timeout, self._surroundings)
         except (TypeError, ValueError) as error:
             raise UsageError(f"Ray refuses ray_options: {error}") from error

@@ -40,6 +40,7 @@ class RayPool:
     """
 
     columns: Columns | None = None
+    _unread: list[Remote]  # may have answers, or a broken link, that a poll would not show
 
     def __init__(self, actors: Actors) -> None:
         self._actors, self.workers = actors, list(actors.remotes)

@@ -34,6 +34,7 @@ class Surroundings(NamedTuple):
     """What a worker on the caller's machine would inherit."""
 
     path: list[str]
+    ahead: int  # how many of those entries override what is installed
     folder: str
     environment: dict[str, str] | None  # for envloom's own Ray, which has another home
 
@@ -133,7 +134,7 @@ class Relay:
         self._loss = self._loss or loss
 
     def _listen(self) -> None:
-        host = ray.util.get_node_ip_address()
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
         keys = secrets.token_bytes(links.KEY_BYTES), secrets.token_bytes(links.KEY_BYTES)
@@ -146,13 +147,15 @@ class Relay:
 
 
 def _adopt(caller: Surroundings) -> None:
-    """The worker inherits these. What the node or a ``runtime_env`` provides comes first."""
-    sys.path += [entry for entry in caller.path if entry not in sys.path and os.path.exists(entry)]
-    if not ray.get_runtime_context().runtime_env.get("working_dir"):
+    """The worker inherits these. What a ``runtime_env`` provides comes first."""
+    sent = ray.get_runtime_context().runtime_env
+    ahead = [] if sent.get("working_dir") or sent.get("py_modules") else caller.path[: caller.ahead]
+    sys.path[:] = filter(os.path.exists, dict.fromkeys([*ahead, *sys.path, *caller.path]))
+    if not sent.get("working_dir"):
         with contextlib.suppress(OSError):
             os.chdir(caller.folder)
     if caller.environment is not None:
-        given = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        given = sent.get("env_vars", {})
         gpus = {"CUDA_VISIBLE_DEVICES"} if ray.get_gpu_ids() else set()
         kept = {name: os.environ[name] for name in {*given, *gpus} & os.environ.keys()}
         os.environ.update(caller.environment | kept)
