@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,12 @@ from envloom._backends.compiled.classic.stock import Unfit
 from envloom._backends.compiled.kernel import row_shape
 from envloom._backends.compiled.ties import Tie
 from envloom._backends.compiled.twins import Twins, close_slots, mark_of
-from envloom._backends.operations import attempt
 from envloom._backends.protocol import Plan, Survey
 from envloom._backends.replay import Inexact, Replayer, global_generators_kept
 from envloom._backends.slot import Slot
 from envloom._backends.watch import Phase
 from envloom._errors import summary
 from envloom._recovery.history import History, Refusal
-from envloom._sources.recipe import GymEnv
 
 
 class Saving:
@@ -51,9 +48,6 @@ class Saving:
     def history_of(self, slot: Slot, level: int) -> History:
         anchor = anchors.as_it_stands(slot, level)
         slot.leave_short_cut()
-        # A load sets these before the first reset, which is what makes such names as `state`.
-        # The snapshot has their values anyway.
-        anchor.given = {name: v for name, v in anchor.given.items() if self._is_built_with(name)}
         return History(anchor, self._no_actions, [], 0)
 
     def stage(self, values: Sequence[Any]) -> list[Refusal | None]:
@@ -67,13 +61,6 @@ class Saving:
     def discard(self) -> None:
         staged, self.staged, self.misfit = self.staged, [], None
         close_slots(slot for slot, _ in staged)
-
-    @functools.cached_property
-    def _unused(self) -> GymEnv:
-        return self._tie.build()
-
-    def _is_built_with(self, name: str) -> bool:
-        return attempt("can_set", self._unused, name, None) is None
 
     def _stage(self, replayer: Replayer, env_id: int, *saved: Any) -> Refusal | None:
         slot = self._twins.new_slot(env_id)
