@@ -193,6 +193,3 @@ def _blame(live: list[Any], twin: list[Any]) -> str:
 
 def _advice(name: str) -> str:
     return f"Give {name} the methods get_state() -> bytes and set_state(bytes), for all its state."
-
-
-global_generators_kept = GlobalGenerators

@@ -13,10 +13,11 @@ from envloom._backends.compiled.kernel import row_shape
 from envloom._backends.compiled.ties import Tie
 from envloom._backends.compiled.twins import Twins, close_slots, mark_of
 from envloom._backends.protocol import Plan, Survey
-from envloom._backends.replay import Inexact, Replayer, global_generators_kept
+from envloom._backends.replay import Inexact, Replayer
 from envloom._backends.slot import Slot
 from envloom._backends.watch import Phase
 from envloom._errors import summary
+from envloom._recovery.global_generators import GlobalGenerators
 from envloom._recovery.history import History, Refusal
 
 
@@ -55,7 +56,7 @@ class Saving:
         self.discard()
         form = self._survey.table_format(self._plan.num_envs)
         replayer = Replayer(self._plan, form, mark_of(0, Phase.LOAD))
-        with global_generators_kept():
+        with GlobalGenerators():
             return [self._stage(replayer, env_id, *value) for env_id, value in enumerate(values)]
 
     def discard(self) -> None:
