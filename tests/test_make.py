@@ -188,3 +188,10 @@ def test_every_public_name_is_there_and_a_worker_imports_none_of_the_front(build
     [loaded] = build(Modules, backend="process").call("loaded")
     assert "envloom._backends.shard" in loaded
     assert not {"envloom._vec_env", "torch", "numba", "safetensors"} & set(loaded)
+
+
+def test_a_folder_is_not_an_installed_package(tmp_path, monkeypatch):
+    (tmp_path / "only_a_folder").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert _machine.installed("numpy")
+    assert not _machine.installed("only_a_folder")

@@ -10,6 +10,7 @@ import numpy as np
 
 from envloom._errors import Misfit, UsageError, summary
 from envloom._layout import Array
+from envloom._machine import installed
 from envloom._values import fit, integer_range
 
 _JAX_ALIGNMENT = 64  # XLA borrows a host buffer only at this alignment, and copies any other
@@ -186,6 +187,8 @@ def arrays_for(name: str, device: Any) -> Arrays:
 
 def _import_extra(name: str) -> Any:
     try:
+        if not installed(name):
+            raise ImportError("it is not installed")
         return importlib.import_module(name)
     except ImportError as error:
         raise UsageError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import os
 import sys
@@ -91,3 +92,9 @@ def _numbers(path: Path) -> list[int]:
 def _entry(path: Path, key: str) -> int:
     lines = (line.split() for line in _text(path).splitlines())
     return next((int(words[1]) for words in lines if words[:1] == [key]), 0)
+
+
+def installed(module: str) -> bool:
+    """Without importing it. A mere folder of that name beside the script does not count."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.origin is not None

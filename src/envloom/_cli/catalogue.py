@@ -8,6 +8,7 @@ import typer
 
 from envloom._cli import common
 from envloom._errors import UsageError
+from envloom._machine import installed
 from envloom._make import make_vec
 from envloom._sources.catalogue import list_envs
 
@@ -22,7 +23,9 @@ def list_(
     if not names:
         asked = [f"the pattern {pattern!r}"] * (pattern is not None)
         asked += [f"the tag {tag!r}"] * (tag is not None)
-        raise UsageError(f"no env matches {' and '.join(asked)}")
+        lacking = tag == "atari" and not installed("ale_py")
+        advice = ": install the extra envloom[atari]" * lacking
+        raise UsageError(f"no env matches {' and '.join(asked)}{advice}")
     print("\n".join(names))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium.error import DependencyNotInstalled
 from gymnasium.wrappers import HumanRendering, RenderCollection
 
 from envloom._errors import UsageError
@@ -39,6 +40,8 @@ def picture(env: GymEnv) -> Array:
             scope.enter_context(opengl.own_context(renderer))
         try:
             frame = stack[0].render()
+        except DependencyNotInstalled as error:
+            raise UsageError(f"{_name(core)} cannot draw: {error}") from None
         except NotImplementedError:
             raise UsageError(
                 f"{_name(core)} has no picture: it does not implement render"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.util
 import os
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 from gymnasium.wrappers import HumanRendering
 
 from envloom._errors import UsageError
+from envloom._machine import installed
 from envloom._sources.display import has_display
 from envloom._sources.recipe import Recipe
 
@@ -25,7 +25,7 @@ def engine_in_mode(recipe: Recipe, mode: Any) -> Recipe:
         raise UsageError(
             f'{recipe.name} takes render_mode "human" or "rgb_array", got {mode!r:.80}'
         )
-    if importlib.util.find_spec("pygame") is None:
+    if not installed("pygame"):
         raise UsageError(f"a window for {recipe.name} needs pygame: `pip install pygame-ce`")
     return env_in_mode(
         dataclasses.replace(recipe, factory=functools.partial(_windowed, recipe.factory)), mode

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from envloom._errors import UsageError
 from envloom._layout import Array
+from envloom._machine import installed
 
 if TYPE_CHECKING:
     from envloom._viewing.films import Film
@@ -67,7 +68,7 @@ def checked_record(record: Any, num_envs: int) -> Record | None:
         raise UsageError(
             f"record names env {max(record.env_ids)}, but the ids are 0 to {num_envs - 1}"
         )
-    if importlib.util.find_spec(_MODULES[record.format]) is None:
+    if not installed(_MODULES[record.format]):
         raise UsageError(f"recording {record.format} needs the extra envloom[video]")
     # Absolute, since the caller or an env may change its working folder later.
     folder = Path(os.path.expanduser(record.folder)).absolute()

@@ -10,6 +10,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from envloom._errors import UsageError
+from envloom._machine import installed
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -79,5 +80,5 @@ def to_torchrl(
 
 
 def _require(module: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
+    if not installed(module):
         raise UsageError(f"to_{extra} needs {module}: install the extra envloom[{extra}]")

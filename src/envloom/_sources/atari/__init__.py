@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from envloom._errors import UsageError
+from envloom._machine import installed
 from envloom._sources.atari import games
 from envloom._sources.atari.settings import Settings, settle
 from envloom._sources.engine import Engine
@@ -26,7 +27,7 @@ def recipe(
 ) -> Recipe:
     """The recipe holds ``kwargs`` already. A level is a reset seed, which the loop passes."""
     for module, package in _NEEDS.items():
-        if importlib.util.find_spec(module) is None:
+        if not installed(module):
             raise UsageError(f"atari/{game} needs {package}; install the extra envloom[atari]")
     rom = games.find(game)
     factory = functools.partial(_build, rom, settle(kwargs, autoreset))
