@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from envloom import _seeds as seeding
-from envloom._arguments import positive as positive
 from envloom._backends.choice import BackendName
 from envloom._builder import Builder
 from envloom._env import Env

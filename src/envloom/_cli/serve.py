@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 import os
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from envloom._errors import UsageError
+from envloom._machine import installed
 from envloom._server.config import Config
 
 _NEEDS = ("starlette", "uvicorn", "httptools", "PIL")
@@ -48,7 +48,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serves batches of envs over HTTP, to any language."""
-    if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:
+    if missing := [name for name in _NEEDS if not installed(name)]:
         raise UsageError(f"serve needs {missing[0]}: install the extra envloom[serve]")
     for flag, seconds in (("--lease", lease), ("--timeout", timeout)):
         if not 0 < seconds < math.inf:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from envloom import _seeds as seeding
+from envloom._arguments import positive
 from envloom._errors import Misfit
 from envloom._levels import checked_levels
-from envloom._make import positive
 from envloom._server.bodies import json_object
 from envloom._server.config import MAX_NAME, Config
 from envloom._server.screening import screen, screen_id

@@ -6,7 +6,6 @@ closes the batch, which is its attribute ``batch``.
 
 from __future__ import annotations
 
-import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from envloom._errors import UsageError
