@@ -68,7 +68,7 @@ def print_round_trips(options):
 if __name__ == "__main__":
     parser = quiet.arguments(__doc__)
     parser.add_argument("--only", choices=["throughput", "round-trips"], help="one of the tables")
-    parser.set_defaults(patience=8)
+    parser.set_defaults(patience=3)
     options = parser.parse_args()
     if not ray_sandbox.inside():
         sys.exit(ray_sandbox.run(*sys.argv).returncode)
