@@ -15,6 +15,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants, services
@@ -42,7 +43,8 @@ class Membership:
                 try:
                     with _sigterm_kept():
                         # RAY_ADDRESS, or what `ray start` has left on this machine.
-                        if services.get_ray_address_from_environment(None, None) in (None, "local"):
+                        find: Any = services.get_ray_address_from_environment
+                        if find(None, None) in (None, "local"):
                             _local = _Local()
                         else:
                             ray.init()

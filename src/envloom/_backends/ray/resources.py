@@ -20,7 +20,8 @@ def actor_options(options: RayOptions, local: bool) -> dict[str, Any]:
 def worker_count(options: RayOptions, actor: Mapping[str, Any], num_envs: int) -> int:
     """``workers``, or by default as many as the nodes hold, and at most one for each CPU."""
     wanted = _demand(actor)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = [node["Resources"] for node in known if node["Alive"]]
     count = options.workers or max(1, _room(nodes, wanted | {"CPU": max(1, wanted.get("CPU", 0))}))
     count = int(min(count, num_envs))
     if options.start_timeout is None and (room := _room(nodes, wanted)) < count:
