@@ -87,6 +87,9 @@ def measure(workload, options):
 
 
 if __name__ == "__main__":
-    options = quiet.arguments(__doc__).parse_args()
+    parser = quiet.arguments(__doc__)
+    parser.add_argument("--only", default="", help="a part of the workloads' names")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    quiet.print_table({name: measure(workload, options) for name, workload in WORKLOADS.items()})
+    chosen = {name: workload for name, workload in WORKLOADS.items() if options.only in name}
+    quiet.print_table({name: measure(workload, options) for name, workload in chosen.items()})

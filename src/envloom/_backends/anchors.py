@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import time
 from collections.abc import Container, Iterator
 from typing import Any
@@ -116,7 +115,7 @@ def give(slot: Slot, given: dict[str, Frozen]) -> dict[str, Frozen]:
 
 def _make_generator(core: Any) -> None:
     """Now, or an unseeded reset would make one that no anchor has seen."""
-    if isinstance(inspect.getattr_static(core, "np_random", None), property):
+    if isinstance(getattr(type(core), "np_random", None), property):
         with contextlib.suppress(Exception):
             _ = core.np_random
 

@@ -14,10 +14,10 @@ class Misleading(Exception):
 
 
 def offers_state(layer: Any) -> bool:
-    """By its own methods, as an old wrapper would forward the question. Not MuJoCo's pair."""
+    """By its class, as an old wrapper would forward the question. Not MuJoCo's pair."""
     if type(layer) in _MISLEADING:
         return False
-    if not all(inspect.getattr_static(layer, name, None) for name in ("get_state", "set_state")):
+    if not (hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")):
         return False
     try:
         inspect.signature(layer.set_state).bind(b"")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import gc
 import random
 import re
 import sys
@@ -46,8 +45,6 @@ _MUJOCO = {
     "MjOption": ("gravity", "wind", "timestep", "density", "viscosity"),
 }
 _SUBSPACES = ("feature_space", "batched_feature_space", "node_space", "edge_space", "space")
-
-_names: dict[type, tuple[str, ...]] = {}  # the attributes last seen on an object of each class
 
 
 class Found(NamedTuple):
@@ -134,27 +131,16 @@ def _keyed(items: Any) -> Any:
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    """As ``vars``, with slots, but without asking for the dict where the names can be guessed.
-
-    Once an object's dict has been asked for, Python reads its attributes more slowly, which costs
-    CartPole 3%. The collector lists the values without that, and so shows if a guess is whole.
-    """
-    kind = type(owner)
-    found = _read(owner, _names.get(kind, ()))
-    held = sorted(map(id, gc.get_referents(owner)))
-    if held == sorted(map(id, [*found.values(), kind])):
-        return found
+    """As ``vars``, with slots."""
     found = _read(owner, ("__dict__",)).get("__dict__", {})
     slots = [
         name
-        for base in kind.__mro__
+        for base in type(owner).__mro__
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
-    found = {**found, **_read(owner, slots)}
-    _names[kind] = tuple(found)
-    return found
+    return {**found, **_read(owner, slots)}
 
 
 def _read(owner: Any, names: Sequence[str]) -> dict[str, Any]:

@@ -10,10 +10,12 @@ import contextlib
 import functools
 import marshal
 import os
+import select
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +30,7 @@ from envloom._server.spaces import described
 from envloom._server.values import Speller
 from envloom._vec_env import VecEnv
 
+_SPIN_SECONDS = 0.001
 _MOST_PARTS = 1000  # that one system call takes
 
 
@@ -80,9 +83,15 @@ def _send(link: socket.socket, reply: Reply, etag: bytes | None, news: Any) -> N
 
 
 def _messages(link: socket.socket) -> Iterator[Any]:
+    poller = select.poll()
+    poller.register(link, select.POLLIN)
     with open(link.fileno(), "rb", closefd=False) as file:
         while len(prefix := file.read(LENGTH.size)) == LENGTH.size:
             yield marshal.loads(file.read(LENGTH.unpack(prefix)[0]))
+            # Waking from sleep takes longer than a compiled step, so wait awake for a moment.
+            deadline = time.perf_counter() + _SPIN_SECONDS
+            while not poller.poll(0) and time.perf_counter() < deadline:
+                os.sched_yield()
     raise EOFError
 
 

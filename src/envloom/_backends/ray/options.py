@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from envloom._errors import UsageError
+from envloom._machine import installed
 
 # Ray's options that say where an actor runs and with what. The others would break its protocol.
 _FOR_ACTORS = (
@@ -38,7 +38,7 @@ def checked_options(given: Any, backend: str, workers: int | None) -> RayOptions
         if given is not None:
             raise UsageError(f'ray_options needs backend="ray", got backend={backend!r}')
         return None
-    if importlib.util.find_spec("ray") is None:
+    if not installed("ray"):
         raise UsageError('backend="ray" needs the extra envloom[ray]')
     if given is not None and not isinstance(given, Mapping):
         raise UsageError(f"ray_options must be a dict, got {given!r:.80}")
