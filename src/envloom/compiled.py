@@ -12,6 +12,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envloom._backends.compiled.env import Factory, KernelEnv
+from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
 from envloom._errors import Misfit, UsageError
 from envloom._layout import ARRAY_SPACES, Array
 from envloom._sources import catalogue
@@ -61,10 +63,6 @@ def register(
     Raises:
         UsageError: An argument is wrong. Code that Numba refuses raises it in ``make_vec``.
     """
-    # Here, since every worker pays for `import envloom`.
-    from envloom._backends.compiled.env import Factory, KernelEnv
-    from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
-
     limit, taken = max_episode_steps, {*_TAKEN, *dir(KernelEnv)}
     whole = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
     if limit is not None and not (whole and 1 <= limit <= NO_LIMIT):

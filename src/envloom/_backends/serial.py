@@ -36,7 +36,7 @@ class SerialBackend:
         except BaseException:
             self.close()
             raise
-        self._shard = host.shard
+        self.shard = host.shard
         self._sent: list[Array] = []
 
     @property
@@ -46,11 +46,11 @@ class SerialBackend:
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> Rows:
-        return self._read(ids, self._shard.reset(ids, seeds, options))
+        return self._read(ids, self.shard.reset(ids, seeds, options))
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
         self.table.write_actions(ids, actions)
-        return self._read(ids, self._shard.step(ids))
+        return self._read(ids, self.shard.step(ids))
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         # The envs step in recv, so that a fault comes from the same call on every back end.
@@ -59,7 +59,7 @@ class SerialBackend:
 
     def recv(self, min_envs: int) -> Rows:
         ids, self._sent = np.sort(np.concatenate(self._sent)), []
-        return self._read(ids, self._shard.step(ids))
+        return self._read(ids, self.shard.step(ids))
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         return self._host.apply(ids, operation, values)

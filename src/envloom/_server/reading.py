@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from envloom._frozen import freeze_result, thaw
 from envloom._layout import OBJECT, Array, Layout
-from envloom._rows import DONE, IS_SET, Rows
+from envloom._rows import DONE, IS_SET, Lazy, LazyRows, Rows
 from envloom._server import tensors
 from envloom._server.spaces import suffixes
 from envloom._server.values import Speller, untagged
@@ -67,26 +66,19 @@ class Codec:
         return rows
 
 
-class _Received(Rows):
+class _Received(LazyRows):
     """Rows whose infos are parsed only if they are read."""
 
     __slots__ = ("done", "texts")
     done: Array
     texts: dict[str, str]
 
-    def __getattr__(self, name: str) -> Array:
-        if name == "info":
-            column = _objects(self.texts.get(name), len(self.flags))
-        elif name == "final_info":
-            part = _objects(self.texts.get(name), len(self.done))
-            column = _spread(part, self.done, len(self.flags))
-        else:
-            raise AttributeError(name)
-        setattr(self, name, column)
-        return column
+    def _final_info(self) -> Array:
+        part = _objects(self.texts.get("final_info"), len(self.done))
+        return _spread(part, self.done, len(self.flags))
 
-    def __reduce__(self) -> Any:
-        return Rows, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+    info: Any = Lazy(lambda rows: _objects(rows.texts.get("info"), len(rows.flags)))
+    final_info: Any = Lazy(_final_info)
 
 
 def _leaves(field: str, layout: Layout) -> _Leaves:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from envloom._machine import environment
+
 
 def has_display() -> bool:
     if sys.platform in ("darwin", "win32"):
@@ -35,16 +37,8 @@ def own_canvas(core: Any) -> Iterator[None]:
             setattr(core, name, canvas.copy())
 
 
-@contextlib.contextmanager
-def defaults(**variables: str) -> Iterator[None]:
+def defaults(**variables: str) -> contextlib.AbstractContextManager[None]:
     """Sets, for a while, those of these environment variables that are unset or empty."""
-    before = {name: os.environ.get(name) for name in variables if not os.environ.get(name)}
-    os.environ.update({name: variables[name] for name in before})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    return environment(
+        {name: value for name, value in variables.items() if not os.environ.get(name)}
+    )

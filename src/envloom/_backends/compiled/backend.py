@@ -235,9 +235,9 @@ class CompiledBackend:
         cameras = self._filming.give_up()
         self._finalizer()
         serial = SerialBackend([Recipe(self._name, self._tie.build)], self._plan)
-        close_slots(serial._shard.slots)
+        close_slots(serial.shard.slots)
         for slot, level in slots:
-            serial._shard.adopt(slot, level)
+            serial.shard.adopt(slot, level)
             if slot.id in cameras:  # in place of a new one, so that the episode stays one file
                 slot.camera = cameras[slot.id]
                 slot.leave_short_cut()
@@ -248,7 +248,7 @@ class CompiledBackend:
 
     def _with_histories(self, serial: SerialBackend, ids: Array, values: Sequence[Any]) -> Any:
         """The batch began with no journal, so each env's history is still a snapshot."""
-        slots, levels = serial._shard.slots, serial.table.level
+        slots, levels = serial.shard.slots, serial.table.level
         return [
             (self._saving.history_of(slots[i], levels.item(i)), seen)
             for i, (_, seen) in zip(ids.tolist(), values, strict=True)

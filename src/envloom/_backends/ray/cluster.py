@@ -21,7 +21,7 @@ import ray
 from ray._private import ray_constants, services
 
 from envloom._errors import UsageError, summary
-from envloom._machine import usable_cores
+from envloom._machine import environment, usable_cores
 
 _lock = threading.RLock()
 _local: _Local | None = None
@@ -126,16 +126,8 @@ def confined(home: Path) -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         **_token(),
     }
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
+    with environment(settings):
         yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 @contextlib.contextmanager
