@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,11 +27,12 @@ from envloom._rows import (
     Rows,
     patched,
 )
-from envloom._trees import Objects, is_array, map_leaves, take
+from envloom._trees import Leaves, Objects, is_array, map_leaves, take
 from envloom._values import integer_range
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _MANY = 512  # rows, from which two vectorised passes over the flags beat one look-up
+_T = TypeVar("_T")
 
 
 def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
@@ -76,6 +77,12 @@ class Reader:
     def on_host(self) -> Reader:
         """A reader of NumPy arrays, which have 64 bits on every platform."""
         return Reader(self.obs_layout, self.action_layout, Arrays(None), None, None)
+
+    def plainly(self, make: Callable[..., _T], *args: Any, given: Any = None) -> _T:
+        """As ``Arrays.plainly``. ``given`` is a tree of the values that the user put in."""
+        if self._numpy and self.transform is None and given is None:
+            return make(*args)
+        return self.arrays.plainly(make, *args, operands=() if given is None else Leaves(given))
 
     terminated = _flag(TERMINATED)
     truncated = _flag(TRUNCATED)
@@ -136,13 +143,14 @@ class Reader:
             return self.arrays.copy(columns[0], "obs")
         if self.transform is None:
             return self._batch(self.obs_layout, columns, self.obs_dtype)
+        return self.arrays.plainly(self._transformed, self.transform, columns)
+
+    def _transformed(self, transform: Callable[[Any], Any], columns: list[Array]) -> Any:
         if columns and not len(columns[0]):
             # Many transforms fail on an empty batch, as reshape(len(x), -1) does.
             return take(self._example(), np.empty(0, np.int64))
-        batch = self._batch(self.obs_layout, columns, self.obs_dtype)
-        return (
-            _with_rows(self.transform(batch), len(columns[0])) if columns else self.transform(batch)
-        )
+        batch = transform(self._batch(self.obs_layout, columns, self.obs_dtype))
+        return _with_rows(batch, len(columns[0])) if columns else batch
 
     def obs_shape(self) -> Any:
         return map_leaves(lambda x: tuple(x.shape[1:]) if is_array(x) else None, self._example())
@@ -159,8 +167,10 @@ class Reader:
                 dtype = self.obs_dtype and self.obs_dtype.native
                 leaves.append(self.arrays.copy(host, leaf.name, dtype))
         batch = self.obs_layout.join(leaves)
+        if self.transform is None:
+            return batch
         with np.errstate(all="ignore"):
-            return batch if self.transform is None else _with_rows(self.transform(batch), 1)
+            return _with_rows(self.arrays.plainly(self.transform, batch), 1)
 
     def _patched(self, columns: list[Array], mask: Array, others: list[Array]) -> Any:
         pairs = zip(columns, others, strict=True)

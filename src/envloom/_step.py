@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -106,7 +107,7 @@ class Step:
         """A copy of some rows, by slice, mask or indices. An int gives a ``Step`` of one row."""
         step = self._batched()
         index = _positions(rows, len(step))
-        values = {name: trees.take(value, index) for name, value in step._made().items()}
+        values = step._derived(step._made(), lambda name, value: trees.take(value, index))
         return _assemble(Step, step._rows.take(index), step._reader, step._replaced, values)
 
     def replace(self, **fields: Any) -> Self:
@@ -114,12 +115,14 @@ class Step:
         unknown = sorted(fields.keys() - set(FIELDS))
         if unknown:
             raise UsageError(f"cannot replace {unknown}: the fields of a Step are {list(FIELDS)}")
-        values = {name: self._copy(v) for name, v in self._made().items() if name not in fields}
+        kept = {name: value for name, value in self._made().items() if name not in fields}
+        values = self._derived(kept, lambda name, value: self._copy(value))
         values.update({name: self._admit(name, value) for name, value in fields.items()})
         replaced = self._replaced | fields.keys()
         if "done" not in fields and fields.keys() & {"terminated", "truncated"}:
             ended, cut = (fields.get(n, getattr(self, n)) for n in ("terminated", "truncated"))
-            values["done"] = ended | cut
+            flags = {"terminated": ended, "truncated": cut}
+            values["done"] = self._reader.plainly(operator.or_, ended, cut, given=flags)
             replaced |= {"done"}
         return _assemble(type(self), self._rows, self._reader, replaced, values)
 
@@ -128,11 +131,12 @@ class Step:
         reader = self._reader.on(device)
         # A transform may work on its own device only.
         replaced = self._replaced | (frozenset() if reader.transform is None else _OBSERVATIONS)
-        values = {}
-        for name in replaced | self._made().keys():
-            value = getattr(self, name)
-            moves = name not in _INFOS
-            values[name] = trees.move(value, reader.arrays) if moves else copy.deepcopy(value)
+
+        def moved(name: str, value: Any) -> Any:
+            return copy.deepcopy(value) if name in _INFOS else trees.move(value, reader.arrays)
+
+        names = replaced | self._made().keys()
+        values = self._derived({name: getattr(self, name) for name in names}, moved)
         return _assemble(type(self), self._rows, reader, replaced, values)
 
     def as_dict(self) -> dict[str, Any]:
@@ -153,10 +157,11 @@ class Step:
                 raise UsageError(f"cannot join Steps of {_form(reader)} and of {_form(other)}")
             if (other.transform, other.obs_dtype) != (reader.transform, reader.obs_dtype):
                 replaced |= _OBSERVATIONS
-        values = {
-            name: trees.concat([getattr(part, name) for part in parts], reader.arrays)
-            for name in replaced.union(*(part._made() for part in parts))
-        }
+        values = {}
+        for name in replaced.union(*(part._made() for part in parts)):
+            each = [getattr(part, name) for part in parts]
+            own = dict(enumerate(each)) if name in replaced else None
+            values[name] = reader.plainly(trees.concat, each, reader.arrays, given=own)
         rows = Rows.concat([part._rows for part in parts])
         return _assemble(Step, rows, reader, replaced, values)
 
@@ -183,6 +188,14 @@ class Step:
         """The fields handed out so far. A copy starts from these, as the user may edit them."""
         return {name: value for name, value in self.__dict__.items() if name in FIELDS}
 
+    def _derived(self, fields: dict[str, Any], make: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """``make`` of each field, for a copy. Its fields are alike whether made here or later."""
+        plainly, replaced = self._reader.plainly, self._replaced
+        return {
+            name: plainly(make, name, value, given=value if name in replaced else None)
+            for name, value in fields.items()
+        }
+
     def _batched(self) -> Step:
         return self
 
@@ -208,8 +221,13 @@ class Step:
         if not self._replaced:
             return running
         kept = np.arange(len(self)) if kept is None else kept
+        given = {name: getattr(self, name) for name in self._replaced}
+        values = self._reader.plainly(self._carried_over, running, kept, given=given)
+        return _assemble(Step, rows, self._reader, self._replaced, values)
+
+    def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
+        """The replaced values for ``running``, except where a row must look as after a reset."""
         restarted = RESTARTED.take(self._rows.flags)[kept]
-        # Replaced values carry over, except where a row must look as after a reset.
         mixed = np.where(restarted, len(self) + np.arange(len(kept)), kept)
         values: dict[str, Any] = {}
         for name in sorted(self._replaced, key=lambda name: name in _ECHOES):
@@ -220,7 +238,7 @@ class Step:
                 source = _ECHOES.get(name, name)
                 fresh = values[source] if source in values else running._make(source)
                 values[name] = trees.take(trees.concat([value, fresh], self._reader.arrays), mixed)
-        return _assemble(Step, rows, self._reader, self._replaced, values)
+        return values
 
 
 FIELDS = tuple(n for n, v in vars(Step).items() if isinstance(v, _Field) and n != "running")
@@ -238,12 +256,13 @@ class SingleStep(Step):
             live, kept = rows.running()
             if kept is not None:
                 return Step(live, reader)  # no rows
-            values = {name: self._copy(getattr(self, name)) for name in self._replaced}
+            given = {name: getattr(self, name) for name in self._replaced}
+            values = self._derived(given, lambda name, value: self._copy(value))
             return _assemble(SingleStep, live, reader, self._replaced, values)
         if name == "reward":
             return since_reset(rows, rows.reward).item()
         if name in _OBSERVATIONS or name in _INFOS or name == "action":
-            return trees.map_leaves(lambda leaf: leaf[0], super()._make(name))
+            return reader.plainly(trees.map_leaves, operator.itemgetter(0), super()._make(name))
         return getattr(reader.on_host, name)(rows).item()
 
     def _batched(self) -> Step:

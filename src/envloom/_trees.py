@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from envloom._arrays import Arrays
@@ -29,6 +29,18 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
         parts = [map_leaves(function, *parts) for parts in zip(*trees, strict=True)]
         return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
     return function(*trees)
+
+
+class Leaves:
+    """The leaves of a tree. They are looked for only if somebody iterates over this."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+
+    def __iter__(self) -> Iterator[Any]:
+        found: list[Any] = []
+        map_leaves(found.append, self._tree)
+        return iter(found)
 
 
 def take(tree: Any, index: Array) -> Any:

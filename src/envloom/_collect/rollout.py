@@ -124,7 +124,7 @@ class Rollout:
         """Not for users: call ``rollout``."""
         own = self.__dict__
         own.update(_tape=tape, last=last, shape=(steps, tape.num_envs))
-        own["extras"] = self._laid_out(extras.joined(len(tape)))
+        own["extras"] = self._laid_out(self._reader.plainly(extras.joined, len(tape)))
 
     info = _field("info", "before")
     first = _field("first", "before")
@@ -160,11 +160,12 @@ class Rollout:
             index: Any NumPy index into ``[T, N]``, such as a mask, or a pair of arrays with times
                 and envs. Its arrays may be of any of the three libraries.
         """
-        return self._some_frames(self._tape.obs, "obs", index)
+        return self._reader.plainly(self._some_frames, self._tape.obs, "obs", _on_host(index))
 
     def final_obs_at(self, index: Any) -> Any:
         """As ``obs_at``. A learner needs only ``final_obs_at(truncated)`` and ``last.obs``."""
-        return self._some_frames(self._tape.final_obs, "final_obs", index)
+        read = self._tape.final_obs
+        return self._reader.plainly(self._some_frames, read, "final_obs", _on_host(index))
 
     def as_dict(self) -> dict[str, Any]:
         """Every ``[T, N, ...]`` field, by name."""
@@ -197,7 +198,7 @@ class Rollout:
         return value
 
     def _some_frames(self, read: Callable[[Array], list[Array]], name: str, index: Any) -> Any:
-        chosen = np.asarray(np.arange(math.prod(self.shape)).reshape(self.shape)[_on_host(index)])
+        chosen = np.asarray(np.arange(math.prod(self.shape)).reshape(self.shape)[index])
         if name in self.__dict__:
             where = np.divmod(chosen.ravel(), self.shape[1])
             rows = map_leaves(lambda leaf: leaf[where], self.__dict__[name])
@@ -222,7 +223,8 @@ class Rollout:
 
     def _laid_out(self, rows: Any) -> Any:
         padded = self._tape.count < math.prod(self.shape)
-        return _lay_out(rows, self.shape, self._tape.cells if padded else None)
+        cells = self._tape.cells if padded else None
+        return self._reader.plainly(_lay_out, rows, self.shape, cells)
 
 
 _LAZY = [name for name, v in vars(Rollout).items() if isinstance(v, functools.cached_property)]
