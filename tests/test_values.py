@@ -3,12 +3,15 @@
 import collections
 import functools
 import threading
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pytest
-from envs import Counter, Returns
+from envs import Counter, Returns, Sampler
 from gymnasium import spaces
-from oracle import same
+from gymnasium.vector import SyncVectorEnv
+from oracle import fields, played, same
 
 import envloom
 
@@ -18,9 +21,23 @@ IMAGE = spaces.Box(0, 1, (20, 20), np.float32)
 NESTED = spaces.Dict(a=FOUR, b=spaces.Tuple([spaces.Discrete(3), spaces.Text(3)]))
 OK = np.zeros(4, np.float32)
 
+
+def box(*shape, dtype=np.float32):
+    return spaces.Box(0, 9, shape, dtype)
+
+
 BAD = {
     "broadcast": (FOUR, {"obs": np.ones(1, np.float32)}, r"obs must have shape \(4,\), got \(1,\)"),
-    "extra axis": (FOUR, {"obs": np.ones((1, 4), np.float32)}, "obs must have shape"),
+    "one for all": (FOUR, {"obs": 1.0}, r"obs must have shape \(4,\), got \(\)"),
+    "folded": (FOUR, {"obs": np.ones((2, 2), np.float32)}, "obs must have shape"),
+    "transposed": (box(2, 3), {"obs": np.ones((3, 2))}, "obs must have shape"),
+    "column for a row": (box(1, 2), {"obs": np.ones((2, 1))}, "obs must have shape"),
+    "fraction in a row": (BYTES, {"obs": [[1, 2.5]]}, "obs must hold whole numbers, got 2.5"),
+    "Decimal fraction": (BYTES, {"obs": [1, Decimal("2.5")]}, "obs must hold whole numbers"),
+    "Decimal NaN": (FOUR, {"reward": Decimal("NaN")}, "reward must not be NaN"),
+    "huge Decimal": (FOUR, {"reward": Decimal("1e400")}, "reward overflows"),
+    "huge Fraction": (FOUR, {"reward": Fraction(10**400)}, "reward overflows"),
+    "no reward": (FOUR, {"reward": None}, "reward must hold real numbers"),
     "fraction": (BYTES, {"obs": np.array([300.7, 1])}, "obs must hold whole numbers, got 300.7"),
     "too large": (BYTES, {"obs": np.array([1, 300])}, "obs must fit uint8, got 300"),
     "negative": (BYTES, {"obs": np.array([1, -1], np.int8)}, "obs must fit uint8, got -1"),
@@ -36,16 +53,18 @@ BAD = {
     "NaN at the end": (FOUR, {"obs": OK + np.nan, "terminated": True}, "obs must not hold NaN"),
     "NaN in a sequence": (spaces.Sequence(FOUR), {"obs": (OK + np.nan,)}, r"obs\[0\] must not"),
     "missing key": (NESTED, {"obs": {"a": OK}}, "obs must have the keys"),
-    "extra key": (NESTED, {"obs": {"a": OK, "b": (0, "x"), "c": 1}}, "obs must have the keys"),
+    "another key": (NESTED, {"obs": {"a": OK, "c": (0, "x")}}, "obs must have the keys"),
+    "made-up key": (NESTED, {"obs": collections.defaultdict(int, a=OK)}, "obs must have the keys"),
     "short tuple": (NESTED, {"obs": {"a": OK, "b": (0,)}}, r"obs\['b'\] must have 2 parts"),
     "not text": (NESTED, {"obs": {"a": OK, "b": (0, 5)}}, r"obs\['b'\]\[1\] must be a str"),
     "NaN reward": (FOUR, {"reward": np.float32("nan")}, "reward must not be NaN"),
     "huge reward": (FOUR, {"reward": 1e300}, "reward overflows float32"),
     "two rewards": (FOUR, {"reward": np.ones(2)}, "reward must be one number"),
     "text reward": (FOUR, {"reward": "1"}, "reward must hold real numbers"),
-    "no flag": (FOUR, {"terminated": None}, "terminated must hold real numbers"),
+    "info for a flag": (FOUR, {"truncated": {"lives": 3}}, "truncated must hold real numbers"),
+    "reward for a flag": (FOUR, {"terminated": -1}, "terminated must be a bool"),
     "half a flag": (FOUR, {"truncated": 0.5}, "truncated must be a bool"),
-    "no info": (FOUR, {"info": None}, "info must be a dict"),
+    "flag for an info": (FOUR, {"info": False}, "info must be a dict"),
 }
 ON_EVERY_BACKEND = {"broadcast", "fraction", "NaN", "NaN at the end", "NaN reward"}
 
@@ -55,15 +74,115 @@ ON_EVERY_BACKEND = {"broadcast", "fraction", "NaN", "NaN at the end", "NaN rewar
     [(case, "serial") for case in BAD] + [(case, "process") for case in sorted(ON_EVERY_BACKEND)],
 )
 def test_a_bad_value_is_a_fault(batch, case):
-    space, fields, message = BAD[case]
+    space, given, message = BAD[case]
     good = functools.partial(Returns, space)
-    envs = batch([good, good, functools.partial(Returns, space, at=2, **fields)])
+    envs = batch([good, good, functools.partial(Returns, space, at=2, **given)])
     for _ in range(2):
         envs.reset()
         assert envs.step([0, 0, 0]).reward.tolist() == [1, 1, 1]
         with pytest.raises(envloom.EnvError, match=rf"env 2 .* in step\(\): {message}") as caught:
             envs.step([0, 0, 0])
         assert caught.value.env_id == 2
+
+
+PAIR = spaces.Dict(a=box(1), b=spaces.Discrete(3))
+# Each is a space, what the env gives, and what a clean env would give.
+LOOSE = {
+    "None for flags": (FOUR, {"terminated": None, "truncated": None}, {}),
+    "empty flags": (FOUR, {"terminated": [], "truncated": {}}, {}),
+    "None beside an end": (FOUR, {"terminated": None, "truncated": True}, {"truncated": True}),
+    "count for a flag": (FOUR, {"terminated": 2}, {"terminated": True}),
+    "Decimal reward": (FOUR, {"reward": Decimal("0.1")}, {"reward": 0.1}),
+    "Fraction reward": (FOUR, {"reward": Fraction(1, 3)}, {"reward": 1 / 3}),
+    "number for a vector": (box(1), {"obs": 3.0}, {"obs": [3]}),
+    "vector for a row": (box(1, 2), {"obs": np.array([1, 2.0])}, {"obs": [[1, 2]]}),
+    "row for a vector": (box(2), {"obs": np.array([[1, 2]], np.float32)}, {"obs": [1, 2]}),
+    "Decimals": (box(2), {"obs": [Decimal("0.5"), Fraction(1, 4)]}, {"obs": [0.5, 0.25]}),
+    "whole Decimals": (BYTES, {"obs": np.array([Decimal(3), 4])}, {"obs": [3, 4]}),
+    "int beyond 64 bits": (box(1), {"obs": [2**70]}, {"obs": [2.0**70]}),
+    "extra key": (PAIR, {"obs": {"c": None, "b": 2, "a": 1}}, {"obs": {"a": [1], "b": 2}}),
+    "record": (
+        PAIR,
+        {"obs": np.array((1, 2), [("a", float), ("b", int)])[()]},
+        {"obs": {"a": [1], "b": 2}},
+    ),
+}
+BEYOND_THE_PEERS = {
+    "None for an info": (FOUR, {"info": None}, {}),
+    "no info at the end": (FOUR, {"info": [], "terminated": True}, {"terminated": True}),
+    "no channel": (box(2, 2, 1), {"obs": np.eye(2)}, {"obs": np.eye(2)[..., None]}),
+    "array for a state": (spaces.Discrete(3), {"obs": np.array([2])}, {"obs": 2}),
+    "large int in a row": (
+        box(2, dtype=np.int64),
+        {"obs": [[2**62 + 1, 1.0]]},
+        {"obs": [2**62 + 1, 1]},
+    ),
+    "inner extra key": (
+        spaces.Tuple([PAIR]),
+        {"obs": [{"a": 1, "b": 2, "c": 3}]},
+        {"obs": ({"a": [1], "b": 2},)},
+    ),
+}
+
+
+def giving(space, given):
+    return functools.partial(Returns, space, at=0, **{"obs": OK, **given})
+
+
+@pytest.mark.parametrize("case", [*LOOSE, *BEYOND_THE_PEERS])
+def test_a_loose_value_gives_what_a_clean_one_does(build, case):
+    space, *forms = (LOOSE | BEYOND_THE_PEERS)[case]
+    loose, clean = (build(giving(space, given), 2, backend="serial") for given in forms)
+    same(fields(loose.reset()), fields(clean.reset()))
+    for _ in range(2):
+        same(fields(loose.step([0, 0])), fields(clean.step([0, 0])))
+
+
+@pytest.mark.parametrize("case", LOOSE)
+def test_a_loose_value_gives_what_a_peer_does(build, case):
+    from stable_baselines3.common.vec_env import DummyVecEnv  # here, so that no worker imports it
+
+    space, given, _ = LOOSE[case]
+    envs = build(giving(space, given), backend="serial")
+    envs.reset()
+    step, compared = envs.step([0]), 0
+    for kind in (DummyVecEnv, SyncVectorEnv):
+        peer = kind([giving(space, given)])
+        try:
+            peer.reset()
+            obs, reward, *flags, _ = peer.step(np.zeros(1, np.int64))
+        except (TypeError, ValueError):  # each of the two refuses some of these
+            continue
+        ours = step.obs, step.reward, step.done
+        np.testing.assert_equal(ours, (obs, reward.astype(np.float32), np.any(flags, axis=0)))
+        compared += 1
+    assert compared
+
+
+class Careless(Counter):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0][0], None
+
+    def step(self, action):
+        obs, _, terminated, _, _ = super().step(action)
+        return obs[None], Decimal(1), terminated or None, {}, None
+
+
+def test_a_careless_env_runs_and_saves_on_each_back_end(batch, build):
+    envs, clean = batch(Careless, 3, seed=0), build(Counter, 3, seed=0, backend="serial")
+    same(fields(envs.reset()), fields(clean.reset()))
+    same(played(envs, 4), played(clean, 4))
+    envs.load_state_dict(envs.state_dict())
+    same(played(envs, 4), played(clean, 4))
+
+
+def test_actions_stay_strict(build):
+    envs = build(functools.partial(Sampler, FOUR, PAIR), backend="serial")
+    envs.reset()
+    with pytest.raises(envloom.UsageError, match="action must have the keys"):
+        envs.step([{"a": [1], "b": 2, "c": 3}])
+    with pytest.raises(envloom.UsageError, match=r"action\['a'\] must have shape"):
+        envs.step({"a": [1], "b": [2]})
 
 
 def test_a_bad_value_from_reset(batch):

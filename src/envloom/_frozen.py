@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from envloom import _pickling as pickling
 from envloom._errors import Misfit, summary
+from envloom._values import is_nothing
 
 # None and text are their own snapshots. Bytes are a pickle.
 Frozen: TypeAlias = bytes | str | None
@@ -42,6 +43,8 @@ def thaw(frozen: Frozen) -> Any:
 
 
 def freeze_info(info: Any) -> Frozen:
-    if not isinstance(info, Mapping):
+    if isinstance(info, Mapping):
+        return freeze_result(info, "info")
+    if not is_nothing(info):
         raise Misfit(f"info must be a dict, got {type(info).__name__}")
-    return freeze_result(info, "info")
+    return None  # which is read as an empty dict

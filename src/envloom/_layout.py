@@ -43,10 +43,14 @@ class Layout:
     def row_bytes(self) -> int:
         return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in self.leaves)
 
-    def split(self, value: Any) -> list[Any]:
-        """The leaves of one value, in order. Raises ``Misfit`` if it is nested otherwise."""
+    def split(self, value: Any, *, loosely: bool = False) -> list[Any]:
+        """The leaves of one value, in order. Raises ``Misfit`` if it is nested otherwise.
+
+        Args:
+            loosely: A Dict's value may be anything that has its keys. Other keys are left out.
+        """
         found: list[Any] = []
-        _split(self.space, value, self.name, found)
+        _split(self.space, value, self.name, found, loosely)
         return found
 
     def join(self, leaves: Sequence[Any]) -> Any:
@@ -107,14 +111,27 @@ def _leaves(space: Space, name: str) -> Iterator[Leaf]:
         yield Leaf(name, space, (), OBJECT, shapeless=True)
 
 
-def _split(space: Space, value: Any, name: str, found: list[Any]) -> None:
+def _split(space: Space, value: Any, name: str, found: list[Any], loosely: bool) -> None:
     parts = children(space)
     if parts is None:
         found.append(value)
         return
-    check_nesting(space, value, name)
+    try:
+        check_nesting(space, value, name)
+    except Misfit:
+        if not (loosely and isinstance(space, spaces.Dict) and _has_keys(value, space)):
+            raise
     for key, part in parts:
-        _split(part, value[key], f"{name}[{key!r}]", found)
+        _split(part, value[key], f"{name}[{key!r}]", found, loosely)
+
+
+def _has_keys(value: Any, space: spaces.Dict) -> bool:
+    """For a mapping, something like one such as a pandas row, or a NumPy record."""
+    if callable(getattr(value, "keys", None)):
+        keys = value.keys()
+    else:
+        keys = getattr(getattr(value, "dtype", None), "names", None) or ()
+    return all(key in keys for key in space.spaces)
 
 
 def _join(space: Space, leaves: Iterator[Any]) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +14,11 @@ from envloom._errors import Misfit
 from envloom._layout import ARRAY_SPACES, Array, Layout, Space
 
 _EXACT_IN_FLOAT64 = 2**53
+
+
+def is_nothing(value: Any) -> bool:
+    """Whether this is ``None`` or an empty container, which envs give for "no" and for no info."""
+    return value is None or (isinstance(value, dict | list | tuple | set | str) and not value)
 
 
 def as_numbers(value: Any, name: str) -> Array:
@@ -70,6 +76,69 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> 
         exact = array.astype(object)
         refuse((exact < low) | (exact > high), array, f"{name} must fit {dtype}")
     return array.astype(dtype)
+
+
+def fit_loosely(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:
+    """As ``fit``, for what an env returns.
+
+    It may have more axes of length 1 than ``shape``, or fewer, since no value then moves or is
+    repeated. It may hold numbers that NumPy has no type for, such as a ``Decimal``.
+    """
+    try:
+        return fit(value, shape, dtype, name)
+    except Misfit:
+        array = any_numbers(value, name, whole=dtype.kind != "f")
+    if not (_has_spare_axes(array.shape, shape) or _has_spare_axes(shape, array.shape)):
+        raise Misfit(f"{name} must have shape {shape}, got {array.shape}")
+    # From a list, `fit` reads large ints exactly.
+    exact = isinstance(value, list | tuple) and array.dtype.kind == "f" and dtype.kind != "f"
+    source = _native(value, name, whole=True) if exact else array
+    return fit(source, array.shape, dtype, name).reshape(shape)
+
+
+def any_numbers(value: Any, name: str, whole: bool = False) -> Array:
+    """As ``as_numbers``, but also for a ``Decimal``, a ``Fraction`` and other kinds of real number.
+
+    Args:
+        whole: Such numbers become ints, and are refused if that would change them.
+    """
+    try:
+        return as_numbers(value, name)
+    except Misfit:
+        return as_numbers(_native(value, name, whole), name)
+
+
+def _native(value: Any, name: str, whole: bool) -> Any:
+    """Nested lists, in which each real number of another kind has become a float or an int."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_native(item, name, whole) for item in value]
+    if hasattr(value, "shape") or not isinstance(value, SupportsFloat) or isinstance(value, float):
+        return value
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if math.isinf(number) and value != number:
+        raise Misfit(f"{name} overflows float64")
+    if not (whole and math.isfinite(number)):
+        return number
+    integer: object = math.floor(value)
+    if integer != value:
+        raise Misfit(f"{name} must hold whole numbers, got {value}")
+    return integer
+
+
+def _has_spare_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether ``shape`` becomes ``other`` by losing axes of length 1, or is equal to it."""
+    left = list(other)
+    for length in shape:
+        if left[:1] == [length]:
+            del left[0]
+        elif length != 1:
+            return False
+    return not left
 
 
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:

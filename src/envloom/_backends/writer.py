@@ -10,7 +10,15 @@ import numpy as np
 from envloom._errors import Misfit
 from envloom._frozen import Frozen, freeze_result
 from envloom._layout import OBJECT, Array, Layout, Leaf
-from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan
+from envloom._values import (
+    any_numbers,
+    arrays_within,
+    as_numbers,
+    fit_loosely,
+    has_nan,
+    is_nothing,
+    refuse_nan,
+)
 
 REWARD_LIMIT = float(np.finfo(np.float32).max)
 _FEW = 256
@@ -54,7 +62,7 @@ class ObsWriter:
                 return
             except (TypeError, ValueError, NotImplementedError, BufferError):
                 pass
-        parts = self._layout.split(obs) if self._layout.nested else (obs,)
+        parts = self._layout.split(obs, loosely=True) if self._layout.nested else (obs,)
         for (leaf, column), part in zip(self._pairs, parts, strict=False):
             if (
                 type(part) is np.ndarray
@@ -73,7 +81,7 @@ class ObsWriter:
                 except OverflowError:
                     raise Misfit(f"{leaf.name} must fit {leaf.dtype}, got {part}") from None
             else:
-                column[env_id] = fit(part, leaf.shape, leaf.dtype, leaf.name)
+                column[env_id] = fit_loosely(part, leaf.shape, leaf.dtype, leaf.name)
 
     def any_nan(self) -> bool:
         """Whether any row of these envs holds NaN."""
@@ -92,7 +100,7 @@ def checked_reward(reward: Any, check_nan: bool) -> float:
     if isinstance(reward, float | int | np.floating | np.integer):
         value = float(reward)
     else:
-        array = as_numbers(reward, "reward")
+        array = any_numbers(reward, "reward")
         if array.size != 1:
             raise Misfit(f"reward must be one number, got shape {array.shape}")
         value = float(array.item())
@@ -105,9 +113,14 @@ def checked_reward(reward: Any, check_nan: bool) -> float:
 
 
 def checked_flag(flag: Any, name: str) -> bool:
-    if isinstance(flag, bool | np.bool_):
+    """A bool, 0 or 1, an integer count of reasons to end, or ``None`` or an empty container.
+
+    Anything else is more likely a reward or an info in the wrong place, and is refused.
+    """
+    if isinstance(flag, bool | np.bool_) or is_nothing(flag):
         return bool(flag)
     array = as_numbers(flag, name)
-    if array.size != 1 or array.item() not in (0, 1):
+    is_count = array.size == 1 and array.dtype.kind != "f" and array.item() >= 0
+    if not is_count and (array.size != 1 or array.item() not in (0, 1)):
         raise Misfit(f"{name} must be a bool, got {flag!r:.80}")
     return bool(array.item())
