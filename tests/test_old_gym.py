@@ -126,3 +126,39 @@ def test_an_env_that_cannot_be_seeded_takes_no_levels(build):
 
     with pytest.raises(envloom.UsageError, match="cannot be given levels"):
         build(Unseedable, levels=[1])
+
+
+class Picky(gym.Env):
+    """Its info holds the action that it got, and it gives ``None`` for whatever it can."""
+
+    observation_space = gym.spaces.Discrete(2)
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, seed=None, return_info=False):
+        return 0, None
+
+    def step(self, action):
+        return 1, 0, None, {"action": action}
+
+
+def test_a_discrete_action_is_a_python_int(batch):
+    envs = batch(lambda: Picky(gym.spaces.Discrete(3)), 2)
+    assert envs.reset().info == ({}, {})
+    same(envs.step(np.array([2, 0])).info[0], {"action": 2})
+    same(envs.step([1], env_ids=[1]).info[0], {"action": 1})
+
+
+def test_so_is_a_nested_one(build):
+    parts = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.MultiDiscrete([2])])
+    envs = build(lambda: Picky(gym.spaces.Dict(a=gym.spaces.Discrete(3), b=parts)))
+    envs.reset()
+    action = {"a": 1, "b": (2, np.array([1]))}
+    same(envs.step([action]).info[0], {"action": action})
+
+
+def test_an_old_env_with_gymnasiums_space_gets_what_that_samples(build):
+    envs = build(lambda: Picky(gymnasium.spaces.Discrete(3)))
+    envs.reset()
+    assert type(envs.step([2]).info[0]["action"]) is np.int64

@@ -9,10 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
-from envloom._layout import Space
+from envloom._layout import ARRAY_SPACES, Space
 from envloom._sources.layers import layers
+from envloom._values import is_nothing
 
 _ANY_KEYWORD = "**"
 
@@ -70,14 +72,17 @@ class OldGym(gymnasium.Env[Any, Any]):
         if seed is not None:
             kwargs.update(self._seed(seed))
         result = self.env.reset(**kwargs)
-        return (result[0], result[1]) if self._has_info(result) else (result, {})
+        return (result[0], result[1] or {}) if self._has_info(result) else (result, {})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        # Gymnasium's Discrete samples a NumPy integer, and gym's a Python int.
+        if type(action) is not np.ndarray and not isinstance(self.env.action_space, spaces.Space):
+            action = _with_ints(self.action_space, action)
         result = self.env.step(action)
         if len(result) != 4:
             return result  # type: ignore[no-any-return]
         obs, reward, done, info = result
-        info = {} if info is None else info
+        info = {} if is_nothing(info) else info
         # Gym's TimeLimit sets the key to false when the env ended by itself on the last step.
         truncated = bool(done and info.get("TimeLimit.truncated", False))
         return obs, reward, False if truncated else done, truncated, info
@@ -106,13 +111,28 @@ class OldGym(gymnasium.Env[Any, Any]):
         return {}
 
     def _has_info(self, result: Any) -> bool:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        if not (isinstance(result, tuple) and len(result) == 2):
             return False
         space = self.observation_space
+        if not isinstance(result[1], Mapping):
+            return result[1] is None and isinstance(space, (*ARRAY_SPACES, spaces.Dict))
         if not (isinstance(space, spaces.Tuple) and len(space) == 2):
             return True
         last = space[1]  # the pair may be the observation itself
         return not (isinstance(last, spaces.Dict) and last.spaces.keys() == result[1].keys())
+
+
+def _with_ints(space: Space, action: Any) -> Any:
+    """``action``, with a Python int for each Discrete in it."""
+    if isinstance(space, spaces.Discrete):
+        return int(action) if isinstance(action, np.integer) else action
+    if isinstance(space, spaces.Dict):
+        return {key: _with_ints(space[key], part) for key, part in action.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_with_ints, space.spaces, action))
+    if isinstance(space, spaces.Sequence):
+        return tuple(_with_ints(space.feature_space, item) for item in action)
+    return action
 
 
 def convert_space(space: Any) -> Space:
