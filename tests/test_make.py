@@ -195,3 +195,13 @@ def test_a_folder_is_not_an_installed_package(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     assert _machine.installed("numpy")
     assert not _machine.installed("only_a_folder")
+
+
+@pytest.mark.parametrize(("name", "near"), [("Taxi-v44", True), ("Zzzzqqq", False)])
+def test_an_unknown_id_keeps_the_hint_to_import_its_package(server, name, near):
+    with pytest.raises(envloom.UsageError, match="if a package registers it, import") as caught:
+        envloom.make_vec(name)
+    served = server.ask("POST", "/v1/envs", {"id": name}).message
+    assert served.endswith("the server's operator can add one with --import or --env")
+    assert "import that first" not in served
+    assert ("nearest are Taxi-v4" in str(caught.value)) == ("nearest are Taxi-v4" in served) == near

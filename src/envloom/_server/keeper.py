@@ -28,6 +28,7 @@ from envloom._server.messages import LENGTH, LENGTHS, Call, Refusal, Reply, to_j
 from envloom._server.served import Served, refusal_of
 from envloom._server.spaces import described
 from envloom._server.values import Speller
+from envloom._sources.catalogue import IMPORT_HINT
 from envloom._vec_env import VecEnv
 
 _SPIN_SECONDS = 0.001
@@ -116,9 +117,8 @@ def _build(spec: dict[str, Any], config: Config) -> VecEnv:
         return make(backend="process", timeout=config.timeout)
     except UsageError as error:
         # The catalogue's advice to import a package is not for a client.
-        message, cut, _ = str(error).partition("; if a package registers it")
-        advice = "; the server's operator can add one with --import or --env" if cut else ""
-        raise UsageError(message + advice) from None
+        advice = "; the server's operator can add one with --import or --env"
+        raise UsageError(str(error).replace(IMPORT_HINT, advice)) from None
 
 
 def _description(envs: VecEnv, served: Served) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _PACKAGES = {
     "ale_py": (re.compile(r"ALE/|\w+NoFrameskip"), "install the extra envloom[atari]"),
 }
 _ENGINES = ("atari", "procgen")  # modules beside this one, whose names begin with "atari/"
+IMPORT_HINT = "; if a package registers it, import that first, or write 'package:Name-v0'"
 
 _registered: dict[str, tuple[Callable[..., Any], frozenset[str]]] = {}
 
@@ -118,7 +119,7 @@ def _gymnasium_id(given: str) -> Recipe:
         list_envs()  # imports every known package, one of which may have it: Pong-v4
         spec = _find(name)
     if spec is None:
-        raise UsageError(f"there is no env named {given!r}{_suggestion(name)}")
+        raise UsageError(f"there is no env named {given!r}{_suggestion(name)}{IMPORT_HINT}")
     factory = functools.partial(gymnasium.make, spec.id)
     return Recipe(spec.id, factory, (*modules, *_entry_module(spec)))
 
@@ -138,9 +139,7 @@ def _entry_module(spec: EnvSpec) -> tuple[str, ...]:
 def _suggestion(name: str) -> str:
     known = {known.lower(): known for known in list_envs()}
     nearest = difflib.get_close_matches(name.lower(), known, n=3)
-    if nearest:
-        return f"; the nearest are {', '.join(known[match] for match in nearest)}"
-    return "; if a package registers it, import that first, or write 'package:Name-v0'"
+    return f"; the nearest are {', '.join(known[match] for match in nearest)}" if nearest else ""
 
 
 def _tagged() -> dict[str, frozenset[str]]:
