@@ -410,3 +410,19 @@ def test_wrong_calls_are_refused(build, started):
     rollout(envs, zeros)
     with pytest.raises(UsageError, match=r"has finished its episode: call reset\(\)"):
         rollout(envs, zeros)
+
+
+def test_a_rollout_that_cannot_fit_is_refused_at_once(build):
+    envs = build("atari/Pong", 8, backend="serial")
+    envs.reset()
+    with pytest.raises(
+        envloom.UsageError, match=r"10,000,000 steps needs at least 2\.1 TiB .*221\.\d KiB a step"
+    ):
+        envloom.rollout(envs, lambda step: pytest.fail("the policy was asked"), 10**7)
+    assert envloom.rollout(envs, lambda step: [0] * 8, 2).episode_length[:, 0].tolist() == [1, 2]
+
+
+def test_steps_may_be_a_generous_cap_on_episodes_that_end(build):
+    envs = build("CartPole-v1", 2, backend="serial", autoreset=False)
+    envs.reset()
+    assert envloom.rollout(envs, lambda step: [0] * len(step), 10**12).last.done.all()

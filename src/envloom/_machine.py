@@ -14,6 +14,7 @@ from envloom._errors import UsageError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_SURELY_FREE = 16 * 2**20  # bytes; asking the system would slow a rollout that is this small
 
 
 def usable_cores() -> int:
@@ -58,6 +59,15 @@ def require_memory(num_envs: int, per_env: float, available: int) -> None:
         raise UsageError(
             f"{num_envs:,} envs need at least {_size(num_envs * per_env)} of memory "
             f"({_size(per_env)} each), and {_size(available)} is available: lower num_envs"
+        )
+
+
+def require_rollout_memory(steps: int, per_step: int) -> None:
+    if steps * per_step > _SURELY_FREE and steps * per_step > (available := available_memory()):
+        raise UsageError(
+            f"a rollout of {steps:,} steps needs at least {_size(steps * per_step)} of memory "
+            f"({_size(per_step)} a step), and {_size(available)} is available: lower steps, and "
+            "call rollout again to go on"
         )
 
 

@@ -14,9 +14,10 @@ from envloom import _pickling as pickling
 from envloom._arguments import positive
 from envloom._collect.decision import Decision, Policy, check_players, meddling
 from envloom._collect.extras import Extras
-from envloom._collect.tape import Tape
+from envloom._collect.tape import Tape, bytes_per_step
 from envloom._errors import Misfit, UsageError
 from envloom._layout import OBJECT, Array
+from envloom._machine import require_rollout_memory
 from envloom._rows import FAULT, IS_SET
 from envloom._step import Step
 from envloom._trees import is_array, map_leaves
@@ -42,6 +43,9 @@ def rollout(envs: VecEnv, policy: Policy, steps: int | None = None) -> Rollout:
     elif envs._settings["autoreset"]:
         raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
     ledger, reader = envs._ledger, envs._reader
+    if steps is not None and envs._settings["autoreset"]:  # else the episodes may end far sooner
+        layouts = reader.obs_layout, reader.action_layout
+        require_rollout_memory(steps, bytes_per_step(envs.num_envs, *layouts))
     running = envs.observe().running
     ledger.to_step(None)  # refuses a batch whose episodes have all finished
     tape = Tape(running._rows, envs.num_envs, reader.obs_layout.row_bytes, steps)

@@ -9,14 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from envloom._layout import Array
+from envloom._layout import Array, Layout
 from envloom._rows import FINISHED, RESTARTED, Rows
 
 _LARGE = 512  # bytes of one observation, from which memory matters more than calls do
 _PIECE_BYTES, _PIECE_STEPS = 32 * 2**20, 128  # the most that a reel allocates at a time
 
+_ROW_BYTES = 41  # of a row's flags, reward, totals and levels
+_BLOCK_BYTES = 400  # the least that the Python objects of one step take
+
 # The positions of a block's RESTARTED rows, and their final_obs.
 _Finals = tuple[Array, list[Array]]
+
+
+def bytes_per_step(num_envs: int, obs: Layout, action: Layout) -> int:
+    """The least that a tape keeps for a step of the whole batch."""
+    return num_envs * (obs.row_bytes + action.row_bytes + _ROW_BYTES) + _BLOCK_BYTES
 
 
 class Tape:
