@@ -1,6 +1,7 @@
 """`evaluate` plays the same episodes on any batch, and its intervals are the textbook's."""
 
 import functools
+import importlib
 import itertools
 import math
 import os
@@ -8,8 +9,10 @@ import pty
 import signal
 import subprocess
 import sys
+import warnings
 
 import gymnasium as gym
+import kernels
 import numpy as np
 import pytest
 from envs import Counter, Faulty, Goal
@@ -349,3 +352,85 @@ def test_random_actions_repeat_within_an_evaluation_and_go_on_after_it(build):
     envs.reset(env_ids=[0])
     drawn = [(envs.sample_actions()[0], calm.sample_actions()[0]) for _ in range(20)]
     assert all(ours == theirs for ours, theirs in drawn)
+
+
+class Tasks(Counter):
+    """Draws each episode's goal from a generator of its own, which every copy starts alike."""
+
+    def __init__(self, shows=True, passes_on=False, reseeds=None, goals=1000):
+        super().__init__(2)
+        self.shows, self.passes_on, self.reseeds, self.goals = shows, passes_on, reseeds, goals
+        self.generator = np.random.default_rng(42)
+
+    def reset(self, *, seed=None, options=None):
+        if self.reseeds:
+            self.generator = np.random.default_rng(seed if self.reseeds == "as told" else 42)
+        self.goal = self.generator.integers(self.goals)
+        return super().reset(seed=seed if self.passes_on else None)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, float(self.goal + action), *rest
+
+    def observe(self):
+        return np.array([self.goal * self.shows], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "num_envs", "episodes"),
+    [
+        ({}, 4, 4),
+        ({}, 4, 8),
+        ({}, 2, 21),
+        ({"shows": False}, 4, 8),
+        ({"passes_on": True}, 4, 20),
+        ({"reseeds": "alike"}, 1, 10),
+    ],
+)
+def test_an_env_that_ignores_its_seed_is_warned_of(serial, arguments, num_envs, episodes):
+    with pytest.warns(RuntimeWarning, match=r"repeat.*ignore reset\(seed=\)") as caught:
+        result = evaluate(serial(Tasks, num_envs, env_kwargs=arguments), zeros, episodes)
+    assert len(set(result.returns)) <= episodes / 2 + 1
+    assert caught[0].filename == __file__
+
+
+def test_it_is_also_warned_of_with_workers_levels_and_a_random_policy(build):
+    envs = build(Tasks, 4, backend="process", levels=range(20))
+    with pytest.warns(RuntimeWarning, match="repeat"):
+        evaluate(envs, lambda step: envs.sample_actions())
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments", "plan"),
+    [
+        ("CliffWalking-v1", {}, {}),
+        ("CliffWalking-v1", {"levels": range(5, 17)}, {}),
+        ("FrozenLake-v1", {"env_kwargs": {"is_slippery": False}}, {}),
+        ("FrozenLake-v1", {}, {}),
+        ("MiniGrid-Empty-5x5-v0", {}, {}),
+        ("ALE/Pong-v5", {}, {"episodes": 4}),
+        (lambda: importlib.import_module("gym").make("FrozenLake-v1", is_slippery=False), {}, {}),
+        ("atari/Pong", {"env_kwargs": {"noop_max": 0}}, {"episodes": 4}),
+        ("CartPole-v1", {}, {"seeds": [1] * 4 + [2] * 4 + [3] * 4}),
+        (["CliffWalking-v1", lambda: gym.make("CliffWalking-v1")] * 2, {}, {}),
+        (Tasks, {"env_kwargs": {"reseeds": "as told", "goals": 2}}, {}),
+    ],
+)
+def test_episodes_that_are_rightly_alike_get_no_warning(serial, env, arguments, plan):
+    envs = serial(env, 4, **arguments)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        result = evaluate(envs, zeros, **{"episodes": 12, "max_steps": 9, **plan})
+    assert len(set(result.returns)) < len(result)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_deterministic_kernel_gets_no_warning(build):
+    def reset(env, options, rng, obs):
+        env.size = 1
+
+    def step(env, action, rng, obs):
+        return 1.0, True
+
+    envs = build(kernels.register_walk("Still-v0", reset=reset, step=step), 4, backend="compiled")
+    assert evaluate(envs, lambda step: np.zeros((len(step), 3)), 8).returns.tolist() == [1] * 8

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from envloom._arguments import positive
 from envloom._collect.decision import Decision, Policy, check_players, meddling
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
+from envloom._collect.repeats import episodes_repeat, fingerprint
 from envloom._errors import EnvError, UsageError
 from envloom._layout import Array
 from envloom._rows import FAULT, FINISHED, IS_SET, OVER, Rows
@@ -25,6 +27,11 @@ _MOST_LEVELS = 1_000_000  # that are played unasked; a larger range stands for "
 _LIVES = (
     "evaluate plays whole games, but with autoreset=False a lost life ends the env's episode: "
     "leave out episodic_life=True, or use autoreset=True"
+)
+_REPEATS = (
+    "episodes with different seeds repeat, so the env seems to ignore reset(seed=), and ci95 is "
+    "too narrow: have reset() call super().reset(seed=seed) and draw from self.np_random, or pass "
+    "the seed to the env's own generator in a wrapper"
 )
 
 
@@ -129,6 +136,8 @@ def play(
         finally:
             session.ledger.set_aside(None)
             envs._sampler.load(*sampler)  # or every run would explore alike from here on
+    if match.repeats():
+        warnings.warn(_REPEATS, RuntimeWarning, stacklevel=3)
     return match.result
 
 
@@ -143,6 +152,7 @@ class _Match:
         self._envs, self._seeds, self._max_steps = envs, seeds, max_steps
         self._episode = np.arange(envs.num_envs)  # that each env is playing
         count = len(seeds)
+        self._starts = [0] * count  # the fingerprint of each episode's first observation
         lengths, levels = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self.result = Evaluation(
             np.zeros(count), lengths, np.array(seeds, np.int64), levels, np.zeros(count, bool)
@@ -167,7 +177,37 @@ class _Match:
                 rows = self._move_on(rows, ended)
             report(episodes, steps)
 
+    def repeats(self) -> bool:
+        """Whether the episodes that have been played show that the env ignores its seed."""
+        result, on_levels = self.result, self._envs._settings["levels"] is not None
+        # Those that share a seed or a level are meant to repeat.
+        own = np.unique(result.levels if on_levels else result.seeds, return_index=True)[1]
+        return episodes_repeat(
+            (own // self._envs.num_envs).tolist(),
+            [self._starts[episode] for episode in own.tolist()],
+            list(zip(result.returns[own].tolist(), result.lengths[own].tolist(), strict=True)),
+            self._drops_its_seed,
+        )
+
+    def _drops_its_seed(self) -> bool:
+        """Whether env 0 has a generator that was not made from the seed of its last episode."""
+        if self._envs._settings["levels"] is not None:
+            return False  # an automatic reset may have seeded it since, with any level
+        try:
+            entropy = self._envs.get_attr("np_random", [0])[0].bit_generator.seed_seq.entropy
+        except (AttributeError, TypeError, ValueError):  # no such generator, or a served batch
+            return False
+        seed = self._seeds[:: self._envs.num_envs][-1]
+        derived = np.random.SeedSequence(seed).generate_state(1).item()  # as Atari's envs do
+        return isinstance(entropy, int) and entropy not in (seed, derived)
+
     def _begin(self, ids: Array) -> Rows:
+        rows = self._reset(ids)
+        for row, episode in enumerate(self._episode[rows.env_id].tolist()):
+            self._starts[episode] = fingerprint(rows.obs, row)
+        return rows
+
+    def _reset(self, ids: Array) -> Rows:
         envs, episodes = self._envs, self._episode[ids].tolist()
         seeds, levels = [self._seeds[episode] for episode in episodes], envs._settings["levels"]
         if levels is None:
