@@ -5,8 +5,10 @@ import collections
 import hashlib
 import itertools
 import logging
+import os
 import pickle
 import random
+import signal
 import threading
 import time
 
@@ -81,7 +83,7 @@ class Killer(threading.Thread, logging.Handler):
         while phase and worker.watch.position()[1] is not phase and time.monotonic() < deadline:
             time.sleep(0)
         if worker.alive():
-            worker._process.kill()
+            os.kill(worker.pid, signal.SIGKILL)
             self.left -= 1
 
     def emit(self, record):

@@ -35,12 +35,16 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def build():
-    """make_vec, with every batch closed after the test."""
-    made = []
+def build(request):
+    """make_vec, with every batch closed after the test.
+
+    Once a test has used JAX or OpenGL, "auto" no longer forks. A module that sets START does not
+    depend on which tests ran before it.
+    """
+    made, defaults = [], {"workers": 2, "start": getattr(request.module, "START", "auto")}
 
     def build(*args, **kwargs):
-        made.append(envloom.make_vec(*args, **{"workers": 2, **kwargs}))
+        made.append(envloom.make_vec(*args, **defaults | kwargs))
         return made[-1]
 
     yield build

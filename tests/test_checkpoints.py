@@ -27,6 +27,7 @@ import envloom
 from envloom import CheckpointError
 from envloom._recovery import journal
 
+START = "fork"
 VERSION_1 = Path(__file__).parent / "data/checkpoint_1.safetensors"
 
 
@@ -436,11 +437,11 @@ def test_a_bad_file_gets_a_clear_error_and_changes_nothing(serial, tmp_path):
         path.write_bytes(content)
         with pytest.raises(CheckpointError, match=r"run is .*(damaged|cut short)"):
             envs.load(path)
-    for changed, words in (({"version": "2"}, "version 2.*upgrade"), ({"format": "pt"}, "not a")):
+    for changed, words in (({"version": "3"}, "version 3.*upgrade"), ({"format": "pt"}, "not a")):
         save_file(tensors, path, metadata | changed)
         with pytest.raises(CheckpointError, match=words):
             envs.load(path)
-    for state in (None, {}, {**envs.state_dict(), "version": 2}, {"format": metadata["format"]}):
+    for state in (None, {}, {**envs.state_dict(), "version": 3}, {"format": metadata["format"]}):
         with pytest.raises(CheckpointError):
             envs.load_state_dict(state)
     with pytest.raises(FileNotFoundError):

@@ -1,9 +1,18 @@
 """Plain data comes back from its bytes exactly, and nothing else goes in."""
 
+import argparse
+import array
 import collections
+import dataclasses
 import datetime
+import decimal
 import enum
+import fractions
+import json
+import pathlib
 import random
+import sys
+import uuid
 
 import numpy as np
 import pytest
@@ -63,10 +72,55 @@ def test_containers_keep_their_type():
         assert (type(back), back) == (type(value), value)
 
 
+class Move(enum.IntEnum):
+    LEFT = 0
+
+
+class Walls(enum.Flag):
+    NORTH, SOUTH = 1, 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Task:
+    goal: object
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def test_value_types_come_back_as_they_were():
+    import pandas
+
+    moment = pandas.Timestamp("2024-10-27 00:30:00.000000001", tz="UTC")
+    for value in (
+        *(Move.LEFT, Walls.NORTH | Walls.SOUTH, Point(1, Move.LEFT), slice(1, None), uuid.uuid4()),
+        *(decimal.Decimal("1.10"), fractions.Fraction(1, 3), pathlib.Path("a/b"), np.dtype(">f2")),
+        *(array.array("h", [1, -2]), datetime.time(1, 2), pandas.Timedelta(seconds=1.5)),
+        *(moment, moment.tz_convert("Europe/Oslo"), moment.tz_localize(None)),
+    ):
+        back = plain.loads(plain.dumps(value))
+        assert (type(back), repr(back)) == (type(value), repr(value))
+
+
+def test_records_are_plain_only_where_identity_does_not_matter():
+    for value in (Task([Move.LEFT]), argparse.Namespace(level=2)):
+        assert plain.loads(plain.dumps(value, scope=plain.Scope.RECORDS)) == value
+        with pytest.raises(plain.NotPlain):
+            plain.dumps(value)
+
+
+def test_a_class_is_never_imported_or_called_for_the_data():
+    for module, name in (("this", "Anything"), ("subprocess", "Popen")):
+        data = json.dumps({"instance": [module, name, ["true"]]}).encode() + b"\n"
+        with pytest.raises(ValueError, match=name):
+            plain.loads(data)
+    assert "this" not in sys.modules
+
+
 def test_anything_else_is_refused():
     cycle = []
     cycle.append(cycle)
-    subclass = enum.IntEnum("Move", "LEFT").LEFT
+    subclass = type("Count", (int,), {})(1)
     for value in (print, object(), [subclass], cycle, np.zeros(1, "i4,i4"), np.ma.zeros(1)):
         with pytest.raises(plain.NotPlain):
             plain.dumps(value)

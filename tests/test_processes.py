@@ -26,7 +26,7 @@ CALLER = """
             self.child = subprocess.Popen(["sleep", "999"]).pid
 
     stuck = [functools.partial(Parent, how) for how in ("hang", "sleep")]
-    envs = envloom.make_vec(stuck, workers=2)
+    envs = envloom.make_vec(stuck, workers=2, start=START)
     envs.reset()
     pids = envs.worker_pids + envs.get_attr("child")
     envs.send([0, 0])
@@ -35,12 +35,14 @@ CALLER = """
 """
 
 
+@pytest.mark.parametrize("start", ["fork", "fresh"])
 @pytest.mark.parametrize("ending", ["raises", "returns", "SIGINT", "SIGTERM", "SIGKILL"])
-def test_nothing_outlives_the_caller(tmp_path, ending):
+def test_nothing_outlives_the_caller(tmp_path, ending, start):
     last = {"raises": "1 / 0", "returns": "pass"}.get(ending, "envs.recv()")
-    with started(tmp_path, f"{CALLER}\n    {last}") as caller:
+    with started(tmp_path, f"{CALLER}\n    {last}".replace("START", repr(start))) as caller:
         pids = [int(pid) for pid in caller.stdout.readline().split()]
         assert len(pids) == 4
+        pids += [child.pid for child in psutil.Process(caller.pid).children()]  # the template
         if ending.startswith("SIG"):
             os.killpg(caller.pid, getattr(signal, ending))  # to its group, as a terminal does
         _, errors = caller.communicate(timeout=10)
@@ -93,7 +95,8 @@ def test_a_hundred_batches_leave_nothing():
     def cycle(count):
         for index in range(count):
             backend = "process" if index % 10 else "serial"
-            with envloom.make_vec(Counter, 64, workers=1, backend=backend) as envs:
+            start = "fork" if index % 7 else "fresh"
+            with envloom.make_vec(Counter, 64, workers=1, backend=backend, start=start) as envs:
                 envs.reset()
                 envs.step(envs.sample_actions())
             yield envs  # a closed batch that is still referred to holds nothing either
@@ -119,7 +122,8 @@ def test_a_batch_that_is_dropped_ends_its_workers():
     assert all_end(pids, 0)
 
 
-def test_a_script_with_no_main_guard(tmp_path):
+@pytest.mark.parametrize("start", ["fork", "fresh"])
+def test_a_script_with_no_main_guard(tmp_path, start):
     source = """
         import dataclasses
         import gymnasium as gym, minigrid, numpy as np
@@ -144,22 +148,23 @@ def test_a_script_with_no_main_guard(tmp_path):
         gym.register("ByName-v0", entry_point="__main__:Mine", max_episode_steps=1)
         envloom.register("mine", lambda: gym.make("ByName-v0"))
         sources = ["Mine-v0", "ByName-v0", "mine", lambda: gym.make("Mine-v0")]
-        with envloom.make_vec(sources, workers=2) as envs:
+        with envloom.make_vec(sources, workers=2, start=HOW) as envs:
             assert envs.reset().info == ({"note": Note("hi")},) * 4
             step = envs.step([0] * 4)
             print(step.obs.tolist(), step.truncated.all())
 
         gym.spec("MiniGrid-Empty-5x5-v0").max_episode_steps = 1
-        with envloom.make_vec(lambda: gym.make("MiniGrid-Empty-5x5-v0"), 4, workers=2) as envs:
+        with envloom.make_vec(lambda: gym.make("MiniGrid-Empty-5x5-v0"), 4, start=HOW) as envs:
             envs.reset()
             print(envs.step([0] * 4).truncated.tolist())
     """
-    lines = output_of(tmp_path, source).splitlines()
+    lines = output_of(tmp_path, source.replace("HOW", repr(start))).splitlines()
     assert lines[-3:] == ["ran", "[4, 4, 4, 4] True", "[True, True, True, True]"]
     assert lines.count("ran") == 1
 
 
-def test_a_worker_imports_no_extra_and_may_do_what_an_env_may_do_alone(build):
+@pytest.mark.parametrize("start", ["fork", "fresh"])
+def test_a_worker_imports_no_extra_and_may_do_what_an_env_may_do_alone(build, start):
     import torch  # noqa: F401
 
     class Busy(Counter):
@@ -169,11 +174,12 @@ def test_a_worker_imports_no_extra_and_may_do_what_an_env_may_do_alone(build):
             print("an env may print")
             return result, {"torch", "jax", "typer"} & set(sys.modules), os.sched_getaffinity(0)
 
-    envs = build(Busy, 2)
+    envs = build(Busy, 2, start=start)
+    loaded = {"torch", "jax", "typer"} & set(sys.modules) if start == "fork" else set()
     envs.reset()
     for _ in range(200):
         envs.step([0, 0])
-    assert envs.call("survey") == [(3, set(), os.sched_getaffinity(0))] * 2
+    assert envs.call("survey") == [(3, loaded, os.sched_getaffinity(0))] * 2
 
 
 def test_without_linuxs_own_calls(tmp_path):
@@ -184,11 +190,11 @@ def test_without_linuxs_own_calls(tmp_path):
     source = """
         import plain, os, signal
         import envloom
-        from envloom._backends.process import handle
+        from envloom._backends.process import launch
         from envs import Faulty
 
-        handle._PROGRAM = "import plain; " + handle._PROGRAM
-        envs = envloom.make_vec([Faulty, lambda: Faulty("sleep", "step")])
+        launch._PROGRAM = "import plain; " + launch._PROGRAM
+        envs = envloom.make_vec([Faulty, lambda: Faulty("sleep", "step")], start="fresh")
         envs.reset()
         assert envs.step([0], [0]).obs.tolist() == [[1]]
         envs.send([0, 0])
@@ -204,11 +210,13 @@ def test_without_linuxs_own_calls(tmp_path):
 def test_a_factory_that_cannot_travel(build):
     lock = threading.Lock()
     with pytest.raises(envloom.UsageError, match=r'must be picklable.*backend="serial"'):
-        build(lambda: lock and Counter(), 2)
+        build(lambda: lock and Counter(), 2, start="fresh")
+    assert len(build(lambda: lock and Counter(), 2, start="fork").reset()) == 2
     assert len(build(functools.partial(Counter, closed=None), 2, backend="serial").reset()) == 2
 
 
-def test_what_a_script_defines_behaves_as_it_does_alone(tmp_path):
+@pytest.mark.parametrize("start", ["fork", "fresh"])
+def test_what_a_script_defines_behaves_as_it_does_alone(tmp_path, start):
     source = """
         import pickle, warnings
         from random import random
@@ -230,7 +238,7 @@ def test_what_a_script_defines_behaves_as_it_does_alone(tmp_path):
                 return [0], {"note": Note(), "seen": (Note.made, inner), "luck": (random(), rand())}
 
         envloom.register("inner", lambda: Counter(9))
-        with envloom.make_vec(Mine, 2, workers=2, seed=0) as envs:
+        with envloom.make_vec(Mine, 2, workers=2, seed=0, start=START) as envs:
             Note.made, SCALE = 77, 5
             envs.reset(options={"note": Note()})
             a, b = envs.reset().info
@@ -238,9 +246,10 @@ def test_what_a_script_defines_behaves_as_it_does_alone(tmp_path):
 
         rng = default_rng()
         with warnings.catch_warnings(record=True) as caught:
-            envloom.make_vec(lambda: Counter(rng.integers(9)), 2, workers=2).close()
+            envloom.make_vec(lambda: Counter(rng.integers(9)), 2, workers=2, start=START).close()
         print("generator 'rng'" in str(caught[0].message))
     """
+    source = source.replace("START", repr(start))
     assert output_of(tmp_path, source).splitlines() == ["(2, 9) 77 5 4", "True"]
 
 

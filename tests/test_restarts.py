@@ -21,6 +21,7 @@ import envloom
 from envloom._backends.process import mailbox
 from envloom._recovery import journal
 
+START = "fork"
 pytestmark = pytest.mark.usefixtures("short_journal")
 
 

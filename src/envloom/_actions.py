@@ -18,6 +18,7 @@ from envloom._frozen import freeze
 from envloom._layout import OBJECT, Array, Layout, Leaf, Space, check_nesting, children
 from envloom._recovery import attributes
 from envloom._recovery.attributes import Attributes
+from envloom._recovery.restore import restore
 from envloom._trees import Objects
 from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan, refuse_out_of_range
 
@@ -183,7 +184,7 @@ class ActionSampler:
         self.seed(seed)
         if generators is not None:
             self._spaces = self._seeded_spaces()
-            attributes.restore(self._spaces, generators)
+            restore(self._spaces, generators)
 
     def sample(self, ids: Array) -> Any:
         if self._spaces is None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast, get_args
 
 from envloom import _seeds as seeding
 from envloom._arguments import flag, one_of, positive, seconds
 from envloom._arrays import Arrays, Dtype, arrays_for
 from envloom._backends.choice import Choice
-from envloom._backends.protocol import Backend, Plan
+from envloom._backends.protocol import Backend, Plan, Start
 from envloom._errors import EnvError, UsageError
 from envloom._ledger import Ledger
 from envloom._levels import checked_levels
@@ -47,6 +47,7 @@ class Builder:
             timeout=seconds(given["timeout"], "timeout"),
             memory=available_memory(),
             restart=one_of(given["on_fault"], "on_fault", ("raise", "restart")) == "restart",
+            start=cast(Start, one_of(given["start"], "start", get_args(Start))),
         )
         self._max_restarts = positive(given["max_restarts"], "max_restarts", least=0)
         require_memory(count, _LEAST_PER_ENV, plan.memory)
@@ -55,7 +56,8 @@ class Builder:
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, got {transform!r:.80}")
         self._form = arrays, _obs_dtype(given["obs_dtype"], arrays), transform
-        recipes = _recipes(sources, given["wrappers"], given["env_kwargs"], plan)
+        self._isolate = flag(given["isolate_random"], "isolate_random")
+        recipes = _recipes(sources, given, plan)
         self._kwargs = own_kwargs(given["env_kwargs"] or {})
         names = [recipe.name for recipe in recipes]
         self.name = names[0] if len(set(names)) == 1 else names
@@ -85,12 +87,12 @@ class Builder:
 
     def _start(self, seeds: list[int | None]) -> Backend:
         try:
-            return self._choice.start(seeds)
+            return self._choice.start(seeds, self._isolate)
         except EnvError as error:
             if not (self._plan.restart and self._max_restarts):
                 raise
             logging.getLogger("envloom").warning("restarting: env %d %s", error.env_id, error.cause)
-        return self._choice.start(seeds)
+        return self._choice.start(seeds, self._isolate)
 
     def _settings(self, backend: Backend, reader: Reader) -> dict[str, Any]:
         plan, record = self._plan, self._plan.record
@@ -100,6 +102,8 @@ class Builder:
             "num_envs": plan.num_envs,
             "backend": backend.name,
             "workers": len(backend.worker_pids),
+            "start": None,  # a back end with workers says, in its survey
+            "isolate_random": self._isolate,
             "autoreset": plan.autoreset,
             "array": reader.arrays.name,
             "device": None if device is None else str(device),
@@ -127,7 +131,10 @@ def _sources(env: Any, num_envs: Any) -> tuple[list[Any], int]:
     return sources, count
 
 
-def _recipes(sources: list[Any], wrappers: Any, kwargs: Any, plan: Plan) -> list[Recipe]:
+def _recipes(sources: list[Any], given: Mapping[str, Any], plan: Plan) -> list[Recipe]:
+    wrappers, kwargs, init = given["wrappers"], given["env_kwargs"], given["worker_init"]
+    if init is not None and not callable(init):
+        raise UsageError(f"worker_init must be a function with no arguments, got {init!r:.80}")
     wrappers = tuple(wrappers) if isinstance(wrappers, Iterable) else (wrappers,)
     if not all(map(callable, wrappers)):
         raise UsageError(f"wrappers must be functions from an env to an env, got {wrappers!r:.80}")
@@ -135,7 +142,7 @@ def _recipes(sources: list[Any], wrappers: Any, kwargs: Any, plan: Plan) -> list
         raise UsageError(f"env_kwargs must be a dict, got {kwargs!r:.80}")
     kwargs = own_kwargs(kwargs or {})
     recipes = [resolve(s, dict(kwargs), plan.autoreset, plan.levels) for s in sources]
-    return [dataclasses.replace(recipe, wrappers=wrappers) for recipe in recipes]
+    return [dataclasses.replace(recipe, wrappers=wrappers, worker_init=init) for recipe in recipes]
 
 
 def _obs_dtype(given: Any, arrays: Arrays) -> Dtype | None:

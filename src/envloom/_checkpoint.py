@@ -6,22 +6,31 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from envloom._actions import ActionSampler
 from envloom._errors import CheckpointError, summary
+from envloom._layout import OBJECT
 from envloom._recovery import file, stored
 from envloom._recovery.history import History, Refusal, Seen
 from envloom._recovery.identity import require_same
+from envloom._rows import Rows
 from envloom._session import Session
 
 
 class Checkpoints:
-    """Saves and loads one batch, none of whose envs is in flight."""
+    """Saves and loads one batch."""
 
     def __init__(self, session: Session, sampler: ActionSampler, identity: dict[str, Any]) -> None:
         self._session, self._sampler, self._identity = session, sampler, identity
 
     def state(self) -> dict[str, Any]:
+        return self._session.guard.run_now(self._state)
+
+    def _state(self) -> dict[str, Any]:
         session, standing = self._session, self._session.standing
+        session.catch_up()
+        session.ledger.at_rest(None)
         histories = _exact(session.histories(), "saved")
         status, latest = session.ledger.state()
         seed, generators = self._sampler.state()
@@ -50,8 +59,9 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def loading(self, state: dict[str, Any]) -> Iterator[None]:
-        """Makes second instances ready. They take over only if the block raises nothing."""
-        session = self._session
+        """Tries the load in a throw-away process, and does it only if the block raises nothing."""
+        session, guard = self._session, self._session.guard
+        guard.run_now(session.ledger.at_rest, None)
         with well_formed():
             require_kind(state, "batch")
             require_same(state["identity"], self._present_identity())
@@ -70,17 +80,31 @@ class Checkpoints:
             }
             seed, generators = state["sampler"]
             generators = generators and stored.load_attributes(generators)
-        refusals = session.apply("stage", None, values)
+
+        def commit() -> None:
+            session.seeds.latest, session.seeds.unused = seeds
+            session.standing.options, session.standing.attributes = options, attributes
+            self._sampler.load(seed, generators)
+            session.resume(histories, status, rows)
+            self._resolve_classes(rows)
+
+        refusals = guard.run_now(session.apply, "stage", None, values)
         try:
             _exact(refusals, "loaded")
             yield
         except BaseException:
-            session.apply("discard", None, [None] * len(values))
+            guard.run(session.apply, "discard", None, [None] * len(values))
             raise
-        session.seeds.latest, session.seeds.unused = seeds
-        session.standing.options, session.standing.attributes = options, attributes
-        self._sampler.load(seed, generators)
-        session.resume(histories, status, rows)
+        guard.run(commit)
+
+    def _resolve_classes(self, rows: Rows | None) -> None:
+        """An info may hold an Enum of a module that only the workers have imported."""
+        for column in rows.columns() if rows else ():
+            ids = np.flatnonzero(
+                [*map(stored.is_deferred, column)] if column.dtype == OBJECT else []
+            )
+            if len(ids):
+                column[ids] = self._session.apply("pickle", ids, column[ids].tolist())
 
     def _present_identity(self) -> dict[str, Any]:
         return {**self._identity, "autoreset": self._session.ledger.autoreset}

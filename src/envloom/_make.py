@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from envloom import _seeds as seeding
 from envloom._backends.choice import BackendName
+from envloom._backends.protocol import Start
 from envloom._builder import Builder
 from envloom._env import Env
 from envloom._seeds import Seed
@@ -39,21 +40,24 @@ def make_vec(
     check_nan: bool = True,
     record: Record | None = None,
     ray_options: Mapping[str, Any] | None = None,
+    worker_init: Callable[[], object] | None = None,
+    start: Start = "auto",
+    isolate_random: bool = False,
 ) -> VecEnv:
     """Builds a batch of envs.
 
     Args:
         env: A Gymnasium id, ``atari/<Game>``, ``procgen/<game>``, a name given to ``register``, a
-            callable that returns a new env, or a list of these with equal spaces. Envs with the
-            old Gym API work as they are.
+            callable that returns a new env, or a list of these with equal spaces (the bounds
+            of observations may differ). Envs with the old Gym API work as they are.
         num_envs: By default 1, or the length of the list.
         seed: Used by the first ``reset()``. An int gives env ``i`` the seed
             ``SeedSequence(seed, spawn_key=(i,)).generate_state(1)[0]``; a list is used as given.
         autoreset: If true, a finished env starts anew in the same step. If false, it drops out
             until it is reset.
         backend: ``"auto"`` is ``"compiled"`` where a kernel gives the same results and ``workers``
-            is not given; else ``"process"``, but ``"serial"`` for one env with no ``timeout`` or
-            restart. ``"ray"`` spreads the workers over a Ray cluster.
+            is not given; else ``"process"``, but ``"serial"`` for one env with no ``timeout``,
+            restart or ``worker_init``. ``"ray"`` spreads the workers over a Ray cluster.
         workers: The number of processes: by default the usable cores, and at most ``num_envs``.
             With ``backend="compiled"``, the most threads. With ``"ray"``, by default one for each
             CPU of the cluster.
@@ -76,6 +80,14 @@ def make_vec(
             ``resources``, ``accelerator_type``, ``label_selector``, ``scheduling_strategy`` and
             ``runtime_env``; ``start_timeout``, the seconds to wait for actors; and ``direct``,
             false to send steps through Ray's own calls.
+        worker_init: A function with no arguments, which each worker runs once before it builds its
+            envs. ``backend="serial"`` runs it in this process.
+        start: ``"fork"`` makes each worker a copy of this process as it is now. ``"fresh"`` starts
+            a new interpreter. ``"auto"`` forks on Linux, unless this process has started something
+            that a fork cannot use, such as CUDA, JAX or OpenGL.
+        isolate_random: If true, each env has its own state of ``random``, ``np.random`` and
+            torch's CPU generator, which follows from its seed. An env that draws from those can
+            then be saved and restarted, and repeats with any number of workers.
 
     Raises:
         UsageError: An argument is wrong, or the batch cannot fit in memory.
@@ -102,6 +114,9 @@ def make(
     check_nan: bool = True,
     record: Record | None = None,
     ray_options: Mapping[str, Any] | None = None,
+    worker_init: Callable[[], object] | None = None,
+    start: Start = "auto",
+    isolate_random: bool = False,
 ) -> Env:
     """Builds one env, with no batch axis and no automatic reset.
 
@@ -127,5 +142,8 @@ def make(
             check_nan=check_nan,
             record=record,
             ray_options=ray_options,
+            worker_init=worker_init,
+            start=start,
+            isolate_random=isolate_random,
         )
     )

@@ -1,41 +1,50 @@
 """cloudpickle, made safe for things that the user's script defines.
 
-A worker does not import the script, so its classes and functions travel by value. Left alone,
-cloudpickle would copy the global generators along with them, and would reset a class to its
-pickled state each time that it loaded one of its instances.
+The script's classes and functions travel by value. Left alone, cloudpickle would copy the global
+generators along with them, reset a class to its pickled state each time that it loaded one of its
+instances, and leave a traceback with no file and no source line.
 """
 
 from __future__ import annotations
 
 import io
+import linecache
+import marshal
 import pickle
 import random
 import sys
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from envloom._shared_memory import is_shared
+from envloom._value_types import loaded_classes
+
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SET_CLASS_STATE = "_class_setstate"  # the step of cloudpickle's that fills in a class
 
 _complete: weakref.WeakSet[type] = weakref.WeakSet()  # classes that this process already has
+_excerpts: dict[str, list[str]] = {}  # the known lines of the files that are not on this machine
+shared_tensors: list[Any] = []  # in a fresh worker: those that the caller's pickles refer to
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Makes one pickle.
 
-    Attributes:
-        generators: The script's global names for the random generators that it copied.
+    Args:
+        shared: Takes the tensors that are in shared memory, which are then not copied. Whoever
+            loads the pickle must first put them in ``shared_tensors``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shared: list[Any] | None = None) -> None:
         self._file = io.BytesIO()
         # Protocol 5 would keep a read-only array read-only, and a loaded value is its reader's.
         super().__init__(self._file, 4)
-        self.generators: list[str] = []
+        self._shared = shared
         self._from_script: dict[str, Any] = {}
 
     def dumps(self, value: Any) -> bytes:
@@ -55,7 +64,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for index, shared in enumerate(global_generators()):
                 if obj is shared:  # reached through `from random import random`, say
                     return _global_generator, (index,)
-            self.generators += [name for name, value in script.items() if value is obj]
+        elif isinstance(obj, types.CodeType):
+            numbers = {line for code in nested_code(obj) for *_, line in code.co_lines() if line}
+            lines = {number: linecache.getline(obj.co_filename, number) for number in numbers}
+            return _code, (marshal.dumps(obj), lines)
+        elif self._shared is not None and hasattr(type(obj), "share_memory_") and is_shared(obj):
+            self._shared.append(obj)
+            return _shared_tensor, (len(self._shared) - 1,)
         return super().reducer_override(obj)
 
 
@@ -94,6 +109,49 @@ def adopt(data: bytes) -> Any:
     for name, item in unpickler.load().items():
         vars(sys.modules["__main__"]).setdefault(name, item)
     return value
+
+
+def share_classes() -> None:
+    """Before a fork: a class that travels by value will then load as the one that both sides have.
+
+    Else an env would get a copy of the script's Enum, whose members equal none of its own.
+    """
+    for kind in loaded_classes():
+        if _travels_by_value(kind) and type(kind).__hash__ is not None:
+            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
+            _complete.add(kind)
+
+
+def _travels_by_value(kind: type) -> bool:
+    module = vars(kind).get("__module__")
+    if not isinstance(module, str):
+        return False
+    return module == "__main__" or module not in sys.modules or "<locals>" in kind.__qualname__
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """``code``, and that of each function that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def _code(data: bytes, lines: dict[int, str]) -> types.CodeType:
+    """Also gives ``linecache`` the source, which may be a notebook's cell or on another machine."""
+    code: types.CodeType = marshal.loads(data)
+    name = code.co_filename
+    if name in _excerpts or not linecache.getlines(name):
+        known = _excerpts.setdefault(name, [])
+        known += ["\n"] * (max(lines, default=0) - len(known))
+        for number, line in lines.items():
+            known[number - 1] = line or "\n"
+        linecache.cache[name] = (0, None, known, name)
+    return code
+
+
+def _shared_tensor(index: int) -> Any:
+    return shared_tensors[index]
 
 
 def global_generators() -> tuple[Any, Any]:

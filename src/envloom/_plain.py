@@ -1,14 +1,15 @@
 """Plain data as bytes: JSON, then the raw memory of arrays. It is exact, and loading runs no code.
 
-Plain data is numbers, text, bytes, dates, arrays, random generators and their nestings. Types are
-matched exactly, since a subclass would come back as something else. Checkpoints hold these bytes,
-so a tag keeps its meaning for ever.
+Plain data is numbers, text, bytes, dates, arrays, random generators, the types of ``value_types``,
+and their nestings. Types are matched exactly, since a subclass would come back as something else.
+Checkpoints hold these bytes, so a tag keeps its meaning for ever.
 """
 
 from __future__ import annotations
 
 import collections
 import datetime
+import enum
 import importlib
 import json
 import math
@@ -19,6 +20,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
+
+from envloom import _value_types as value_types
 
 _DEPTH = 64
 _NODE_BYTES = 100  # what one value counts toward a limit, since it takes as long as many bytes
@@ -40,19 +43,31 @@ class TooLarge(NotPlain):
     pass
 
 
-def dumps(value: Any, limit: float = math.inf) -> bytes:
+class Scope(enum.IntEnum):
+    """Which types count as plain. Each scope includes those before it."""
+
+    BASIC = 0  # those of format version 1
+    VALUES = 1  # also value types, such as a Path or the member of an Enum
+    RECORDS = 2  # also dataclasses and namespaces, for data in which identity does not matter
+
+
+def dumps(value: Any, limit: float = math.inf, scope: Scope = Scope.VALUES) -> bytes:
     """Equal values give equal bytes. Raises ``NotPlain``, or ``TooLarge`` past about ``limit``."""
-    writer = _Writer(limit)
+    writer = _Writer(limit, scope)
     text = json.dumps(writer.tree(value, 0), separators=(",", ":"))
     return b"".join([text.encode(), b"\n", *writer.chunks])
 
 
-def loads(data: bytes) -> Any:
-    """Bytes that are not from ``dumps`` raise ``ValueError``."""
+def loads(data: bytes, defer: bool = False) -> Any:
+    """Bytes that are not from ``dumps`` raise ``ValueError``.
+
+    Args:
+        defer: An object whose class is not loaded here becomes a ``value_types.Deferred``.
+    """
     text, _, memory = data.partition(b"\n")
     try:
-        return _Reader(memory).value(json.loads(text))
-    except (TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        return _Reader(memory, defer).value(json.loads(text))
+    except (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"malformed data: {error!r}") from error
 
 
@@ -70,9 +85,9 @@ def as_stock(value: Any) -> Any:
 
 
 class _Writer:
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, scope: Scope) -> None:
         self.chunks: dict[bytes, int] = {}  # each once, with its offset
-        self._room, self._offset = limit, 0
+        self._room, self._offset, self._scope = limit, 0, scope
 
     def tree(self, value: Any, depth: int) -> Any:
         self._spend(_NODE_BYTES)
@@ -87,7 +102,7 @@ class _Writer:
             return self._array(value, depth)
         if kind is bytes or kind is bytearray:
             return {kind.__name__: self._chunk(bytes(value))}
-        tag, parts = _taken_apart(value)
+        tag, parts = _taken_apart(value, self._scope)
         return {tag: [self.tree(part, depth + 1) for part in parts]}
 
     def _array(self, value: Any, depth: int) -> Any:
@@ -115,7 +130,7 @@ class _Writer:
             raise TooLarge("a large value")
 
 
-def _taken_apart(value: Any) -> tuple[str, Any]:
+def _taken_apart(value: Any, scope: Scope) -> tuple[str, Any]:
     """A tag of ``_JOINERS``, and the plain parts from which that makes the value again."""
     kind = type(value)
     name = kind.__name__
@@ -154,6 +169,9 @@ def _taken_apart(value: Any) -> tuple[str, Any]:
             return name, (value.numpy(),)
         except (TypeError, RuntimeError):  # it has gradients, or a type that NumPy lacks
             pass
+    found = value_types.taken_apart(value, scope is Scope.RECORDS) if scope else None
+    if found is not None:
+        return found
     raise NotPlain(f"an object of type {kind.__qualname__}")
 
 
@@ -162,8 +180,8 @@ def _has_fixed_zone(moment: datetime.datetime) -> bool:
 
 
 class _Reader:
-    def __init__(self, memory: bytes) -> None:
-        self._memory = memory
+    def __init__(self, memory: bytes, defer: bool) -> None:
+        self._memory, self._defer = memory, defer
 
     def value(self, tree: Any) -> Any:
         if type(tree) is list:
@@ -178,7 +196,10 @@ class _Reader:
             dtype, shape, start, stop = parts
             array = np.frombuffer(self._memory[start:stop], dtype).reshape(shape).copy()
             return array if tag == "array" else array[()]
-        return _JOINERS[tag](*map(self.value, parts))
+        joined = _JOINERS[tag](*map(self.value, parts))
+        if type(joined) is value_types.Deferred and not self._defer:
+            raise ValueError(f"the class {joined.module}.{joined.name} is not loaded")
+        return joined
 
 
 def _objects(shape: list[int], items: list[Any]) -> Any:
@@ -229,4 +250,5 @@ _JOINERS: dict[str, Callable[..., Any]] = {
     "RandomState": _random_state,
     "Random": _python_random,
     "Tensor": lambda array: importlib.import_module("torch").from_numpy(array),
+    **value_types.JOINERS,
 }

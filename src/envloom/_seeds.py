@@ -83,17 +83,42 @@ def for_levels(seed: int | None) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(_LEVELS, 0))
 
 
-def seed_globals(seeds: Sequence[int | None], first_id: int) -> None:
-    """Seeds a worker's global generators, if all of its envs have a seed. Not for the caller."""
+def for_constructors(seeds: Sequence[int | None], entropy: int) -> dict[int, int]:
+    """Under ``isolate_random``: each env's own seed, or else one that follows from ``entropy``."""
+    return {
+        i: _draw(entropy, _GLOBALS, i) if seed is None else seed for i, seed in enumerate(seeds)
+    }
+
+
+def seed_globals(seeds: Sequence[int | None], first_id: int, entropy: Sequence[int] = ()) -> None:
+    """Seeds a worker's global generators, if all of its envs have a seed. Not for the caller.
+
+    Args:
+        entropy: Otherwise, a number for each of NumPy's, Python's and torch's.
+    """
     known = [seed for seed in seeds if seed is not None]
     if len(known) == len(seeds):
-        numpy_seed, python_seed, torch_seed = np.random.SeedSequence(
-            known, spawn_key=(_GLOBALS, first_id)
-        ).generate_state(3)
-        np.random.seed(numpy_seed)
-        random.seed(int(python_seed))
-        if "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(int(torch_seed))
+        own = np.random.SeedSequence(known, spawn_key=(_GLOBALS, first_id)).generate_state(3)
+    elif entropy:
+        own = np.array([_draw(number, _GLOBALS, first_id) for number in entropy])
+    else:
+        return
+    numpy_seed, python_seed, torch_seed = own.tolist()
+    np.random.seed(numpy_seed)
+    random.seed(python_seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(torch_seed)
+
+
+def part_ways(generator: Any, first_id: int) -> None:
+    """Gives a forked worker's copy of a generator a stream of its own, which a rerun repeats."""
+    if isinstance(generator, random.SystemRandom):
+        return
+    seed = _draw(int(generator.random() * 2**53), _GLOBALS, first_id)
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
 
 
 def _draw(entropy: int | list[int], *key: int) -> int:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from envloom._backends.operations import revive
-from envloom._backends.protocol import LOST, Backend, Failure
+from envloom._backends.protocol import LOST, Backend, Failure, Renewal
 from envloom._errors import CheckpointError, EnvError, UsageError
 from envloom._frozen import Frozen, thaw
+from envloom._interrupts import Guard, Waiting, resumable
 from envloom._layout import Array
 from envloom._ledger import Ledger
+from envloom._recovery.attributes import Attributes
 from envloom._recovery.history import CHANGES, History, Refusal
 from envloom._recovery.journal import Journal
 from envloom._restarts import Restarter
@@ -19,14 +21,19 @@ from envloom._rows import Rows
 from envloom._seeds import Seeds
 from envloom._standing import Standing
 
+_T = TypeVar("_T")
+
 _log = logging.getLogger("envloom")
+
+_HEAVY_CALL = 1024  # bytes of arguments, from which a call is journalled only if it changes its env
 
 
 class Session:
     """Makes calls that have been checked.
 
     If one raises, some envs may have moved whose rows nobody saw. So every env then needs a
-    reset, and the back end recovers before it is next used.
+    reset, and the back end recovers before it is next used. But a call that was only interrupted
+    can be completed, and ``catch_up`` does that for a save.
 
     Args:
         journal: ``None`` for a back end that can give an env's state without one.
@@ -47,6 +54,10 @@ class Session:
         self._broken = False
         self._rebuilt: set[int] = set()
         self._unasked: set[int] = set()  # for a later anchor
+        # After an interrupt: where the envs stood, and what is left to do of the call.
+        self._paused: tuple[Array, set[int], Callable[[], Any] | None] | None = None
+        self.guard = Guard()
+        self._guard_backend()
         self._restarter = None
         if journal is not None and max_restarts is not None:
             parts = (backend, ledger, journal, seeds, self.standing)
@@ -54,10 +65,8 @@ class Session:
 
     def reset(self, ids: Array | None, given: list[int | None], options: list[Frozen]) -> Rows:
         listed = self.ledger.spelled(ids).tolist()
-        try:
-            new = self._prepare(ids)
-            seeds = self.seeds.for_reset(given, listed)
-            rows = self.backend.reset(ids, seeds, options)
+
+        def take_in(rows: Rows) -> Rows:
             if self._restarter is not None:
                 rows = self._restarter.reset(rows, seeds, options)
             rows.opening = True
@@ -68,26 +77,29 @@ class Session:
             if self._journal is not None:
                 self._journal.note("reset", listed, zip(seeds, options, strict=True))
                 self._ask_for_anchors(new)  # an engine has no state to give before its first reset
+            return rows
+
+        try:
+            new = self._prepare(ids)
+            seeds = self.seeds.for_reset(given, listed)
+            self._paused = None
+            return self._then(take_in, self.backend.reset, ids, seeds, options)
         except BaseException as error:
             self._fail(error)
-        return rows
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
         journal = self._journal
         try:
             if journal is not None and journal.countdown <= 0:
                 self._tend(ids)
-            rows = self.backend.step(ids, actions)
-            if self.closed:  # by a signal handler, so the rows may be half written
-                self.require_open()
-            if self._restarter is not None:
-                rows = self._restarter.stepped(rows, ids, actions)
-            elif journal is not None:
-                journal.stepped(ids, actions)
-            self.ledger.record(rows, ids)
+            try:
+                rows = self.backend.step(ids, actions)
+            except Waiting as waiting:
+                self._pause_in(waiting, lambda rows: self._stepped(rows, ids, rows.action))
+                raise
+            return self._stepped(rows, ids, actions)
         except BaseException as error:
             self._fail(error)
-        return rows
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         try:
@@ -100,17 +112,27 @@ class Session:
 
     def recv(self, min_envs: int) -> Rows:
         try:
-            rows = self.backend.recv(min_envs)
-            ids = None if len(rows.env_id) == len(self.ledger.every) else rows.env_id
-            self.require_open()
-            if self._restarter is not None:
-                rows = self._restarter.stepped(rows, ids, rows.action)
-            elif self._journal is not None:
-                self._journal.stepped(ids, rows.action)
-            self.ledger.record(rows, ids)
+            return self._then(self._received, self.backend.recv, min_envs)
         except BaseException as error:
             self._fail(error)
-        return rows
+
+    def pause(self) -> None:
+        """After an interrupt that came in a call, whose rows the user has therefore not seen."""
+        if self._paused is None and not self._broken:
+            self._pause(None)
+
+    def catch_up(self) -> None:
+        """Completes the call that was interrupted, if there is one. The batch can then go on."""
+        if self._paused is None:
+            return
+        (status, unseen, rest), self._paused, self._broken = self._paused, None, False
+        self.ledger.load(status, self.ledger.state()[1])
+        self.ledger.unseen = unseen
+        try:
+            if rest is not None:
+                rest()
+        except BaseException as error:
+            self._fail(error)
 
     def set_options(self, ids: Array | None, options: list[Frozen]) -> None:
         self.apply("options", ids, options)
@@ -127,7 +149,11 @@ class Session:
     def ask(self, operation: str, ids: Array | None, name: str, value: Frozen) -> list[Any]:
         """The result of an operation on each env. An env's exception is raised as it is."""
         listed = self.ledger.spelled(ids).tolist()
-        results = self.apply(operation, ids, [(name, value)] * len(listed))
+        values = [(name, value)] * len(listed)
+        if operation == "call" and self._journal is not None and len(value or "") > _HEAVY_CALL:
+            results = self._query(ids, values)
+        else:
+            results = self.apply(operation, ids, values)
         for env_id, result in zip(listed, results, strict=True):
             if operation == "set" and not isinstance(result, Failure):
                 self.standing.keep_attribute(env_id, name, value)
@@ -141,15 +167,20 @@ class Session:
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         """``Backend.apply``, with restarts, and a note in the journal if it changes the envs."""
         try:
-            if operation not in CHANGES or self._journal is None:
-                self._mend()
-                return self._insist(operation, ids, values)
-            self._prepare(ids)
-            results = self._insist(operation, ids, values)
-            self._journal.note(operation, self.ledger.spelled(ids).tolist(), values)
+            if operation in CHANGES and self._journal is not None:
+                self._prepare(ids)
+                results = self._insist(operation, ids, values)
+                self._journal.note(operation, self.ledger.spelled(ids).tolist(), values)
+                return results
+            self._mend()
+            return self._insist(operation, ids, values, operation not in CHANGES)
         except BaseException as error:
+            # A trial moves no env. With no workers, there is then nothing to recover.
+            if operation in ("verify", "stage") and not self.guard.defers:
+                raise
             self._fail(error)
-        return results
+        finally:
+            self._guard_backend()
 
     def histories(self) -> list[History | Refusal]:
         """What brings each env back, each tried on a second instance."""
@@ -176,15 +207,23 @@ class Session:
         return found
 
     def resume(self, histories: Sequence[History], status: Array, rows: Rows | None) -> None:
-        """Puts the envs that were staged with these histories in place of the present ones."""
+        """Replaces the envs by new ones, which are given the histories that were staged."""
         try:
+            self._paused = None
             self.ledger.load(status, rows)
             if self._restarter is not None:
                 self._restarter.forget()
             if self._journal is not None:
                 for env_id, history in enumerate(histories):
                     self._journal.resume(env_id, history)
-            self.backend.apply("commit", None, [None] * len(histories))
+            results = self.backend.apply("commit", None, [None] * len(histories))
+            self._guard_backend()
+            for env_id, result in enumerate(results):
+                if isinstance(result, Refusal):
+                    raise CheckpointError(
+                        f"env {env_id} loaded in a trial, but not in its own process, so the batch "
+                        f"now needs a reset: {result.reason}"
+                    )
         except BaseException as error:
             self._fail(error)
 
@@ -195,12 +234,71 @@ class Session:
     def close(self) -> None:
         self.closed = True
         self._forget()
+        self.guard.defers = False
+        self.guard.close()
         self.backend.close()
 
-    def _insist(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
-        results = self.backend.apply(operation, ids, values)
+    def _guard_backend(self) -> None:
+        """A compiled batch may have turned serial."""
+        self.guard.defers = not self.closed and self.backend.name in ("process", "ray", "compiled")
+        self.guard.lingers = self.guard.defers and self.backend.name == "compiled"
+
+    def _stepped(self, rows: Rows, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        if self.closed:  # by a signal handler, so the rows may be half written
+            self.require_open()
+        if self._restarter is not None:
+            rows = self._restarter.stepped(rows, ids, actions)
+        elif self._journal is not None:
+            self._journal.stepped(ids, actions)
+        self.ledger.record(rows, ids)
+        return rows
+
+    def _received(self, rows: Rows) -> Rows:
+        ids = None if len(rows.env_id) == len(self.ledger.every) else rows.env_id
+        return self._stepped(rows, ids, rows.action)
+
+    def _query(self, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+        """A ``call`` that would soon fill the journal, as those of hindsight replay do."""
+        assert self._journal is not None
+        try:
+            self._prepare(ids)
+            answers = self._insist("query", ids, values)
+            changed = self.ledger.spelled(ids)[[needed for _, needed in answers]].tolist()
+            self._journal.note("call", changed, values[: len(changed)])
+        except BaseException as error:
+            self._fail(error)
+        return [result for result, _ in answers]
+
+    def _then(self, take_in: Callable[[Any], _T], call: Callable[..., Any], *arguments: Any) -> _T:
+        """``take_in(call(*arguments))``, which ``catch_up`` completes if it is interrupted."""
+        try:
+            result = call(*arguments)
+        except Waiting as waiting:
+            self._pause_in(waiting, take_in)
+            raise
+        return take_in(result)
+
+    def _pause_in(self, waiting: Waiting, take_in: Callable[[Any], Any]) -> None:
+        if (rest := waiting.rest) is not None and self._paused is None:
+            self._pause(lambda: self._then(take_in, resumable, rest))
+            waiting.is_paused = True
+
+    def _pause(self, rest: Callable[[], Any] | None) -> None:
+        self._paused = self.ledger.state()[0].copy(), self.ledger.unseen, rest
+        self._broken = rest is not None or bool(self.ledger.in_flight())
+        self.ledger.lose()
+
+    def _insist(
+        self, operation: str, ids: Array | None, values: Sequence[Any], reads: bool = False
+    ) -> list[Any]:
+        """``reads``: it changes no env, so after an interrupt there is only its reply to await."""
+        if reads:
+            results: list[Any] = self._then(list, self.backend.apply, operation, ids, values)
+        else:
+            results = self.backend.apply(operation, ids, values)
         if self._restarter is None or not any(result is LOST for result in results):
             return results
+        self._paused = None  # an env that starts afresh does not stand where it did
         return self._restarter.applied(
             results, operation, self.ledger.spelled(ids).tolist(), values
         )
@@ -241,6 +339,7 @@ class Session:
             self._journal.accept(present)
 
     def _forget(self) -> None:
+        self._paused = None
         self.ledger.lose()
         if self._journal is not None:
             self._journal.forget()
@@ -248,8 +347,9 @@ class Session:
             self._restarter.forget()
 
     def _fail(self, error: BaseException) -> NoReturn:
-        self._broken = True
-        self._forget()
+        if not (isinstance(error, Waiting) and error.is_paused):
+            self._broken = True
+            self._forget()
         if self.closed and isinstance(error, Exception):
             raise UsageError("the envs were closed during this call") from None
         raise error
@@ -257,7 +357,10 @@ class Session:
     def _mend(self) -> None:
         if not self._broken:
             return
+        self._forget()  # of a call that was paused
         self._rebuilt.update(self.backend.recover())  # kept, in case this is interrupted too
+        if self._journal is not None and self._restarter is None:
+            self._rebuild_absent()
         rebuilt = sorted(self._rebuilt)
         for env_id in rebuilt:
             for setting in self.standing.attributes.get(env_id, {}).items():
@@ -274,3 +377,14 @@ class Session:
         self.seeds.renew(rebuilt)
         self._rebuilt.clear()
         self._broken = False
+
+    def _rebuild_absent(self) -> None:
+        """A load that fails or is interrupted may have closed envs, and not yet replaced them."""
+        every = self.ledger.every
+        for env_id, state in enumerate(self.backend.apply("present", None, [None] * len(every))):
+            if state is LOST:
+                self._rebuilt.add(env_id)
+                renewal = Renewal(None, self.ledger.autoreset, {}, Attributes())
+                [result] = self.backend.apply("renew", every[[env_id]], [renewal])
+                if isinstance(result, EnvError):
+                    raise result

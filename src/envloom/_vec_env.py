@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium.vector.utils import batch_space
@@ -26,12 +26,28 @@ Options: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | No
 EnvIds: TypeAlias = Any  # a list or range of ints, or an array of any of the three libraries
 
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _guarded(
+    method: Callable[Concatenate[VecEnv, _P], _T],
+) -> Callable[Concatenate[VecEnv, _P], _T]:
+    """Makes a method one whole call, into which no other thread or signal handler can cut."""
+
+    @functools.wraps(method)
+    def call(self: VecEnv, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return self._guard.run(lambda: method(self, *args, **kwargs))
+
+    return call
+
+
 class VecEnv:
-    """A batch of envs, made by ``make_vec``. Use it from one thread at a time.
+    """A batch of envs, made by ``make_vec``. It takes one call at a time.
 
     A wrong call raises ``UsageError`` before any env moves. A fault of an env raises
     ``EnvError``, unless ``on_fault="restart"``; after that, or after an interrupt, every env needs
-    a ``reset`` or a ``load``.
+    a ``reset`` or a ``load``. After an interrupt it can still be saved.
 
     Attributes:
         num_envs: The size of the batch.
@@ -51,7 +67,7 @@ class VecEnv:
         identity: dict[str, Any] | None = None,
     ) -> None:
         """Not for users: call ``make_vec``."""
-        self._session, self._ledger = session, session.ledger
+        self._session, self._ledger, self._guard = session, session.ledger, session.guard
         self._reader, self._settings, self._identity = reader, settings, identity
         self.num_envs = len(session.ledger.every)
         self.single_observation_space = copy.deepcopy(reader.obs_layout.space)
@@ -95,6 +111,9 @@ class VecEnv:
             options: One dict, or a list with one for each env that is reset. They hold for all
                 later resets, automatic ones too. ``None`` keeps them, and ``{}`` clears them.
         """
+        return self._move(self._reset, seed, options, env_ids)
+
+    def _reset(self, seed: Seed, options: Options, env_ids: EnvIds) -> Step:
         session = self._session
         ids, listed = self._at_rest(env_ids)
         seeds = seeding.expand(seed, listed)
@@ -105,6 +124,7 @@ class VecEnv:
             self._sampler.seed(session.seeds.for_actions())
         return Step(rows, self._reader)
 
+    @_guarded
     def set_options(self, options: Options, env_ids: EnvIds = None) -> None:
         """Changes the standing reset options, from each env's next episode on."""
         ids, listed = self._at_rest(env_ids)
@@ -117,18 +137,25 @@ class VecEnv:
             actions: One for each of those envs: a list, or an array of NumPy, torch or JAX. For
                 a Dict or Tuple space, a dict or tuple of those, or a list of single actions.
         """
+        return self._move(self._step, actions, env_ids)
+
+    def _step(self, actions: Any, env_ids: EnvIds) -> Step:
         columns = self._checker.usual(actions) if env_ids is None else None
         if columns is not None and self._ledger.all_running:
             return Step(self._session.step(None, columns), self._reader)
         ids, columns = self._checked(actions, env_ids)
         return Step(self._session.step(ids, columns), self._reader)
 
+    @_guarded
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Starts a ``step`` and returns at once. The envs are in flight until ``recv`` has them."""
         self._session.send(*self._checked(actions, env_ids))
 
     def recv(self, min_envs: int | None = None) -> Step:
         """The rows that are ready, in id order: at least ``min_envs``, by default all in flight."""
+        return self._move(self._recv, min_envs)
+
+    def _recv(self, min_envs: int | None) -> Step:
         self._session.require_open()
         flying = self._ledger.in_flight()
         if not flying:
@@ -147,6 +174,7 @@ class VecEnv:
         self._session.require_open()
         return Step(self._ledger.latest(), self._reader)
 
+    @_guarded
     def sample_actions(self) -> Any:
         """Random valid actions for the running envs. They repeat with the envs' seeds."""
         self._session.require_open()
@@ -170,6 +198,7 @@ class VecEnv:
         self._ask("can_set", name, None, env_ids)
         self._ask("set", name, value, env_ids)
 
+    @_guarded
     def render(self, env_ids: EnvIds = None) -> Array:
         """A picture of each env as it is now: a NumPy array, uint8 ``[n, H, W, 3]``."""
         self._session.require_open()
@@ -192,10 +221,11 @@ class VecEnv:
     def state_dict(self) -> dict[str, Any]:
         """All that decides the future, as text, an int and bytes: ``torch.save`` takes it.
 
-        Each env is first rebuilt from it on a second instance, and compared with the first.
+        Each env is first rebuilt from it in a throw-away process, and compared with the live one.
 
         Raises:
             CheckpointError: It would not be exact. The error names the env and the layer.
+            UsageError: Another call is under way, as when this one comes from a signal handler.
         """
         return file.as_state_dict(self._checkpoints().content())
 
@@ -243,8 +273,18 @@ class VecEnv:
         self._settings["autoreset"] = False
         return True
 
+    def _move(self, call: Callable[..., Step], *arguments: Any) -> Step:
+        """As ``_guarded``. If an interrupt costs the user the rows, the envs then need a reset."""
+        moves = self._ledger.moves
+        try:
+            return self._guard.run(call, *arguments)
+        except BaseException:
+            if self._ledger.moves != moves:
+                self._session.pause()
+            raise
+
     def _checkpoints(self) -> Checkpoints:
-        self._at_rest(None)
+        self._session.require_open()
         if self._identity is None:
             raise UsageError("a batch that lives in a server has no checkpoints")
         return Checkpoints(self._session, self._sampler, self._identity)
@@ -263,6 +303,7 @@ class VecEnv:
         ids = self._ledger.at_rest(env_ids)
         return ids, self._ledger.spelled(ids).tolist()
 
+    @_guarded
     def _ask(self, operation: str, name: str, value: Any, env_ids: EnvIds) -> list[Any]:
         ids, _ = self._at_rest(env_ids)
         if not isinstance(name, str):

@@ -11,11 +11,14 @@ from envloom import _plain as plain
 from envloom._backends.operations import revive
 from envloom._backends.protocol import Failure
 from envloom._backends.slot import Slot
-from envloom._frozen import Frozen, thaw
+from envloom._frozen import Frozen
 from envloom._recovery import attributes, own_state
-from envloom._recovery.compare import digests
+from envloom._recovery.compare import Description, digests, mismatches
 from envloom._recovery.history import Anchor, Offer, Position
+from envloom._recovery.restore import restore
+from envloom._recovery.walk import Path
 from envloom._sources.layers import layers
+from envloom._sources.picture import picture
 
 
 def before_reset(slot: Slot, automatic: bool = False) -> Anchor:
@@ -40,7 +43,34 @@ def snapshot(slot: Slot, level: int) -> Anchor | None:
         return None
     anchor = as_it_stands(slot, level)
     whole = all(anchor.own[index] is not None for index in {*anchor.attributes.missed, -1})
-    return anchor if whole else None
+    if not whole:
+        return None
+    anchor.digests = _unvouched(stack, anchor)
+    return anchor
+
+
+def describe(slot: Slot) -> Description:
+    slot.leave_short_cut()
+    stack = layers(slot.env)
+    captured = attributes.capture(stack, _baseline(slot))
+    return Description(captured, digests(stack, captured), _generators(slot))
+
+
+def unlike(slot: Slot, expected: dict[Path, bytes], drawn: bool) -> list[Path]:
+    """The attributes that lack these fingerprints.
+
+    Args:
+        drawn: They are of an env that was rendered. What rendering changes is then passed over.
+    """
+    stack = layers(slot.env)
+    paths = mismatches(expected, stack)
+    if paths and drawn:
+        before = digests(stack, attributes.Attributes())
+        with contextlib.suppress(Exception):
+            picture(slot.env)
+        after = digests(stack, attributes.Attributes())
+        paths = [path for path in paths if before.get(path) == after.get(path)]
+    return paths
 
 
 def ask(slot: Slot, position: Position, level: int) -> None:
@@ -68,11 +98,7 @@ def granting(slot: Slot, automatic: bool) -> Iterator[None]:
     start, stack = time.thread_time(), layers(slot.env)
     with contextlib.suppress(Exception):
         if anchor is not None:
-            anchor.digests = {
-                path: digest
-                for path, digest in digests(stack, anchor.attributes).items()
-                if not own_state.vouches(stack[path[0]], anchor.own[path[0]])
-            }
+            anchor.digests = _unvouched(stack, anchor)
             slot.offer = Offer(anchor, position)
             slot.anchor_seconds = seconds + time.thread_time() - start
 
@@ -81,22 +107,24 @@ def go_to(slot: Slot, anchor: Anchor, foreign: Container[int] = ()) -> None:
     """For a slot whose env has just been built. It raises whatever the env does.
 
     Args:
-        foreign: As for ``attributes.restore``.
+        foreign: As for ``restore``.
     """
     stack = layers(slot.env)
     _make_generator(stack[-1])
-    slot.constants = attributes.capture(stack).constants
+    attributes.capture(stack, slot.baseline)
     later = give(slot, anchor.given)
     slot.options, slot.autoreset = anchor.options, anchor.autoreset
     slot.begun, slot.first_seed = anchor.kind != "built", anchor.first_seed
     if slot.begun and slot.engine is not slot.env:
         # For what an env sets up at its first reset, and the wrappers that insist on one.
-        slot.env.reset(seed=anchor.first_seed, options=thaw(anchor.options))
+        slot.reset(anchor.first_seed)
     give(slot, later)
-    attributes.restore(stack, anchor.attributes, foreign)
+    restore(stack, anchor.attributes, slot.baseline, foreign)
     for layer, state in zip(reversed(stack), reversed(anchor.own), strict=True):
         if state is not None:
-            own_state.put(layer, state)
+            slot.run(own_state.put, layer, state)
+    if slot.generators is not None and anchor.generators is not None:
+        slot.generators.load(anchor.generators)
     if slot.draws is not None and anchor.draws is not None:
         slot.draws.generator, slot.draws.pinned = plain.loads(anchor.draws)
     slot.total, slot.length = anchor.total, anchor.length
@@ -124,17 +152,14 @@ def _anchor(slot: Slot, kind: Any) -> Anchor:
     stack, draws = layers(slot.env), slot.draws
     if not slot.begun:
         _make_generator(stack[-1])
-    # Only an env that has never moved shows what its constructor made.
-    built = {} if slot.constants is None and (slot.begun or slot.given) else slot.constants
-    captured = attributes.capture(stack, built)
-    slot.constants = captured.constants if built is None else built
+    captured = attributes.capture(stack, _baseline(slot))
     own: list[bytes | None] = []
     for layer in stack:
         try:
             own.append(own_state.get(layer, slot.begun))
         except own_state.Misleading:
             own.append(None)
-            attributes.restore(stack, captured)
+            restore(stack, captured, slot.baseline)
     return Anchor(
         kind,
         [type(layer).__name__ for layer in stack],
@@ -145,4 +170,27 @@ def _anchor(slot: Slot, kind: Any) -> Anchor:
         slot.autoreset,
         slot.first_seed,
         None if draws is None else plain.dumps((draws.generator, draws.pinned)),
+        bare_engine=slot.engine is slot.env,
+        drawn=slot.drawn,
+        build_seed=None if slot.generators is None else slot.generators.build_seed,
+        generators=_generators(slot),
     )
+
+
+def _baseline(slot: Slot) -> attributes.Baseline:
+    """Only an env that has never moved shows what its constructor made."""
+    slot.baseline.taken |= slot.begun or bool(slot.given)
+    return slot.baseline
+
+
+def _generators(slot: Slot) -> bytes | None:
+    return None if slot.generators is None else slot.generators.dumps()
+
+
+def _unvouched(stack: list[Any], anchor: Anchor) -> dict[Path, bytes]:
+    """The fingerprints of what the anchor lacks, where no ``get_state`` answers for it."""
+    return {
+        path: digest
+        for path, digest in digests(stack, anchor.attributes).items()
+        if not own_state.vouches(stack[path[0]], anchor.own[path[0]])
+    }

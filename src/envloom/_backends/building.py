@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from envloom._backends.protocol import Plan, Survey
+from envloom._backends.slot import Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, Misfit, UsageError, summary, traceback_of
 from envloom._machine import require_memory, resident_memory
+from envloom._sources.isolation import OwnGenerators
 from envloom._sources.layers import layers, settings
 from envloom._sources.old_gym import OldGym
 from envloom._sources.picture import require_picture
@@ -33,15 +35,25 @@ def fault(mark: memoryview, error: Exception) -> EnvError:
     return failed
 
 
+def initialise(recipe: Recipe, first_id: int) -> None:
+    """Runs ``worker_init``, if there is one."""
+    try:
+        if recipe.worker_init is not None:
+            recipe.worker_init()
+    except Exception as error:
+        cause = f"could not be built, since worker_init raised {summary(error)}"
+        raise EnvError(first_id, cause, traceback_of(error)) from error
+
+
 def build_envs(
-    envs: list[GymEnv],
+    slots: list[Slot],
     ids: range,
     recipes: Sequence[Recipe],
     plan: Plan,
     mark: memoryview,
     before_each: Callable[[], None] | None = None,
 ) -> Survey:
-    """Appends to ``envs``, so that its owner can close those that were built if one fails."""
+    """Appends to ``slots``, so that its owner can close those that were built if one fails."""
     survey = None
     cores: dict[int, int] = {}
     row_bytes = 0
@@ -54,7 +66,10 @@ def build_envs(
             if before_each is not None:
                 before_each()
             mark[0] = env_id * PHASES + Phase.BUILD
-            envs.append(env := recipe.build())
+            seeds = plan.build_seeds
+            generators = None if seeds is None else OwnGenerators(seeds[env_id])
+            env = recipe.build() if generators is None else generators.run(recipe.build)
+            slots.append(Slot(env_id, env, plan, generators))
         except Exception as error:
             raise fault(mark, error) from error
         mark[0] = env_id * PHASES + Phase.LOAD
@@ -74,7 +89,7 @@ def build_envs(
             survey = Survey(env_id, env.observation_space, env.action_space, settings(env))
             row_bytes = _COPIES * sum(layout.row_bytes for layout in survey.layouts())
         else:
-            survey.require_same(env_id, env.observation_space, env.action_space)
+            survey = survey.joined(env_id, env.observation_space, env.action_space)
         if count < _SAMPLED:
             sizes.append(resident_memory())
             require_memory(plan.num_envs, row_bytes + _env_bytes(sizes, alike), plan.memory)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -13,6 +14,8 @@ from envloom._backends.ray.options import checked_options
 from envloom._backends.serial import SerialBackend
 from envloom._errors import UsageError
 from envloom._machine import available_memory, usable_cores
+from envloom._recovery.global_generators import GlobalGenerators
+from envloom._seeds import for_constructors
 from envloom._sources.recipe import Recipe
 
 BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled", "ray"]
@@ -35,20 +38,26 @@ class Choice:
                 'timeout needs backend="process": nothing can stop a stuck env in the caller\'s '
                 "process"
             )
+        if plan.start == "fork" and (name == "ray" or sys.platform != "linux"):
+            raise UsageError('start="fork" needs Linux, and workers on this machine')
         self._recipes, self._plan = recipes, plan
         self._ray = checked_options(ray_options, name, workers)
         self._compiled = None
         if name in ("auto", "compiled"):
             self._compiled = choose(recipes, plan, name == "compiled", workers)
         alone = plan.num_envs == 1 and plan.timeout is None and not plan.restart
+        alone = alone and recipes[0].worker_init is None
         self._serial = name == "serial" or (name == "auto" and alone)
         self._workers = min(count, plan.num_envs)
         self.journalled = self._compiled is None
 
-    def start(self, seeds: list[int | None]) -> Backend:
+    def start(self, seeds: list[int | None], isolate_random: bool) -> Backend:
         plan = dataclasses.replace(self._plan, memory=available_memory())
-        if self._compiled is not None:
+        if self._compiled is not None:  # a kernel draws from its env's generator alone
             return self._compiled(plan)
+        if isolate_random:
+            entropy = GlobalGenerators().entropy()[0] if None in seeds else 0
+            plan = dataclasses.replace(plan, build_seeds=for_constructors(seeds, entropy))
         if self._ray is not None:
             from envloom._backends.ray.backend import RayBackend  # imports Ray
 

@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from envloom._backends import anchors
 from envloom._backends.building import build_envs, close_envs, fault
 from envloom._backends.protocol import LOST, Plan, Renewal, Survey
-from envloom._backends.replay import Inexact, Replayer
+from envloom._backends.replay import Inexact, Replayer, drew_from
 from envloom._backends.shard import Shard
 from envloom._backends.slot import Absent, Slot
+from envloom._backends.trial import Trial, Wanted
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, UsageError, summary
+from envloom._frozen import Frozen, freeze_result, thaw
 from envloom._layout import Array
-from envloom._recovery import attributes, open_files
+from envloom._recovery import attributes
 from envloom._recovery.global_generators import GlobalGenerators
+from envloom._recovery.handles import Handles
 from envloom._recovery.history import Anchor, History, Offer, Position, Refusal, Seen
-from envloom._recovery.walk import spelled
+from envloom._recovery.restore import restore
 from envloom._sources.layers import layers
-from envloom._sources.recipe import GymEnv, Recipe
+from envloom._sources.recipe import Recipe
 from envloom._table import Table
 
 # The operations of recovery, each of which is a method below. The first take an absent env too.
-_FOR_ANY = frozenset({"fault", "restore", "renew", "stage", "commit", "discard"})
-_FOR_PRESENT = frozenset({"present", "anchor", "offer", "verify"})
-_REPLAYS = frozenset({"restore", "stage", "verify"})
+_FOR_ANY = frozenset({"fault", "restore", "renew", "stage", "commit", "discard", "trial", "pickle"})
+_FOR_PRESENT = frozenset({"present", "anchor", "offer", "verify", "query"})
+_REPLAYS = frozenset({"restore", "stage", "commit", "verify", "trial"})
+
+
+class Elsewhere(Protocol):
+    """A host of the same envs in a throw-away process: see ``process.trial_process``."""
+
+    def apply(self, env_id: int, operation: str, value: Any) -> Any: ...
+
+    def close(self) -> None: ...
 
 
 class Host:
@@ -34,16 +47,19 @@ class Host:
 
     Args:
         recipes: One for each of ``ids``.
+        elsewhere: Gives a process for trials, from the survey and a sign of life to give meanwhile.
         before_each: Called before each constructor.
 
     Attributes:
         shard: There once ``attach`` has been called.
+        drawn_from: Says which global generators the envs are known to draw from as they play.
     """
 
     shard: Shard
     _survey: Survey
     _table: Table
     _replayer: Replayer
+    _trials: Elsewhere
 
     def __init__(
         self,
@@ -51,51 +67,54 @@ class Host:
         recipes: Sequence[Recipe],
         plan: Plan,
         mark: memoryview,
+        elsewhere: Callable[[Survey, Callable[[], None]], Elsewhere],
         before_each: Callable[[], None] | None = None,
     ) -> None:
         self.ids, self._recipes, self._plan, self._mark = ids, recipes, plan, mark
-        self._before_each = before_each
-        self._built: list[GymEnv] = []  # until they have slots
+        self._elsewhere, self._before_each = elsewhere, before_each
+        self.drawn_from: Callable[[], list[str]] = list
         self._slots: list[Slot] = []
-        self._staged: dict[int, tuple[Slot, int]] = {}
+        self._staged: dict[int, tuple[History, Seen | None]] = {}
+        self._handles: dict[tuple[str, ...], Handles] = {}  # by the classes of an env's layers
 
     def build(self) -> Survey:
         """Without this, as after a restart, every env is absent until it is restored or renewed."""
         arguments = (self.ids, self._recipes, self._plan, self._mark, self._before_each)
-        return build_envs(self._built, *arguments)
+        return build_envs(self._slots, *arguments)
 
     def attach(self, survey: Survey, table: Table) -> None:
         self._survey, self._table = survey, table
         self.shard = Shard(self.ids, self._plan, table, self._mark)
-        for env_id, env in zip(self.ids, self._built or [Absent()] * len(self.ids), strict=True):
-            self.shard.adopt(Slot(env_id, env, self._plan), -1)
-        self._slots, self._built = self.shard.slots, []
+        for slot in self._slots or [Slot(env_id, Absent(), self._plan) for env_id in self.ids]:
+            self.shard.adopt(slot, -1)
+        self._slots = self.shard.slots
 
     def apply(self, ids: Array | None, operation: str, values: Sequence[Any]) -> list[Any]:
         """See ``Backend.apply``."""
         self._mark[1] += 1
-        if operation in _REPLAYS:
-            self._replayer = Replayer(self._plan, self._table.form, self._mark)
         results: list[Any] = []
-        try:
-            for slot, value in zip(list(self.shard.select(ids)), values, strict=True):
-                self._mark[0] = slot.id * PHASES + Phase.APPLY
-                results.append(self._apply(slot, operation, value))
-        except Exception:  # not SystemExit, after which the mark must say which env did it
-            self.shard.rest()
-            raise
-        finally:
-            vars(self).pop("_replayer", None)
+        with contextlib.ExitStack() as scope:
+            if operation in _REPLAYS:
+                self._replayer = Replayer(self._plan, self._table.form, self._mark)
+                self._trials = self._elsewhere(self._survey, self._tick)
+                scope.callback(delattr, self, "_replayer")
+                scope.callback(self._trials.close)
+            # All the old ones first: their close() may end what the new ones use, such as pygame.
+            for env_id in self._staged if operation == "commit" else ():
+                self._drop(self._slots[env_id - self.ids.start])
+            try:
+                for slot, value in zip(list(self.shard.select(ids)), values, strict=True):
+                    self._mark[0] = slot.id * PHASES + Phase.APPLY
+                    results.append(self._apply(slot, operation, value))
+            except Exception:  # not SystemExit, after which the mark must say which env did it
+                self.shard.rest()
+                raise
         self.shard.rest()
         return results
 
     def close(self) -> None:
-        slots = [*self._slots, *(slot for slot, _ in self._staged.values())]
-        built, self._built, self._slots, self._staged = self._built, [], [], {}
-        closing: list[tuple[int, Any]] = list(zip(self.ids, built, strict=False))
-        closing += [
-            (slot.id, x) for slot in slots for x in (slot.camera, slot.env) if x is not None
-        ]
+        slots, self._slots, self._staged = self._slots, [], {}
+        closing = [(slot.id, x) for slot in slots for x in (slot.camera, slot.env) if x is not None]
         try:
             close_envs(closing, self._mark)
         finally:
@@ -123,7 +142,8 @@ class Host:
         """Nothing: the result is ``LOST`` for an absent env."""
 
     def _anchor(self, slot: Slot, _: None) -> Anchor:
-        slot.wish = slot.offer = None
+        # What an env has carried so far can be checked only by an anchor that sees the next reset.
+        slot.wish, slot.offer = Position(-slot.length, 0) if slot.begun else None, None
         return anchors.before_reset(slot)
 
     def _offer(self, slot: Slot, value: tuple[Position, int]) -> Offer | None:
@@ -136,96 +156,143 @@ class Host:
         taken, slot.offer = slot.offer, None
         return taken
 
+    def _query(self, slot: Slot, call: tuple[str, Frozen]) -> tuple[Any, bool]:
+        """A ``call``, and whether a replay needs it: not if it only worked out a result."""
+        # A save finds out for itself if such a method changes the env after all. A restart cannot.
+        trusted = call[0] in slot.readers and not self._plan.restart
+        before = None if trusted or slot.engine is not None else anchors.describe(slot)
+        wish, result = slot.wish, slot.apply("call", call)
+        if result is None or not (trusted or (before and before == anchors.describe(slot))):
+            return result, True
+        slot.wish = wish
+        slot.readers.add(call[0])
+        return result, False
+
+    def _pickle(self, slot: Slot, frozen: Frozen) -> Frozen:
+        """A loaded value, pickled anew here, where the classes of the env's objects are known."""
+        return freeze_result(thaw(frozen), "a saved value")
+
     def _verify(self, slot: Slot, value: tuple[History, Seen | None]) -> History:
-        slot.leave_short_cut()
-        stack = layers(slot.env)
-        before = attributes.capture(stack)
-        with GlobalGenerators(), open_files.set_aside(stack):
-            twin = self._second(slot.id)
-            try:
-                history = self._replayer.verify(slot, twin, *value)
-            finally:
-                self._close(twin)
-                after = attributes.capture(stack).values
-                shared = [path for path, data in before.values.items() if after.get(path) != data]
-                attributes.restore(stack, before.only(shared))
-        if shared:
-            raise Inexact(
-                f"its instances share {spelled(stack, shared[0])}, so that moving one changes "
-                "another: give each its own"
-            )
-        return history
+        """The history with which a second instance came to be like this one."""
+        if generators := self.drawn_from():
+            raise drew_from("it, or another env of its worker,", generators)
+        history, seen = value
+        handles = self._handles_of(slot, history)
+        if handles.shared is not None:
+            raise Inexact(handles.shared)
+        history = history.without(handles.among(history.anchor.attributes))
+        while True:
+            live = anchors.describe(slot)
+            live = live._replace(attributes=live.attributes.without(handles.among(live.attributes)))
+            for path in live.attributes.values.keys() & history.anchor.attributes.constants.keys():
+                if path not in slot.baseline.digests:
+                    history.anchor.attributes.values[path] = live.attributes.values[path]
+            result: History | Wanted = self._try(slot, "save", history, seen, live)
+            if not isinstance(result, Wanted):
+                return result
+            for path in result.paths:
+                del slot.baseline.digests[path]
 
     def _stage(self, slot: Slot, value: tuple[History, Seen | None]) -> None:
-        """Makes a second instance ready, and leaves the first as it is until ``commit``."""
-        self._discard(slot, None)
-        self._staged[slot.id] = self._replayed(slot.id, *value)
+        """Tries a load on a second instance, and leaves the first as it is until ``commit``."""
+        history, seen = value
+        history = history.without(self._handles_of(slot, history).found)
+        self._try(slot, "load", history, seen)
+        self._staged[slot.id] = history, seen
 
     def _commit(self, slot: Slot, _: None) -> None:
         if slot.id in self._staged:  # else it was lost with its worker, and is restored when used
-            self._drop(slot)
-            self.shard.adopt(*self._staged.pop(slot.id))
+            self._bring_back(slot.id, *self._staged.pop(slot.id))
 
     def _discard(self, slot: Slot, _: None) -> None:
-        if slot.id in self._staged:
-            self._close(self._staged.pop(slot.id)[0])
+        self._staged.pop(slot.id, None)
 
     def _restore(self, slot: Slot, value: tuple[History, Seen | None]) -> None:
+        history, seen = value
         held = attributes.objects(layers(slot.env))
         self._drop(slot)  # first, in case it holds a port or a licence
-        self.shard.adopt(*self._replayed(slot.id, *value, held))
+        handles = self._handles_of(slot, history).among(history.anchor.attributes)
+        self._bring_back(slot.id, history.without(handles), seen, held)
+
+    def _handles_of(self, slot: Slot, history: History) -> Handles:
+        kind = tuple(history.anchor.layers)
+        if kind not in self._handles and not history.anchor.bare_engine:
+            try:
+                self._handles[kind] = self._try(slot, "handles", history)
+            except Inexact:  # two instances at once ended their process
+                self._handles[kind] = Handles()
+        return self._handles.get(kind, Handles())
+
+    def _try(self, slot: Slot, method: str, history: History, *arguments: Any) -> Any:
+        """Calls a method of ``Trial`` in the throw-away process."""
+        request = method, history, *arguments
+        if history.anchor.bare_engine:  # which has no side effects, and may take seconds to load
+            return self._trial(slot, request)
+        self._replayer.busy(slot)
+        result = self._trials.apply(slot.id, "trial", request)
+        if isinstance(result, Refusal):
+            raise Inexact(result.reason)
+        return result
+
+    def _trial(self, slot: Slot, request: tuple[Any, ...]) -> Any:
+        trial = Trial(self._second, self._close, self._replayer, self._table.action_layout)
+        return getattr(trial, request[0])(slot.id, *request[1:])
+
+    def _tick(self) -> None:
+        self._mark[1] += 1
 
     def _renew(self, slot: Slot, renewal: Renewal) -> Anchor | EnvError:
         """A new instance, which knows nothing of the last but what the user had set."""
         self._drop(slot)
         try:
-            fresh = self._build(slot.id)
+            with GlobalGenerators():
+                fresh = self._build(slot.id)
         except EnvError as error:
             return error
         fresh.options, fresh.autoreset = renewal.options, renewal.autoreset
         self.shard.adopt(fresh, -1)
         try:
-            attributes.restore(layers(fresh.env), renewal.wrappers)
+            restore(layers(fresh.env), renewal.wrappers)
             anchors.give(fresh, renewal.given)
         except Exception as error:
             return fault(self._mark, error)
         return self._anchor(fresh, None)
 
-    def _replayed(
+    def _bring_back(
         self,
         env_id: int,
         history: History,
         seen: Seen | None,
         foreign: Container[int] | None = None,
-    ) -> tuple[Slot, int]:
+    ) -> None:
         with GlobalGenerators():
-            slot = self._second(env_id)
+            slot = self._second(env_id, history.anchor.build_seed)
             try:
                 self._replayer.replay(slot, history, seen, foreign)
             except BaseException:
                 self._close(slot)
                 raise
-        return slot, self._replayer.level(env_id)
+        self.shard.adopt(slot, self._replayer.level(env_id))
 
-    def _second(self, env_id: int) -> Slot:
+    def _second(self, env_id: int, build_seed: int | None) -> Slot:
         try:
-            slot = self._build(env_id)
+            return self._build(env_id, build_seed)
         except EnvError as error:
             raise Inexact(f"a second instance {error.cause}") from error
-        if layers(slot.env)[-1] is layers(self._slots[env_id - self.ids.start].env)[-1]:
-            raise Inexact("its factory gives the same object again, and not a second instance")
-        return slot
 
-    def _build(self, env_id: int) -> Slot:
-        built: list[GymEnv] = []
+    def _build(self, env_id: int, build_seed: int | None = None) -> Slot:
+        built: list[Slot] = []
         ids, recipes = range(env_id, env_id + 1), [self._recipes[env_id - self.ids.start]]
+        plan = self._plan
+        if build_seed is not None:
+            plan = dataclasses.replace(plan, build_seeds={env_id: build_seed})
         try:
-            survey = build_envs(built, ids, recipes, self._plan, self._mark, self._before_each)
-            self._survey.require_same(env_id, survey.observation_space, survey.action_space)
+            survey = build_envs(built, ids, recipes, plan, self._mark, self._before_each)
+            self._survey.joined(env_id, survey.observation_space, survey.action_space)
         except UsageError as error:
-            close_envs([(env_id, env) for env in built], self._mark)
+            close_envs([(env_id, slot.env) for slot in built], self._mark)
             raise EnvError(env_id, f"is not like the first: {error}") from None
-        return Slot(env_id, built[0], self._plan)
+        return built[0]
 
     def _drop(self, slot: Slot) -> None:
         self.shard.adopt(Slot(slot.id, Absent(), self._plan), -1)

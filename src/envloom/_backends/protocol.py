@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 from envloom._errors import EnvError, UsageError
 from envloom._frozen import Frozen
 from envloom._layout import Array, Layout, Space, same_space
 from envloom._recovery.attributes import Attributes
 from envloom._rows import Rows
-from envloom._sources.recipe import Recipe
+from envloom._sources.payload import Payload
+from envloom._spaces import widest
 from envloom._table import Format
 from envloom._viewing.recording import Record
+
+Start: TypeAlias = Literal["auto", "fork", "fresh"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,44 @@ class Plan:
     memory: int  # bytes that the batch may take
     restart: bool = False  # faults are reported in the results; see Backend
     record: Record | None = None
+    start: Start = "auto"
+    build_seeds: Mapping[int, int] | None = None  # under isolate_random: each constructor's
+
+
+class Order(NamedTuple):
+    """What a worker is to build.
+
+    Attributes:
+        payload: ``None`` for a fork, which has the caller's program already.
+        seeds: Its envs', for its global generators; ``None`` if they are to start absent.
+        entropy: For its global generators, if its envs have no seeds.
+        sources: Those of the user's modules, as the first workers imported them.
+        scratch: For a trial, the folder that takes all its writes.
+    """
+
+    ids: range
+    plan: Plan
+    payload: Payload | None = None
+    seeds: Sequence[int | None] | None = None
+    entropy: Sequence[int] = ()
+    sources: Mapping[str, bytes] = {}
+    scratch: str | None = None
+
+
+class Report(NamedTuple):
+    """What a worker says once it has built its envs.
+
+    Attributes:
+        survey: Pickled, since its spaces may be of the script's classes.
+        sources: Those of the user's modules that it had to import.
+        unmatched: The names in modules that differ from the caller's.
+        drawn_from: The global generators that the constructors drew from.
+    """
+
+    survey: bytes
+    sources: Mapping[str, bytes]
+    unmatched: list[str]
+    drawn_from: list[str]
 
 
 @dataclass(frozen=True)
@@ -47,16 +89,24 @@ class Survey:
         obs, action = self.layouts()
         return Format(obs, action, num_envs)
 
-    def require_same(self, env_id: int, observation_space: Space, action_space: Space) -> None:
-        for kind, ours, theirs in (
-            ("observation", self.observation_space, observation_space),
-            ("action", self.action_space, action_space),
+    def joined(self, env_id: int, observation_space: Space, action_space: Space) -> Survey:
+        """With another env's spaces, which may differ only in the bounds of observations."""
+        space = widest(self.observation_space, observation_space)
+        for kind, ours, theirs, fit in (
+            ("observation", self.observation_space, observation_space, space is not None),
+            (
+                "action",
+                self.action_space,
+                action_space,
+                same_space(self.action_space, action_space),
+            ),
         ):
-            if not same_space(ours, theirs):
+            if not fit:
                 raise UsageError(
                     f"the envs of a batch need equal spaces, but env {self.env_id} has the {kind} "
                     f"space {ours} and env {env_id} has {theirs}"
                 )
+        return dataclasses.replace(self, observation_space=cast(Space, space))
 
 
 @dataclass(frozen=True)
@@ -137,8 +187,3 @@ class Backend(Protocol):
         """Drops all that is under way, and returns the envs that had to be built again."""
 
     def close(self) -> None: ...
-
-
-def recipes_of(recipes: Sequence[Recipe], ids: range) -> list[Recipe]:
-    """A recipe for each of ``ids``, from one for all envs or one for each."""
-    return [recipes[0]] * len(ids) if len(recipes) == 1 else list(recipes[ids.start : ids.stop])

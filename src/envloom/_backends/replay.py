@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import mmap
 from collections.abc import Container, Iterator
 from typing import Any
-
-from gymnasium.wrappers import TimeLimit
 
 from envloom._backends import anchors
 from envloom._backends.protocol import Plan
@@ -17,14 +14,13 @@ from envloom._backends.shard import Shard
 from envloom._backends.slot import Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, summary
-from envloom._frozen import thaw
-from envloom._recovery import attributes, own_state
-from envloom._recovery.compare import differences, mismatches
+from envloom._recovery import global_generators
+from envloom._recovery.compare import changed_constants
 from envloom._recovery.fingerprint import alike
 from envloom._recovery.global_generators import GlobalGenerators
 from envloom._recovery.history import Event, History, Seen
-from envloom._recovery.walk import Path, is_stateless, spelled
-from envloom._sources.engine import Engine
+from envloom._recovery.restore import restore
+from envloom._recovery.walk import Path, spelled
 from envloom._sources.layers import layers
 from envloom._table import Format, Table
 
@@ -71,15 +67,20 @@ class Replayer:
         if carriers and anchor.own[-1] is None:
             raise Inexact(
                 f"{carriers[0]} carries its Box2D world from one episode to the next, and no "
-                f"replay rebuilds that. {_advice(names[-1])}"
+                f"replay rebuilds that. {advice(names[-1])}"
             )
         try:
-            self._busy(slot)
+            self.busy(slot)
             anchors.go_to(slot, anchor, foreign or ())
             if foreign is not None:
-                _require(slot, {p: d for p, d in anchor.attributes.constants.items() if d})
-            with _global_generators_untouched(names[-1]):
-                last = self._play(slot, history, {} if foreign is None else anchor.digests)
+                for path in changed_constants(anchor.attributes, stack):
+                    raise unbuilt(stack, path)
+            digests = {} if foreign is None else anchor.digests
+            if anchor.kind == "snapshot":
+                _require(slot, digests, anchor.drawn)
+                digests = {}
+            with untouched_globals(slot):
+                last = self._play(slot, history, digests)
         except Inexact:
             raise
         except EnvError as error:
@@ -91,26 +92,6 @@ class Replayer:
             for name in Seen._fields if last == "step" else ("obs", "level"):
                 if not alike(getattr(shown, name), getattr(seen, name)):
                     raise Diverged(f"a replay of its episode gives another {name}")
-
-    def verify(self, live: Slot, twin: Slot, history: History, seen: Seen | None) -> History:
-        """``history``, with what more it takes to make every attribute of ``twin`` alike."""
-        ours, theirs = layers(live.env), layers(twin.env)
-        live.leave_short_cut()
-        try:
-            self.replay(twin, history, seen)
-        except Diverged as error:
-            raise Inexact(f"{error}. {_blame(ours, theirs)}") from error
-        self._busy(twin)
-        patch, unlike = differences(ours, theirs)
-        for path in reversed(unlike):
-            if not own_state.vouches(ours[path[0]], history.anchor.own[path[0]]):
-                raise _unbuilt(ours, path)
-        if history.anchor.kind == "snapshot" and twin.engine is None:
-            _probe(twin)
-        if patch is None:
-            return history
-        events = [*history.events, Event(history.steps, "patch", patch)]
-        return dataclasses.replace(history, events=events)
 
     def _play(self, slot: Slot, history: History, digests: dict[Path, bytes]) -> str | None:
         """Returns the last move, ``"reset"`` or ``"step"``, whose row is then in the table."""
@@ -126,70 +107,53 @@ class Replayer:
                     column[i] = actions[step]
                 last, parcel = "step", shard.step(None)
             done = after
-            self._busy(slot)
+            self.busy(slot)
             slot.leave_short_cut()
             if kind == "reset":
                 last, parcel = "reset", shard.reset(None, [value[0]], [value[1]])
-                self._busy(slot)
-                _require(slot, digests)
+                self.busy(slot)
+                _require(slot, digests, anchor.drawn)
                 digests = {}
             elif kind == "patch":
-                attributes.restore(layers(slot.env), value)
+                restore(layers(slot.env), value, slot.baseline)
             elif kind:
                 slot.apply(kind, value)
         table.fill([i], parcel)
         return last
 
-    def _busy(self, slot: Slot) -> None:
-        """This work is not one env call, so ``timeout`` bounds it no more than it does loading."""
-        self._mark[0] = slot.id * PHASES + Phase.LOAD
+    def busy(self, slot: Slot, phase: Phase = Phase.LOAD) -> None:
+        """Sets the mark. Work that is no env call is given as long as loading is."""
+        self._mark[0] = slot.id * PHASES + phase
+        self._mark[1] += 1
 
 
 @contextlib.contextmanager
-def _global_generators_untouched(name: str) -> Iterator[None]:
+def untouched_globals(slot: Slot) -> Iterator[None]:
     before = GlobalGenerators()
     yield
-    if before.have_moved():
-        raise Inexact(
-            f"{name} or a wrapper draws from a global generator, which no checkpoint holds: use "
-            "the env's self.np_random"
-        )
+    if moved := before.moved():
+        raise drew_from(f"{type(layers(slot.env)[-1]).__name__} or a wrapper", moved)
 
 
-def _require(slot: Slot, digests: dict[Path, bytes]) -> None:
-    stack = layers(slot.env)
-    for path in mismatches(digests, stack):
-        raise _unbuilt(stack, path)
+def drew_from(who: str, generators: list[str]) -> Inexact:
+    return Inexact(
+        f"{who} draws from a global generator ({', '.join(generators)}), which all the envs of a "
+        f"process share: {global_generators.ADVICE}"
+    )
 
 
-def _unbuilt(stack: list[Any], path: Path) -> Inexact:
-    advice = _advice(type(stack[path[0]]).__name__)
-    return Inexact(f"a replay does not rebuild {spelled(stack, path)}. {advice}")
+def _require(slot: Slot, digests: dict[Path, bytes], drawn: bool) -> None:
+    for path in anchors.unlike(slot, digests, drawn):
+        raise unbuilt(layers(slot.env), path)
 
 
-def _probe(twin: Slot) -> None:
-    """A snapshot is not replayed, so the spent twin is moved to see what it draws from."""
-    with _global_generators_untouched(type(layers(twin.env)[-1]).__name__):
-        with contextlib.suppress(Exception):  # the action may be illegal, or the episode over
-            twin.env.step(copy.deepcopy(twin.env.action_space).sample())
-        with contextlib.suppress(Exception):
-            twin.env.reset(options=thaw(twin.options))
+def unbuilt(stack: list[Any], path: Path) -> Inexact:
+    name = type(stack[path[0]]).__name__
+    return Inexact(
+        f"a replay does not rebuild {spelled(stack, path)}. {advice(name)} If that attribute has "
+        "no bearing on the future, list it in instance_attributes on the class that has it."
+    )
 
 
-def _blame(live: list[Any], twin: list[Any]) -> str:
-    """The innermost layer that differs, since those around it then differ by its fault."""
-    if isinstance(live[-1], Engine) and own_state.get(live[-1], begun=True) is None:
-        return "With these settings the engine gives no state, so it needs a seed."
-    patch, unlike = differences(live, twin)
-    paths = [*unlike, *(patch.values if patch else ())]
-    if paths:
-        index = max(path[0] for path in paths)
-        names = [spelled(live, path) for path in paths if path[0] == index]
-        listed = ", ".join(names[:4]) + (", ..." if names[4:] else "")
-        return f"It differs in {listed}. {_advice(type(live[index]).__name__)}"
-    suspects = [x for x in reversed(live) if not is_stateless(x) and type(x) is not TimeLimit]
-    return f"No attribute shows why. {_advice(' or '.join(type(x).__name__ for x in suspects))}"
-
-
-def _advice(name: str) -> str:
+def advice(name: str) -> str:
     return f"Give {name} the methods get_state() -> bytes and set_state(bytes), for all its state."

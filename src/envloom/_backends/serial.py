@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from envloom._backends import watch
-from envloom._backends.host import Host
-from envloom._backends.protocol import Loss, Plan, recipes_of
+from envloom._backends.building import initialise
+from envloom._backends.host import Elsewhere, Host
+from envloom._backends.protocol import Loss, Order, Plan, Survey
+from envloom._errors import UsageError
 from envloom._frozen import Frozen
 from envloom._layout import Array
 from envloom._parcel import Parcel
 from envloom._rows import Rows
-from envloom._sources.recipe import Recipe
+from envloom._sources.reach import Reach
+from envloom._sources.recipe import Recipe, recipes_of
 from envloom._table import Table
 
 
@@ -27,9 +32,11 @@ class SerialBackend:
     def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:
         ids = range(plan.num_envs)
         mark = watch.marks(bytearray(watch.MARK_BYTES))
-        self._host = host = Host(ids, recipes_of(recipes, ids), plan, mark)
+        elsewhere = functools.partial(_trial_process, recipes, plan)
+        self._host = host = Host(ids, recipes_of(recipes, ids), plan, mark, elsewhere)
         self._finalizer = weakref.finalize(self, _shut_down, host, _Watchdog(mark), os.getpid())
         try:
+            initialise(recipes[0], 0)
             self.survey = host.build()
             self.table = Table(self.survey.table_format(plan.num_envs))
             host.attach(self.survey, self.table)
@@ -79,6 +86,29 @@ class SerialBackend:
             return self.table.read_all([parcel] if parcel else [])
         self.table.fill(slice(None) if ids is None else ids, parcel)
         return self.table.read(ids)
+
+
+def _trial_process(
+    recipes: Sequence[Recipe], plan: Plan, survey: Survey, tick: Callable[[], None]
+) -> Elsewhere:
+    """These envs live in the program as it is now, so there is no template until one is needed."""
+    from envloom._backends.process.launch import Launcher, launcher_for  # POSIX only
+    from envloom._backends.process.trial_process import TrialProcess
+
+    ids = range(plan.num_envs)
+
+    @contextlib.contextmanager
+    def launcher() -> Iterator[Launcher]:
+        reach = Reach(recipes)
+        chosen = launcher_for(recipes, reach, plan.start, None, initialised=True)
+        try:
+            chosen.payload(ids)
+        except UsageError:  # it cannot be pickled; and a fork is safe unless the env uses the cause
+            chosen = launcher_for(recipes, reach, "fork", None, initialised=True)
+        with contextlib.closing(chosen):
+            yield chosen
+
+    return TrialProcess(launcher, Order(ids, plan), survey, tick)
 
 
 class _Watchdog(threading.Thread):

@@ -241,7 +241,7 @@ class Shard:
                 seed = level
         if not slot.begun:
             slot.begun, slot.first_seed = True, seed
-        result = slot.env.reset(seed=seed, options=thaw(slot.options))
+        result = slot.reset(seed)
         if not isinstance(result, _PAIRS) or len(result) != 2:
             raise Misfit(f"expected (obs, info), got {result!r:.80}")
         self._write(self._obs, self._info, slot.id, result[0], result[1])

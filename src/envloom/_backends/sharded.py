@@ -15,12 +15,15 @@ from envloom import _pickling as pickling
 from envloom._backends.operations import revive
 from envloom._backends.process import wire
 from envloom._backends.process.pool import WHOLE_STEP, command
-from envloom._backends.protocol import LOST, Loss, Plan, Survey, recipes_of
-from envloom._errors import UsageError, summary
+from envloom._backends.protocol import LOST, Loss, Order, Plan, Report, Survey
 from envloom._frozen import Frozen
+from envloom._interrupts import resumable
 from envloom._layout import Array
+from envloom._recovery.global_generators import GlobalGenerators
+from envloom._recovery.walk import GENERATORS
 from envloom._rows import FAULT, Rows
-from envloom._sources import registry
+from envloom._sources.payload import Payload
+from envloom._sources.reach import Reach
 from envloom._sources.recipe import Recipe
 from envloom._table import Format, Table
 
@@ -78,7 +81,10 @@ _WHOLE, _WHOLE_LATER = About(None), About(None, True)
 
 
 class ShardedBackend(Generic[Worker]):
-    """A subclass opens the pool, and says where the caller's table lives."""
+    """A subclass opens the pool, and says how its workers start and where the table lives."""
+
+    _payload: Callable[[range], Payload | None]
+    _start_method: str
 
     def __init__(
         self, recipes: Sequence[Recipe], plan: Plan, seeds: list[int | None], workers: int
@@ -87,16 +93,24 @@ class ShardedBackend(Generic[Worker]):
         edges = [-(-plan.num_envs * k // workers) for k in range(workers + 1)]
         shards = list(itertools.starmap(range, itertools.pairwise(edges)))
         self._worker_of = [index for index, ids in enumerate(shards) for _ in ids]
-        self._recipes = {ids: _pickled(recipes_of(recipes, ids), workers) for ids in shards}
         self._ready: list[int] = []
         self._losses: list[Loss] = []
         self._short = False  # of a worker, which is started before the next call
-        self._pool = self._open(shards)
+        self._sources: dict[str, bytes] = {}
+        reach, generators = Reach(recipes), GlobalGenerators()
+        _warn_of_copied_generators(recipes[0].name, reach, workers)
+        self._pool = self._open(shards, recipes, reach)
         try:
             workers_started = self._pool.start_missing()
-            self._specs = registry.pack()  # while the interpreters start
-            self._pickled_survey = self._build(workers_started)
-            self.survey: Survey = pickling.loads(self._pickled_survey)
+            reports = self._build(workers_started, generators.entropy() if None in seeds else ())
+            if None in seeds:
+                generators.advance({name for report in reports for name in report.drawn_from})
+            _warn_of_differences(reports)
+            for report in reports:
+                self._sources.update(report.sources)
+            self.survey = _joined(None, reports)
+            self.survey.settings["start"] = self._start_method
+            self._pickled_survey = pickling.dumps(self.survey)
             self.table = self._share(self.survey.table_format(plan.num_envs))
             self._attach(workers_started)
             if plan.restart:
@@ -118,17 +132,19 @@ class ShardedBackend(Generic[Worker]):
         for worker, own, rows in shares:
             message = command("reset", own, [seeds[r] for r in rows], [options[r] for r in rows])
             self._pool.post(worker, message, About(own))
-        self._wait(share[0] for share in shares)
-        return self.table.read(ids)
+        return resumable(lambda: self._rows([share[0] for share in shares], ids))
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
-        self._wait(self._start(ids, actions, False))
-        return self.table.read(ids)
+        workers = self._start(ids, actions, False)
+        return resumable(lambda: self._rows(workers, ids))
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         self._start(ids, actions, True)
 
     def recv(self, min_envs: int) -> Rows:
+        return resumable(lambda: self._receive(min_envs))
+
+    def _receive(self, min_envs: int) -> Rows:
         self._pool.require_owner()
         # Even if enough rows are ready, or a slow env would starve.
         self._pool.take_replies(self._deliver, wait=False)
@@ -143,6 +159,13 @@ class ShardedBackend(Generic[Worker]):
             message = command("apply", own, operation, [values[row] for row in rows])
             worker.result = [LOST] * len(rows)
             self._pool.post(worker, message, None)
+        return resumable(lambda: self._results(shares))
+
+    def _rows(self, workers: list[Worker], ids: Array | None) -> Rows:
+        self._wait(workers)
+        return self.table.read(ids)
+
+    def _results(self, shares: list[_Share[Worker]]) -> list[Any]:
         self._wait(share[0] for share in shares)
         results = {r: v for w, _, rows in shares for r, v in zip(rows, w.result, strict=True)}
         for worker, _, _ in shares:
@@ -162,7 +185,7 @@ class ShardedBackend(Generic[Worker]):
         started = self._pool.start_missing()
         try:
             if started:
-                self._build(started)
+                _joined(self.survey, self._build(started))
                 self._attach(started)
         except BaseException:
             for worker in started:
@@ -172,31 +195,29 @@ class ShardedBackend(Generic[Worker]):
 
     def close(self) -> None:
         self._pool.close()
-        self._specs, self._recipes = ({}, {}), {}
+        self._payload = lambda ids: None
         vars(self).pop("table", None)  # the last hold on the shared memory
 
-    def _open(self, shards: list[range]) -> Carrier[Worker]:
+    def _open(
+        self, shards: list[range], recipes: Sequence[Recipe], reach: Reach
+    ) -> Carrier[Worker]:
         raise NotImplementedError
 
     def _share(self, form: Format) -> Table:
         raise NotImplementedError
 
-    def _build(self, workers: Sequence[Worker]) -> bytes:
-        """Has the workers build their envs. Returns the first one's survey, pickled."""
+    def _build(self, workers: Sequence[Worker], entropy: Sequence[int] = ()) -> list[Report]:
         for worker in workers:
-            self._post_build(worker, self._seeds[worker.span])
+            self._post_build(worker, self._seeds[worker.span], entropy)
         self._wait(workers)
-        surveys: list[Survey] = [pickling.loads(worker.result) for worker in workers]
-        known = getattr(self, "survey", surveys[0])
-        for survey in surveys:
-            known.require_same(survey.env_id, survey.observation_space, survey.action_space)
-        first: bytes = workers[0].result
-        return first
+        return [worker.result for worker in workers]
 
-    def _post_build(self, worker: Worker, seeds: list[int | None] | None) -> None:
-        recipes = self._recipes[worker.ids]
-        message = command("build", worker.ids, recipes, self._specs, self._plan, seeds)
-        self._pool.post(worker, message, None)
+    def _post_build(
+        self, worker: Worker, seeds: list[int | None] | None, entropy: Sequence[int] = ()
+    ) -> None:
+        payload = self._payload(worker.ids)
+        order = Order(worker.ids, self._plan, payload, seeds, entropy, self._sources)
+        self._pool.post(worker, command("build", order), None)
 
     def _ready_for_calls(self) -> None:
         """Replaces the workers that were lost. One that is lost again waits for the next call."""
@@ -280,20 +301,31 @@ class ShardedBackend(Generic[Worker]):
             self._deliver(worker, about, b"")
 
 
-def _pickled(recipes: list[Recipe], workers: int) -> bytes:
-    pickler = pickling.Pickler()
-    try:
-        data = pickler.dumps(recipes)
-    except Exception as error:
-        raise UsageError(
-            f"{recipes[0].name} cannot be sent to a worker: its factory, env_kwargs and wrappers "
-            f'must be picklable ({summary(error)}); backend="serial" needs no pickling'
-        ) from error
-    if pickler.generators and workers > 1:
+def _joined(known: Survey | None, reports: list[Report]) -> Survey:
+    for report in reports:
+        own: Survey = pickling.loads(report.survey)
+        known = (known or own).joined(own.env_id, own.observation_space, own.action_space)
+    assert known is not None
+    return known
+
+
+def _warn_of_copied_generators(env: str, reach: Reach, workers: int) -> None:
+    for name, value in reach.script.items() if workers > 1 else ():
+        if issubclass(type(value), GENERATORS) and value not in pickling.global_generators():
+            warnings.warn(
+                f"{env} uses the script's generator {name!r}, and every worker gets a copy that "
+                "draws the same numbers: use the env's self.np_random",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _warn_of_differences(reports: list[Report]) -> None:
+    if names := sorted({name for report in reports for name in report.unmatched}):
         warnings.warn(
-            f"{recipes[0].name} uses the script's generator {pickler.generators[0]!r}, and every "
-            "worker gets a copy that draws the same numbers: use the env's self.np_random",
+            f"the workers are fresh interpreters, in which {', '.join(names)} "
+            f"{'differ' if names[1:] else 'differs'} from this process's: if the env depends on "
+            "that, make the same change in a function, and pass it as worker_init=",
             RuntimeWarning,
             stacklevel=1,
         )
-    return data

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import gymnasium
@@ -11,12 +16,14 @@ from envloom._backends.operations import attempt
 from envloom._backends.protocol import Failure, Plan
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError
-from envloom._frozen import Frozen
+from envloom._frozen import Frozen, thaw
 from envloom._layout import Array
 from envloom._levels import LevelDraws
+from envloom._recovery.attributes import Baseline
 from envloom._recovery.history import CHANGES, Offer, Position
 from envloom._sources.engine import Engine
-from envloom._sources.layers import past_stock_wrappers
+from envloom._sources.isolation import OwnGenerators
+from envloom._sources.layers import layers, past_stock_wrappers
 from envloom._sources.picture import frame_rate, picture
 from envloom._sources.recipe import GymEnv
 from envloom._viewing.recording import Camera
@@ -56,15 +63,21 @@ class Slot:
     begun: bool  # it has been reset
     first_seed: int | None
     given: dict[str, Frozen]  # by set_attr, in the order of their last change
-    constants: dict[Any, bytes | None] | None  # see attributes.capture; None before any anchor
+    baseline: Baseline
+    generators: OwnGenerators | None  # under isolate_random
+    drawn: bool  # it has been rendered
+    readers: set[str]  # the methods that have been seen to change nothing
     wish: Position | None  # the journal wants an anchor, and stood here when the episode began
     offer: Offer | None
     asked_at: float  # the processor time when it was last asked for an anchor
     anchor_seconds: float  # what its last one cost
     fault: EnvError | None  # why its last row has FAULT
     _time_limit: Any
+    _has_default_options: bool
 
-    def __init__(self, env_id: int, env: GymEnv, plan: Plan) -> None:
+    def __init__(
+        self, env_id: int, env: GymEnv, plan: Plan, generators: OwnGenerators | None = None
+    ) -> None:
         self.id, self.env, self.autoreset = env_id, env, plan.autoreset
         self.engine = env.unwrapped if isinstance(env.unwrapped, Engine) else None
         self.draws = None if plan.levels is None else LevelDraws(plan.levels)
@@ -72,12 +85,34 @@ class Slot:
         self.stepping = env_id * PHASES + int(Phase.STEP)
         self.vector = self.row = self.camera = self.wish = self.offer = self.fault = None
         self.asked_at = self.anchor_seconds = 0.0
-        self.begun, self.first_seed, self.given, self.constants = False, None, {}, None
-        self.target, self.limit, self._time_limit = env, _NO_LIMIT, None
+        self.begun, self.first_seed, self.given = False, None, {}
+        self.baseline, self.generators, self.drawn, self.readers = (
+            Baseline(),
+            generators,
+            False,
+            set(),
+        )
+        self._has_default_options = _has_default_options(*map(type, layers(env)))
+        self._time_limit = None
+        self.leave_short_cut()
 
     @property
     def absent(self) -> bool:
         return isinstance(self.env, Absent)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls into the env, with its own global generators in place if it has any."""
+        if self.generators is None:
+            return function(*args, **kwargs)
+        return self.generators.run(function, *args, **kwargs)
+
+    def reset(self, seed: int | None) -> Any:
+        """The env's own ``reset``, with the standing options."""
+        if seed is not None and self.generators is not None:
+            self.generators.seed(seed)
+        if self.options is None and self._has_default_options:
+            return self.run(self.env.reset, seed=seed)
+        return self.run(self.env.reset, seed=seed, options=thaw(self.options))
 
     def apply(self, operation: str, value: Any) -> Frozen | Failure:
         """An operation that the user asked for. See ``Backend.apply``."""
@@ -89,7 +124,9 @@ class Slot:
             self.draws.pinned = value
         else:
             self.leave_short_cut()
-            result = attempt(operation, self.env, *value)
+            self.drawn |= operation == "render"
+            call = functools.partial(attempt, operation, self.env, *value)
+            result = self.run(call) if operation in CHANGES else call()
             if operation == "set" and not isinstance(result, Failure):
                 self.given.pop(value[0], None)
                 self.given[value[0]] = value[1]
@@ -100,7 +137,7 @@ class Slot:
     def film(self, plan: Plan) -> None:
         """Starts recording, if the plan names this env."""
         if plan.record is not None and self.id in plan.record.env_ids and not self.absent:
-            self.camera = Camera(plan.record, self.id, frame_rate(self.env))
+            self.camera, self.drawn = Camera(plan.record, self.id, frame_rate(self.env)), True
             self.leave_short_cut()
             if self.begun:  # a new file, from the moment that was loaded or restored
                 self.camera.start(picture(self.env))
@@ -110,7 +147,8 @@ class Slot:
         self.leave_short_cut()
         # An engine's length runs on across lives, and a TimeLimit's not.
         if self.engine is None and self.camera is None:
-            self.target, self._time_limit = past_stock_wrappers(self.env, self.length)
+            inner, self._time_limit = past_stock_wrappers(self.env, self.length)
+            self.target = self._isolated(inner)
             if self._time_limit is not None:
                 self.limit = self._time_limit._max_episode_steps
 
@@ -118,17 +156,33 @@ class Slot:
         """Brings the wrappers up to date. It must come before anything else looks at the env."""
         if self._time_limit is not None:
             self._time_limit._elapsed_steps = self.length
-        self.target = self.env if self.camera is None else _Filmed(self.env, self.camera)
+        target = self._isolated(self.env)
+        self.target = target if self.camera is None else _Filmed(target, self.env, self.camera)
         self.limit, self._time_limit = _NO_LIMIT, None
+
+    def _isolated(self, layer: Any) -> Any:
+        if self.generators is None:
+            return layer
+        return SimpleNamespace(step=functools.partial(self.generators.run, layer.step))
+
+
+@functools.lru_cache(maxsize=256)
+def _has_default_options(*kinds: type) -> bool:
+    """Whether ``reset`` has a default such as ``options={}``, and so may fail on ``None``."""
+    for kind in kinds:
+        with contextlib.suppress(KeyError, TypeError, ValueError):  # it passes **kwargs on
+            default = inspect.signature(kind.reset).parameters["options"].default  # type: ignore[attr-defined]
+            return isinstance(default, Mapping)
+    return False
 
 
 class _Filmed:
     """Stepped in place of a recorded env, so that the others pay nothing."""
 
-    def __init__(self, env: GymEnv, camera: Camera) -> None:
-        self._env, self._camera = env, camera
+    def __init__(self, target: Any, env: GymEnv, camera: Camera) -> None:
+        self._target, self._env, self._camera = target, env, camera
 
     def step(self, action: Any) -> Any:
-        result = self._env.step(action)
+        result = self._target.step(action)
         self._camera.add(picture(self._env))
         return result

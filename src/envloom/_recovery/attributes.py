@@ -1,10 +1,11 @@
-"""Copies the plain attributes of an env and its wrappers, and gives them to another instance."""
+"""Copies the plain attributes of an env and its wrappers."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import math
-import random
+import re
+import sys
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,150 +15,182 @@ import numpy as np
 
 from envloom import _plain as plain
 from envloom._pickling import global_generators
-from envloom._recovery.fingerprint import fingerprint
-from envloom._recovery.walk import GENERATORS, Found, Path, walk
+from envloom._recovery.fingerprint import fingerprint, was_popped
+from envloom._recovery.walk import GENERATORS, NO_STATE, SCALARS, Found, Path, is_space, walk
+from envloom._shared_memory import is_shared
 
 LARGE = 2**16  # bytes of one attribute, above which it is copied only once it has changed
 
 _MUTABLE = (list, dict, set, deque, bytearray, np.ndarray, *GENERATORS)
 
+# A trial cannot tell a process id from a hidden goal: either may be copied with no visible effect.
+# For such cases only, the name decides. See `handles`.
+_HANDLE = re.compile(r"(^|_)(pid|fd|fileno|handle|physics_?client(_?id)?|client_?id)$", re.I)
+_PORT = re.compile(r"(^|_)port$", re.I)
+_LOCATION = re.compile(
+    r"(^|_)((file|full)?path|dir|directory|folder|file(name)?|url|address)$", re.I
+)
+
 Place: TypeAlias = tuple[Path, tuple[Any, ...]]  # an attribute, and the keys of an item within it
 
 
 @dataclass
+class Baseline:
+    """What one instance's constructor made. The first ``capture`` with it fills it in.
+
+    Attributes:
+        digests: The fingerprints of the attributes that are saved only once they have changed.
+        ids: Those of the objects that can change, which the instance may share with others.
+    """
+
+    taken: bool = False
+    digests: dict[Path, bytes | None] = field(default_factory=dict)
+    ids: dict[Place, int] = field(default_factory=dict)
+
+
+@dataclass
 class Attributes:
-    """Plain data throughout.
+    """Plain data throughout. The first five fields go into a checkpoint.
 
     Attributes:
         values: Each as ``plain.dumps`` gives it.
         links: Places that hold the same object as an earlier one.
         views: Arrays that share memory with something, and so must be changed in place.
-        constants: The fingerprints of the large ones that are as the constructor left them.
+        originals: Places that still hold the constructor's object; ``None`` if that is unknown.
+        deleted: Attributes that a new instance has, and this one has not.
+        kinds: The class of every attribute, captured or not, from which ``deleted`` is found.
+        constants: The fingerprints of those left out because they are as the constructor left them.
+        likely_handles: Those that look like a handle, and are as the constructor left them.
         missed: The layers that hold something which is not here.
     """
 
     values: dict[Path, bytes] = field(default_factory=dict)
     links: dict[Place, Place] = field(default_factory=dict)
     views: set[Path] = field(default_factory=set)
+    originals: set[Place] | None = None
+    deleted: set[Path] = field(default_factory=set)
+    kinds: dict[Path, str] = field(default_factory=dict)
     constants: dict[Path, bytes | None] = field(default_factory=dict)
+    likely_handles: set[Path] = field(default_factory=set)
     missed: set[int] = field(default_factory=set)
 
     def only(self, paths: Container[Path]) -> Attributes:
         values = {path: data for path, data in self.values.items() if path in paths}
         links = {a: b for a, b in self.links.items() if a[0] in values or b[0] in values}
-        return Attributes(values, links, self.views & values.keys())
+        return Attributes(values, links, self.views & values.keys(), self.originals)
+
+    def without(self, paths: Container[Path]) -> Attributes:
+        values = {path: data for path, data in self.values.items() if path not in paths}
+        return dataclasses.replace(self, values=values, deleted=set(self.deleted))
 
 
-def capture(
-    stack: Sequence[Any], built: dict[Path, bytes | None] | None = None, large: float = LARGE
-) -> Attributes:
-    """``built`` has the ``constants`` of the new instance. ``None`` says that this is it."""
-    captured = Attributes()
-    found = [one for one in walk(stack) if not one.opened]
-    for path, _, value, _ in found:
+def capture(stack: Sequence[Any], baseline: Baseline | None = None) -> Attributes:
+    """With no ``baseline``, the instance is taken to be as its constructor left it."""
+    baseline, found = baseline or Baseline(), walk(stack)
+    captured = Attributes(kinds={one.path: type(one.value).__name__ for one in found})
+    layers = {id(layer): index for index, layer in enumerate(stack)}
+
+    def unchanged(path: Path, value: Any) -> bool:
+        if not baseline.taken:
+            baseline.digests[path] = fingerprint(value, layers)
+            return True
+        return path in baseline.digests and baseline.digests[path] == fingerprint(value, layers)
+
+    for path, owner, value, opened, alias in found:
+        if opened or alias or value is NO_STATE:
+            continue
+        # A space's bounds may be as large as a picture, and hardly ever change.
+        limit = 0 if is_space(owner) and path[-1] != "_np_random" else LARGE
         try:
             try:
-                captured.values[path] = _dumps(value, large)
+                captured.values[path] = encoded(value, limit)
             except plain.TooLarge:
-                digest = None if built is not None and path not in built else fingerprint(value)
-                if built is None or (path in built and built[path] == digest):
-                    captured.constants[path] = digest
-                else:
-                    captured.values[path] = _dumps(value, math.inf)
+                if unchanged(path, value):
+                    captured.constants[path] = baseline.digests[path]
+                    continue
+                captured.values[path] = encoded(value)
         except Exception:  # not plain; or, say, a container that another thread is changing
             if not callable(value):
                 captured.missed.add(path[0])
+        else:
+            if looks_like_handle(path[-1], value) and unchanged(path, value):
+                captured.likely_handles.add(path)
     kept = [one for one in found if one.path in captured.values]
-    captured.links = _links(kept)
+    captured.links = links(kept) | {(x.path, ()): (x.alias, ()) for x in found if x.alias}
     captured.views = _views([one for one in found if type(one.value) is np.ndarray])
+    ids = {(one.path, ()): id(one.value) for one in found if _can_change(one)}
+    ids |= {(x.path, keys): id(item) for x in kept for keys, item in mutables(x.value)}
+    if not baseline.taken:
+        baseline.taken, baseline.ids = True, ids
+    captured.originals = {place for place, own in ids.items() if baseline.ids.get(place) == own}
     return captured
 
 
-def restore(stack: Sequence[Any], saved: Attributes, foreign: Container[int] = ()) -> None:
-    """Sets the attributes that differ. One whose owner this instance lacks is left out.
-
-    Args:
-        foreign: The ids of objects that belong to the caller, and are to be left alone.
-    """
-    found = list(walk(stack))
-    owners: dict[Path, Any] = {(index,): layer for index, layer in enumerate(stack)}
-    owners |= {one.path: one.value for one in found if one.opened and id(one.value) not in foreign}
-    now = {one.path: one.value for one in found}
-    linked = _links([one for one in found if one.path in saved.values])
-    to_part = {place[0] for place in linked if place not in saved.links}
-
-    def assign(path: Path, value: Any) -> None:
-        # A name may come from a file, and must not reach a class or a module.
-        if not path[-1].startswith("__"):
-            object.__setattr__(owners[path[:-1]], path[-1], value)
-            now[path] = value
-
-    def ours(path: Path) -> bool:
-        return path[:-1] in owners and id(now.get(path)) not in foreign
-
-    for path in filter(ours, saved.values):
-        data = saved.values[path]
-        if path in to_part:
-            assign(path, plain.loads(data))
-        elif path not in now or not _holds(now[path], data):
-            value = plain.loads(data)
-            if not _overwrite(now.get(path), value, path in saved.views):
-                assign(path, value)
-    for (path, keys), (first, first_keys) in saved.links.items():
-        with contextlib.suppress(LookupError, TypeError):  # it is not here, or within a tuple
-            shared = _item(now[first], first_keys)
-            if ours(path) and keys:
-                _item(now[path], keys[:-1])[keys[-1]] = shared
-            elif ours(path) and now.get(path) is not shared:
-                assign(path, shared)
+def looks_like_handle(name: str, value: Any) -> bool:
+    if type(value) is int:
+        return bool(_HANDLE.search(name) or (_PORT.search(name) and value > 1023))
+    if type(value) is str:
+        return bool(_LOCATION.search(name) and re.search(r"[/\\:.]", value))
+    return hasattr(type(value), "__fspath__")
 
 
 def objects(stack: Sequence[Any]) -> dict[int, Any]:
     """Each attribute that can change, by its id."""
-    mutable = (one for one in walk(stack) if one.opened or issubclass(type(one.value), _MUTABLE))
-    return {id(one.value): one.value for one in mutable}
+    return {id(one.value): one.value for one in walk(stack) if _can_change(one)}
 
 
-def _dumps(value: Any, limit: float) -> bytes:
-    if any(value is shared for shared in global_generators()):
-        raise plain.NotPlain("a global generator")
-    return plain.dumps(plain.as_stock(value), limit)
+def encoded(value: Any, limit: float = math.inf) -> bytes:
+    """Raises ``plain.NotPlain``, also for what a copy could not stand in for."""
+    data = plain.dumps(plain.as_stock(value), limit)
+    for _, item in mutables(value):
+        if any(item is shared for shared in global_generators()) or is_shared(item):
+            raise plain.NotPlain("an object that belongs to the whole process, or to several")
+        if type(item) is set and was_popped(item):
+            raise plain.NotPlain("a set whose order matters")
+    return data
 
 
-def _holds(value: Any, data: bytes) -> bool:
+def holds(value: Any, data: bytes) -> bool:
     try:
-        return _dumps(value, math.inf) == data
+        return encoded(value) == data
     except plain.NotPlain:
         return False
 
 
-def _item(value: Any, keys: tuple[Any, ...]) -> Any:
-    for key in keys:
-        value = value[key]
-    return value
-
-
-def _links(found: list[Found]) -> dict[Place, Place]:
+def links(found: Sequence[Found]) -> dict[Place, Place]:
+    """The places within these plain attributes that hold the same object as an earlier one."""
     firsts: dict[int, Place] = {}
-    links = {}
-    for path, _, value, _ in sorted(found, key=lambda one: one.path):
-        for keys, item in _mutables(value, (), firsts):
-            first = firsts.setdefault(id(item), (path, keys))
-            if first != (path, keys):
-                links[path, keys] = first
-    return links
+    linked = {}
+    for one in sorted(found, key=lambda one: one.path):
+        for keys, item in mutables(one.value, (), firsts):
+            first = firsts.setdefault(id(item), (one.path, keys))
+            if first != (one.path, keys):
+                linked[one.path, keys] = first
+    return linked
 
 
-def _mutables(
-    value: Any, keys: tuple[Any, ...], seen: Container[int]
+def mutables(
+    value: Any, keys: tuple[Any, ...] = (), seen: Container[int] = ()
 ) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each mutable object in a plain value, with its keys. One in ``seen`` is not entered."""
     kind, known = type(value), id(value) in seen
-    if issubclass(kind, _MUTABLE):
+    if kind in SCALARS:
+        return
+    if is_mutable(value):
         yield keys, value
     if not known and issubclass(kind, dict | list | tuple | deque):
         for key, item in value.items() if issubclass(kind, dict) else enumerate(value):
-            if type(item) not in (int, float, str):
-                yield from _mutables(item, (*keys, key), seen)
+            if type(item) not in SCALARS:
+                yield from mutables(item, (*keys, key), seen)
+
+
+def is_mutable(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return issubclass(type(value), _MUTABLE) or bool(torch and type(value) is torch.Tensor)
+
+
+def _can_change(one: Found) -> bool:
+    return one.opened or one.alias is not None or is_mutable(one.value)
 
 
 def _views(arrays: list[Found]) -> set[Path]:
@@ -166,28 +199,8 @@ def _views(arrays: list[Found]) -> set[Path]:
         base = one.value if one.value.base is None else one.value.base
         sharers.setdefault(id(base), set()).add(id(one.value))
     return {
-        path
-        for path, _, array, _ in arrays
-        if len(sharers[id(array if array.base is None else array.base)]) > 1
-        or not isinstance(array.base, np.ndarray | None)  # a simulator's own memory
+        one.path
+        for one in arrays
+        if len(sharers[id(one.value if one.value.base is None else one.value.base)]) > 1
+        or not isinstance(one.value.base, np.ndarray | None)  # a simulator's own memory
     }
-
-
-def _overwrite(old: Any, new: Any, is_view: bool) -> bool:
-    """Changes ``old`` in place, where others may hold it: a generator through a bound method."""
-    if not isinstance(old, type(new)) or any(old is shared for shared in global_generators()):
-        return False
-    if is_view and old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype):
-        old[...] = new
-    elif isinstance(old, random.Random):
-        old.setstate(new.getstate())
-    elif isinstance(old, np.random.RandomState):
-        old.set_state(new.get_state(legacy=False))
-    elif isinstance(old, np.random.Generator):
-        if type(old.bit_generator) is not type(new.bit_generator):
-            return False
-        bits: Any = old.bit_generator
-        bits.__setstate__(new.bit_generator.__getstate__())  # with its seed sequence
-    else:
-        return False
-    return True

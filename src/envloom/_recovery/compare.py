@@ -1,47 +1,95 @@
-"""Finds where two instances of an env differ."""
+"""Finds where two instances of an env differ, which may be in different processes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from envloom._recovery.attributes import Attributes, capture
+from envloom._recovery.attributes import Attributes, Baseline, capture, holds, is_mutable
 from envloom._recovery.fingerprint import fingerprint
-from envloom._recovery.walk import Path, walk
+from envloom._recovery.walk import NO_STATE, Found, Path, walk
 
 
-def differences(live: Sequence[Any], twin: Sequence[Any]) -> tuple[Attributes | None, list[Path]]:
-    """The plain attributes that would make ``twin`` like ``live``, and the others that differ."""
-    ours, theirs = capture(live, large=math.inf), capture(twin, large=math.inf)
-    paths = {path for path, data in ours.values.items() if theirs.values.get(path) != data}
-    paths |= {place[0] for link in ours.links.items() ^ theirs.links.items() for place in link}
-    patch = Attributes({p: v for p, v in ours.values.items() if p in paths}, ours.links, ours.views)
-    unlike = mismatches(digests(live, ours), twin)
-    kinds = {one.path: type(one.value) for one in walk(twin)}
-    unlike += [
-        p for p, _, value, opened in walk(live) if opened and kinds.get(p) is not type(value)
-    ]
-    return patch if patch.values else None, unlike
+class Description(NamedTuple):
+    """All that can be seen of an instance at one moment.
+
+    Attributes:
+        digests: Those of the attributes that could not be captured.
+        generators: The states of its own global generators, under ``isolate_random``.
+    """
+
+    attributes: Attributes
+    digests: dict[Path, bytes]
+    generators: bytes | None
 
 
 def digests(stack: Sequence[Any], captured: Attributes) -> dict[Path, bytes]:
     """Of each attribute that can be looked into, and that is not among those captured."""
-    layers = frozenset(map(id, stack))
-    found = {
-        path: fingerprint(value, layers)
-        for path, _, value, opened in walk(stack)
-        # Of a MuJoCo model, only the usual parameters are captured.
-        if (type(value).__name__ == "MjModel" if opened else path not in captured.values)
-    }
-    return {path: digest for path, digest in found.items() if digest is not None}
+    found = walk(stack)
+    names = _names(stack, found)
+    others = (
+        x for x in found if x.path not in captured.values and x.path not in captured.constants
+    )
+    return {one.path: digest for one in others if (digest := _digest(one, names)) is not None}
 
 
 def mismatches(expected: dict[Path, bytes], stack: Sequence[Any]) -> list[Path]:
-    layers = frozenset(map(id, stack))
-    values = {one.path: one.value for one in walk(stack)} if expected else {}
+    """The attributes that do not have these ``digests``."""
+    found = {one.path: one for one in walk(stack)} if expected else {}
+    names = _names(stack, list(found.values()))
     return [
         path
         for path, digest in expected.items()
-        if fingerprint(values.get(path), layers) not in (digest, None)
+        if path not in found or _digest(found[path], names) != digest
     ]
+
+
+def changed_constants(saved: Attributes, stack: Sequence[Any]) -> list[Path]:
+    """The attributes that ``saved`` leaves to the constructor, and that are otherwise here."""
+    values = {one.path: one.value for one in walk(stack)}
+    layers = {id(layer): index for index, layer in enumerate(stack)}
+    return [
+        path
+        for path, digest in saved.constants.items()
+        if path in values and digest is not None and fingerprint(values[path], layers) != digest
+    ]
+
+
+def differences(stack: Sequence[Any], baseline: Baseline, wanted: Attributes) -> set[Path]:
+    """The attributes in which this instance is not as ``wanted``, or that it has in excess."""
+    own, values = capture(stack, baseline), {one.path: one.value for one in walk(stack)}
+    paths = {
+        path
+        for path, data in wanted.values.items()
+        if own.values.get(path) != data
+        and values.get(path) is not NO_STATE
+        and not holds(values.get(path, NO_STATE), data)
+    }
+    comparable = {path for path in wanted.kinds if path not in own.constants} - {*wanted.constants}
+    relinked = {
+        (place, first)
+        for place, first in own.links.items() ^ wanted.links.items()
+        if place[0] in comparable and first[0] in comparable
+    }
+    paths |= {place[0] for link in relinked for place in link}
+    extra = {
+        path
+        for path, value in values.items()
+        if path not in wanted.kinds and value is not NO_STATE
+        if len(path) == 2 or wanted.kinds.get(path[:-1]) == own.kinds[path[:-1]]
+    }
+    return paths | extra
+
+
+def _names(stack: Sequence[Any], found: Sequence[Found]) -> dict[int, Path]:
+    """By id, the objects that are compared under their own path."""
+    own = [one for one in reversed(found) if one.opened or is_mutable(one.value)]
+    return {id(x.value): x.path for x in own} | {id(x): (i,) for i, x in enumerate(stack)}
+
+
+def _digest(one: Found, names: dict[int, Path]) -> bytes | None:
+    name = type(one.value).__name__
+    if one.alias is not None:
+        return repr(one.alias).encode()
+    # Of a MuJoCo model, only the usual parameters are captured.
+    return name.encode() if one.opened and name != "MjModel" else fingerprint(one.value, names)

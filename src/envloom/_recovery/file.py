@@ -19,7 +19,7 @@ import numpy as np
 from envloom import _plain as plain
 from envloom._errors import CheckpointError, UsageError, summary
 
-FORMAT, VERSION = "envloom checkpoint", 1
+FORMAT, VERSION = "envloom checkpoint", 2
 
 Where: TypeAlias = str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ Where: TypeAlias = str | os.PathLike[str]
 def pack(state: dict[str, Any], about: dict[str, Any]) -> bytes:
     from safetensors.numpy import save
 
-    data = plain.dumps(state)
+    data = plain.dumps(state, scope=plain.Scope.RECORDS)
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -56,7 +56,7 @@ def unpack(content: bytes, name: str) -> dict[str, Any]:
     if hashlib.sha256(data).hexdigest() != metadata.get("sha256"):
         raise CheckpointError(f"{name} is damaged: its checksum does not match")
     try:
-        return dict(plain.loads(data))
+        return dict(plain.loads(data, defer=True))
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{name} is damaged ({summary(error)})") from None
 
@@ -111,7 +111,7 @@ def _checked(path: Any) -> Path:
 
 
 def _require_version(version: Any, name: str) -> None:
-    if str(version) == str(VERSION):
+    if str(version) in map(str, range(1, VERSION + 1)):
         return
     if str(version).isdecimal() and int(version) > VERSION:
         raise CheckpointError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -29,7 +31,12 @@ class Anchor:
         given: What ``set_attr`` has given the env, in order.
         first_seed: That of the env's first reset.
         draws: The generator of its levels and the level pinned next, as ``plain.dumps`` gives them.
-        digests: The fingerprints, just after the next reset, of what is not among ``attributes``.
+        digests: The fingerprints of what is not among ``attributes``: at this moment for a
+            snapshot, else just after the next reset.
+        bare_engine: The env is a built-in engine, with no wrapper.
+        drawn: The env has been rendered, which may have left attributes that no replay makes.
+        build_seed: Under ``isolate_random``, the seed of the global generators in its constructor.
+        generators: Under ``isolate_random``, their states.
     """
 
     kind: Literal["built", "between", "opening", "snapshot"]
@@ -45,6 +52,10 @@ class Anchor:
     total: float = 0.0
     length: int = 0
     digests: dict[Path, bytes] = field(default_factory=dict)
+    bare_engine: bool = False
+    drawn: bool = False
+    build_seed: int | None = None
+    generators: bytes | None = None
 
 
 class Event(NamedTuple):
@@ -61,6 +72,15 @@ class History:
     actions: list[Array]  # a column for each leaf of the action space, with a row for each step
     events: list[Event]
     steps: int
+
+    def without(self, paths: Container[Path]) -> History:
+        """A copy that leaves these attributes as the new instance has them."""
+        anchor = dataclasses.replace(self.anchor, attributes=self.anchor.attributes.without(paths))
+        events = [
+            event._replace(value=event.value.without(paths)) if event.kind == "patch" else event
+            for event in self.events
+        ]
+        return History(anchor, self.actions, events, self.steps)
 
 
 class Position(NamedTuple):

@@ -41,6 +41,7 @@ def identity(
         "observation space": [list(obs), obs],  # the order too, which is that of the columns
         "action space": [list(action), action],
         "time limit": settings["time_limit"],
+        "isolate_random": settings["isolate_random"] or None,  # version 1 has no such entry
     }
 
 
@@ -101,7 +102,7 @@ def _described(value: Any, depth: int = 0) -> Any:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return {f.name: inner(getattr(value, f.name)) for f in dataclasses.fields(value)}
     try:
-        data = plain.dumps(value)
+        data = plain.dumps(value, scope=plain.Scope.BASIC)  # as every release has described it
     except plain.NotPlain:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     if value is None or isinstance(value, int | float | str | range):

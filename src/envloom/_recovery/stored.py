@@ -1,7 +1,10 @@
-"""Histories and rows as the plain data of a checkpoint, and back. This is format version 1.
+"""Histories and rows as the plain data of a checkpoint, and back.
 
 What the user or an env gave as Python objects is pickled while it is in memory. It is stored as
 plain data instead, so that loading runs no code.
+
+Format version 2 only adds entries to version 1. Each is read with a default that means what
+version 1 meant.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from envloom import _plain as plain
+from envloom import _value_types as value_types
 from envloom._errors import CheckpointError
 from envloom._frozen import Frozen, freeze, thaw
 from envloom._layout import OBJECT, Array
@@ -23,6 +27,7 @@ from envloom._rows import FIRST, OPENING, RESTARTED, Rows
 _NUMBERS = ("env_id", "flags", "reward", "episode_return", "episode_length", "level")
 _GROUPS = ("obs", "final_obs", "prev_obs", "action")
 _SIMPLE = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level", "total", "length")
+_SINCE_VERSION_2 = ("bare_engine", "drawn", "build_seed", "generators")
 
 
 def opened(frozen: Frozen, env_id: int, what: str) -> Any:
@@ -34,12 +39,19 @@ def closed(value: Any) -> Frozen:
     return freeze(value, "a saved value")
 
 
+def is_deferred(frozen: Frozen) -> bool:
+    """Whether a loaded value holds an object whose class this process does not have."""
+    return isinstance(frozen, bytes) and value_types.__name__.encode() in frozen
+
+
 def store_attributes(attributes: Attributes) -> dict[str, Any]:
-    return {"values": attributes.values, "links": attributes.links, "views": attributes.views}
+    names = ("values", "links", "views", "originals", "deleted")
+    return {name: getattr(attributes, name) for name in names}
 
 
 def load_attributes(stored: dict[str, Any]) -> Attributes:
-    return Attributes(stored["values"], stored["links"], stored["views"])
+    later = {"originals": stored.get("originals"), "deleted": stored.get("deleted", set())}
+    return Attributes(stored["values"], stored["links"], stored["views"], **later)
 
 
 def store_history(history: History, env_id: int) -> dict[str, Any]:
@@ -48,7 +60,7 @@ def store_history(history: History, env_id: int) -> dict[str, Any]:
 
     anchor = history.anchor
     return {
-        **{name: getattr(anchor, name) for name in _SIMPLE},
+        **{name: getattr(anchor, name) for name in (*_SIMPLE, *_SINCE_VERSION_2)},
         "attributes": store_attributes(anchor.attributes),
         "given": {name: convert(v, f"the attribute {name!r}") for name, v in anchor.given.items()},
         "options": convert(anchor.options, "its options"),
@@ -64,6 +76,7 @@ def load_history(stored: dict[str, Any]) -> History:
         given={name: closed(value) for name, value in stored["given"].items()},
         options=closed(stored["options"]),
         **{name: stored[name] for name in _SIMPLE},
+        **{name: stored[name] for name in _SINCE_VERSION_2 if name in stored},
     )
     events = [
         Event(*_event(after, kind, value, lambda x, _: closed(x), load_attributes))
@@ -135,20 +148,20 @@ def _cells(column: Array, convert: Callable[[Any], Any]) -> Array:
 
 def _required(value: Any, env_id: int, what: str) -> Any:
     try:
-        plain.dumps(value)
+        plain.dumps(value, scope=plain.Scope.RECORDS)
     except plain.NotPlain as error:
         keys = [key for key in value if not _is_plain(value[key])] if type(value) is dict else []
         where = f"{what}, under {keys[0]!r}," if keys else what
         raise CheckpointError(
             f"env {env_id} cannot be saved: {where} holds {error}, and a checkpoint takes only "
-            "numbers, text, arrays and their nestings"
+            "numbers, text, arrays, enums, paths, dataclasses and the like, and their nestings"
         ) from None
     return value
 
 
 def _is_plain(value: Any) -> bool:
     try:
-        plain.dumps(value)
+        plain.dumps(value, scope=plain.Scope.RECORDS)
     except plain.NotPlain:
         return False
     return True

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
+import io
 import random
-import re
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,25 +16,28 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
+from envloom import _value_types as value_types
+from envloom._shared_memory import is_shared
 from envloom._sources.engine import Engine
 
 Path: TypeAlias = tuple[Any, ...]  # the index of a layer, outermost first, then attributes' names
 
 CONTAINERS = (list, tuple, deque, set, frozenset, Mapping)
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+NO_STATE = object()  # stands for a value that is neither saved nor compared
 _DEPTH = 8
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
+# Gymnasium's record of how an env was made. It names the render mode, which a load may change.
 _DESCRIPTIVE = frozenset(
-    {"spec", "_cached_spec", "metadata", "_metadata", "render_mode", "_saved_kwargs"}
-    | {"_ezpickle_args", "_ezpickle_kwargs", "reward_range", "_reward_range"}
+    {"render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 )
-# These belong to one instance. Given another's pid, an env might end that one's simulator.
-_HANDLE = re.compile(r"(^|_)(pid|fd|fileno|handle|physics_?client(_?id)?|client_?id)$", re.I)
-_PORT = re.compile(r"(^|_)port$", re.I)
-_LOCATION = re.compile(
-    r"(^|_)((file|full)?path|dir|directory|folder|file(name)?|url|address)$", re.I
+# The classes of these packages are windows, logs, and links to other threads and processes.
+_STATELESS_PACKAGES = frozenset(
+    {"pyglet", "glfw", "OpenGL", "matplotlib", "logging", "tempfile", "subprocess", "socket"}
+    | {"multiprocessing", "concurrent", "asyncio"}
 )
-_DISPLAYS = frozenset({"pygame", "pyglet", "glfw", "OpenGL", "matplotlib"})
 
 # What domain randomisation changes in a MuJoCo model.
 _MUJOCO = {
@@ -44,103 +49,165 @@ _MUJOCO = {
     ),
     "MjOption": ("gravity", "wind", "timestep", "density", "viscosity"),
 }
-_SUBSPACES = ("feature_space", "batched_feature_space", "node_space", "edge_space", "space")
 
 
 class Found(NamedTuple):
+    """One attribute.
+
+    Attributes:
+        opened: It is an object whose own attributes follow.
+        alias: If it is an object that has been opened under another path, that path.
+    """
+
     path: Path
     owner: Any
     value: Any
-    opened: bool  # its own attributes follow
+    opened: bool = False
+    alias: Path | None = None
 
 
-def walk(stack: Sequence[Any]) -> Iterator[Found]:
-    """Each attribute of these layers, and of the Python objects that those hold directly."""
-    seen = {id(layer) for layer in stack}
+def walk(stack: Sequence[Any]) -> list[Found]:
+    """Each attribute of these layers, and of the Python objects that those hold directly.
+
+    An object is opened under its shortest path, and of those the first by name. So two instances
+    give the same paths, in whatever order their attributes were set.
+    """
+    seen: dict[int, Path] = {id(layer): (index,) for index, layer in enumerate(stack)}
+    todo = [(path, layer, parts(layer) or {}) for path, layer in roots(stack)]
+    found = []
+    for path, owner, own in todo:
+        for name in sorted(own):
+            here, value = (*path, name), own[name]
+            if id(value) not in seen:
+                inner = parts(value) if len(path) < _DEPTH else None
+                found.append(Found(here, owner, value, inner is not None))
+                if inner is not None:
+                    seen[id(value)] = here
+                    todo.append((here, value, inner))
+            elif len(seen[id(value)]) > 1:
+                found.append(Found(here, owner, value, alias=seen[id(value)]))
+            else:  # one of the layers
+                found.append(Found(here, owner, NO_STATE))
+    return found
+
+
+def roots(stack: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
+    """The layers that have attributes to save, each with its path."""
     for index, layer in enumerate(stack):
         if not is_stateless(layer) and not isinstance(layer, Engine):
-            yield from _walk((index,), layer, seen)
+            yield (index,), layer
 
 
 def is_stateless(layer: Any) -> bool:
     return type(layer) in (OrderEnforcing, PassiveEnvChecker)
 
 
-def _walk(path: Path, owner: Any, seen: set[int]) -> Iterator[Found]:
-    for name, value in (parts(owner) or {}).items():
-        if id(value) in seen:
-            continue
-        opened = len(path) < _DEPTH and parts(value) is not None
-        yield Found((*path, name), owner, value, opened)
-        if opened:
-            seen.add(id(value))
-            yield from _walk((*path, name), value, seen)
-
-
 def parts(owner: Any) -> dict[str, Any] | None:
-    """The attributes that may be state; ``None`` for a value, or for what cannot be looked into."""
+    """Its attributes, some as ``NO_STATE``. ``None`` for a value, or what cannot be looked into."""
+    kind: type = type(owner)
     try:
-        return _parts(owner)
+        found = _parts(owner) if _may_open(kind) else None
+        if found is None:
+            return None
+        listed = getattr(kind, "instance_attributes", ())
+        passed = _DESCRIPTIVE.union([listed] if isinstance(listed, str) else listed)
+        return {
+            name: NO_STATE if name in passed or has_no_state(value) else value
+            for name, value in found.items()
+            if not name.startswith("__")
+        }
     except Exception:  # a proxy or a compiled class may refuse any question
         return None
 
 
+def has_no_state(value: Any) -> bool:
+    """A lock, a logger, a window, a log file, or memory that belongs to several processes."""
+    kind: type = type(value)
+    if kind in SCALARS:
+        return False
+    if value is NO_STATE or _is_stateless_class(kind):
+        return True
+    if issubclass(kind, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
+        try:
+            written = {*str(getattr(value, "mode", ""))} & {*"awx"}
+            return bool(written) or not (value.readable() and value.seekable())
+        except ValueError:  # it is closed
+            return True
+    return is_shared(value)
+
+
+def is_space(value: Any) -> bool:
+    """Of Gymnasium or of old Gym."""
+    kind: type = type(value)
+    return _is_space_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_stateless_class(kind: type) -> bool:
+    return (
+        any(_package(base) in _STATELESS_PACKAGES for base in kind.__mro__)
+        or issubclass(kind, threading.Thread | threading.Condition)
+        or kind.__name__.endswith(("Renderer", "Viewer", "EnvSpec"))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_space_class(kind: type) -> bool:
+    return any(base.__name__ == "Space" for base in kind.__mro__[:-1]) and any(
+        _package(base) in ("gymnasium", "gym") for base in kind.__mro__
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_open(kind: type) -> bool:
+    if kind is types.SimpleNamespace or _is_space_class(kind):
+        return True
+    closed = (*CONTAINERS, np.generic, type, enum.Enum, int, float, str, io.IOBase, *GENERATORS)
+    if issubclass(kind, closed) or hasattr(kind, "__array__") or _package(kind) == "numpy":
+        return False
+    return _package(kind) not in sys.stdlib_module_names or _is_pure_python(kind)
+
+
+def _is_pure_python(kind: Any) -> bool:
+    """Whether its attributes are all that an instance has, as far as its class tells."""
+    made_plainly = kind is not object and kind.__new__ is object.__new__
+    return made_plainly and not kind.__flags__ & _WRITTEN_IN_C
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
 def _parts(owner: Any) -> dict[str, Any] | None:
     kind = type(owner)
-    package = str(kind.__module__).partition(".")[0]
-    if package == "mujoco" and kind.__name__ in _MUJOCO:
+    if _package(kind) == "mujoco" and kind.__name__ in _MUJOCO:
         return {name: getattr(owner, name) for name in _MUJOCO[kind.__name__]}
-    foreign = package in sys.stdlib_module_names or package in _DISPLAYS
-    if foreign and kind is not types.SimpleNamespace:
-        return None
-    if any(base.__name__ == "Space" for base in kind.__mro__):
-        return _space_parts(owner)
-    closed = (*CONTAINERS, np.generic, type, enum.Enum, int, float, str, *GENERATORS)
-    if isinstance(owner, closed) or hasattr(kind, "__array__") or package == "numpy":
-        return None
     found = _attributes(owner)
-    if not found:
+    if is_space(owner) and isinstance(inner := found.get("spaces"), Mapping | tuple | list):
+        del found["spaces"]
+        keyed = inner.items() if isinstance(inner, Mapping) else enumerate(inner)
+        return found | {f"[{key}]": space for key, space in keyed}
+    # What a decorator such as numba.njit returns holds only a function and its caches.
+    if (callable(owner) and "__wrapped__" in found) or value_types.taken_apart(owner, False):
         return None
-    # Toy text's table of transitions is constant, and takes longer to read than 1,000 steps.
-    table = "P" if ".envs.toy_text." in str(kind.__module__) else None
-    return {n: value for n, value in found.items() if n != table and _is_state(n, value)}
-
-
-def _is_state(name: str, value: Any) -> bool:
-    if name in _DESCRIPTIVE or name.startswith("__"):
-        return False
-    kind = type(value)
-    if kind is int:
-        return not (_HANDLE.search(name) or (_PORT.search(name) and value > 1023))
-    if kind is str:
-        return not (_LOCATION.search(name) and re.search(r"[/\\:.]", value))
-    package = str(getattr(kind, "__module__", "")).partition(".")[0]
-    return package not in _DISPLAYS and not kind.__name__.endswith(("Renderer", "Viewer"))
-
-
-def _space_parts(space: Any) -> dict[str, Any]:
-    """Its generator, since an env may sample from it, and the spaces within it."""
-    found = {name: getattr(space, name, None) for name in ("_np_random", *_SUBSPACES)}
-    inner = getattr(space, "spaces", ())
-    found.update({f"[{k}]": v for k, v in _keyed(inner)})
-    return {name: value for name, value in found.items() if value is not None}
-
-
-def _keyed(items: Any) -> Any:
-    return items.items() if isinstance(items, Mapping) else enumerate(items)
+    return found if found or kind is types.SimpleNamespace or _is_pure_python(kind) else None
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
     """As ``vars``, with slots."""
-    found = _read(owner, ("__dict__",)).get("__dict__", {})
-    slots = [
+    kind: type = type(owner)
+    return {**_read(owner, ("__dict__",)).get("__dict__", {}), **_read(owner, _slots(kind))}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[str]:
+    return [
         name
-        for base in type(owner).__mro__
+        for base in kind.__mro__
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
-    return {**found, **_read(owner, slots)}
 
 
 def _read(owner: Any, names: Sequence[str]) -> dict[str, Any]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import gymnasium
 
+from envloom._shared_memory import is_shared
 from envloom._sources.old_gym import modernise
 
 GymEnv: TypeAlias = gymnasium.Env[Any, Any]
@@ -23,6 +24,7 @@ class Recipe:
     modules: tuple[str, ...] = ()  # what the factory will import
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: tuple[Callable[[Any], Any], ...] = ()
+    worker_init: Callable[[], object] | None = None  # here, to share one pickle with the factory
 
     def load(self) -> None:
         """Does the imports, so that they do not count toward the constructor's ``timeout``."""
@@ -42,6 +44,11 @@ class Recipe:
         return env
 
 
+def recipes_of(recipes: Sequence[Recipe], ids: range) -> list[Recipe]:
+    """A recipe for each of ``ids``, from one for all envs or one for each."""
+    return [recipes[0]] * len(ids) if len(recipes) == 1 else list(recipes[ids.start : ids.stop])
+
+
 def own_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Envs that shared a mutable argument would behave differently on another worker layout."""
     return {name: _own(value) for name, value in kwargs.items()}
@@ -49,6 +56,6 @@ def own_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 def _own(value: Any) -> Any:
     try:
-        return copy.deepcopy(value)
+        return value if is_shared(value) else copy.deepcopy(value)
     except Exception:  # a lock or an open file is meant to be shared
         return value

@@ -1,11 +1,12 @@
 """Carries the caller's env names to a worker, so that each means the same there.
 
-A worker does not run the caller's script, and so misses what the script registered or imported.
+A fresh worker does not run the script, and so misses what the script registered or imported.
 Each entry is unpickled on first use, since doing so may import something heavy.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import warnings
@@ -14,32 +15,57 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
+from envloom import _imports as imports
 from envloom import _pickling as pickling
 from envloom._errors import summary
 from envloom._sources import catalogue
 
-# Gymnasium's ids and envloom's names, each with its pickle or the reason why it has none.
-Packed: TypeAlias = tuple[dict[str, bytes | str], dict[str, bytes | str]]
+# Gymnasium's ids, old Gym's, and envloom's names, each with its pickle or why it has none.
+_Names: TypeAlias = dict[str, bytes | str]
+Packed: TypeAlias = tuple[_Names, _Names, _Names]
 
 _KNOWN_WHILE_SEALED = frozenset({"id", "namespace", "name", "version", "__dict__", "__class__"})
+
+_callers: dict[str, EnvSpec] = {}
 
 
 def pack() -> Packed:
     specs = list(gymnasium.registry.items())
+    old = _old_gym_specs(sys.modules["gym"]) if "gym.envs" in sys.modules else {}
     return (
         {env_id: _sealed((vars(spec), _from_script(spec))) for env_id, spec in specs},
+        {env_id: _sealed((spec, _from_script(spec))) for env_id, spec in old.items()},
         {name: _sealed(factory) for name, factory in catalogue.factories().items()},
     )
 
 
-def unpack(packed: Packed) -> dict[str, EnvSpec]:
-    """Registers envloom's names, and returns the specs to put in Gymnasium's registry."""
-    specs, factories = packed
+def unpack(packed: Packed) -> None:
+    specs, old, factories = packed
     for name, data in factories.items():
         catalogue.register(name, functools.partial(_call_sealed, name, data))
     # A package that a worker imports later registers its ids once more.
-    warnings.filterwarnings("ignore", message=".*Overriding environment .* already in registry")
-    return {env_id: _Sealed(env_id, data) for env_id, data in specs.items()}
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    _callers.update({env_id: _Sealed(env_id, data) for env_id, data in specs.items()})
+    reassert()
+    imports.after_import("gym", functools.partial(_register_in_old_gym, old))
+
+
+def reassert() -> None:
+    """Gives Gymnasium's ids the caller's meaning again, which an import may have replaced."""
+    gymnasium.registry.update(_callers)
+
+
+def _old_gym_specs(gym: Any) -> Any:
+    registry = gym.envs.registration.registry
+    return getattr(registry, "env_specs", registry)  # a plain dict from gym 0.24 on
+
+
+def _register_in_old_gym(packed: _Names, gym: Any) -> None:
+    for env_id, data in packed.items():
+        with contextlib.suppress(Exception):  # gym.make will say so, if this id is ever wanted
+            spec, from_script = _opened(env_id, data)
+            vars(sys.modules["__main__"]).update(from_script)
+            _old_gym_specs(gym)[env_id] = spec
 
 
 def _sealed(value: Any) -> bytes | str:
@@ -77,7 +103,7 @@ class _Sealed(EnvSpec):
 
 def _from_script(spec: EnvSpec) -> dict[str, Any]:
     """The objects behind entry points such as ``"__main__:MyEnv"``."""
-    points = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
+    points = [x.entry_point for x in (spec, *getattr(spec, "additional_wrappers", ()))]
     names = [
         p.partition(":")[2] for p in points if isinstance(p, str) and p.startswith("__main__:")
     ]

@@ -63,6 +63,8 @@ def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
         return "the envs of a compiled batch must all be of one kind"
     if recipe.wrappers:
         return "wrappers are Python code"
+    if recipe.worker_init is not None:
+        return "worker_init needs a worker to run in"
     if plan.timeout is not None:
         return "nothing can stop compiled code at a timeout"
     if plan.restart:

@@ -6,10 +6,15 @@ from collections.abc import Sequence
 
 from envloom._backends.process import mailbox
 from envloom._backends.process.handle import Worker
+from envloom._backends.process.launch import launcher_for
 from envloom._backends.process.pool import Pool
 from envloom._backends.sharded import ShardedBackend
+from envloom._interrupts import resumable
 from envloom._layout import Array
+from envloom._machine import usable_cores
 from envloom._rows import Rows
+from envloom._sources.reach import Reach
+from envloom._sources.recipe import Recipe
 from envloom._table import Format, Table
 
 
@@ -23,10 +28,17 @@ class ProcessBackend(ShardedBackend[Worker]):
             return super().step(ids, actions)
         # The whole batch is stepping, so no env is in flight and no reply is owed.
         table.write_actions(None, actions)
-        return table.read_all(pool.step_all(self._deliver))
+        pool.ask_all()
+        return resumable(self._collect)
 
-    def _open(self, shards: list[range]) -> Pool:
-        return Pool(shards, self._plan.timeout)
+    def _collect(self) -> Rows:
+        return self.table.read_all(self._pool.collect_all(self._deliver))
+
+    def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> Pool:
+        threads = max(1, usable_cores() // len(shards))
+        launcher = launcher_for(recipes, reach, self._plan.start, threads)
+        self._payload, self._start_method = launcher.payload, launcher.name
+        return Pool(shards, self._plan.timeout, launcher, launcher.close)
 
     def _share(self, form: Format) -> Table:
         table = Table(form, self._pool.share(form.size))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
+import re
 import select
 import signal
 import subprocess
-import sys
 import time
 import warnings
 from collections import deque
@@ -15,20 +16,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from envloom._backends.process import wire
+from envloom._backends.process.launch import Launcher
 from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, POSTED, Mailbox
 from envloom._backends.process.pace import clock
-from envloom._backends.process.worker import DUMP_STACK
 from envloom._backends.protocol import Loss
 from envloom._backends.watch import PHASES, Phase, Watch
 from envloom._errors import EnvError
 
-# A fresh interpreter that does not import the caller's script, but finds what the caller finds.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "__import__('envloom._backends.process.worker', fromlist=['main']).main(sys.argv[1])"
-)
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
-_THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in .*$', re.MULTILINE)  # as faulthandler writes it
 
 # Seconds of grace in close(). A busy worker is interrupted, and then killed, so that a caller
 # that is on its way out is gone within 2 s; an env's own close() may be writing a file.
@@ -45,7 +41,7 @@ class Worker:
         mailbox: Mailbox,
         shared: tuple[int, int],
         timeout: float | None,
-        threads: int,
+        launcher: Launcher,
         core: int,
     ) -> None:
         self.ids = ids
@@ -66,14 +62,7 @@ class Worker:
                 reading, writing = wire.pipe()
                 self._fds.append(reading if ours_reads else writing)
                 theirs.append(writing if ours_reads else reading)
-            numbers = ",".join(map(str, (os.getpid(), index, core, *theirs, *shared)))
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, numbers, *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=(*theirs, *shared),
-                process_group=0,
-                env=_environment(threads),
-            )
+            self._process = launcher.spawn((index, core), (*theirs, *shared))
         except BaseException:
             self.release()
             raise
@@ -134,7 +123,7 @@ class Worker:
 
     def end_overdue(self, late: EnvError) -> Loss:
         """Kills a stuck worker, and adds to the fault where it was stuck."""
-        self._process.send_signal(DUMP_STACK)
+        self._process.send_signal(wire.DUMP_STACK)
         time.sleep(0.05)
         stopped = self.watch.position()[1] is Phase.IDLE  # as by SIGSTOP
         return Loss(EnvError(late.env_id, late.cause, self.end()), stopped, not stopped)
@@ -145,13 +134,13 @@ class Worker:
             return ""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._process.kill()  # in case an env has left the group
+        self._process.send_signal(signal.SIGKILL)  # in case an env has left the group
         self._process.wait()
         stack = b""
         with contextlib.suppress(BlockingIOError):
             stack = os.read(self._lifeline, 65536)
         self.release()
-        return stack.decode(errors="replace").strip()
+        return _FRAME.sub(_with_source, stack.decode(errors="replace")).strip()
 
     def release(self) -> None:
         """Closes the pipes. A forked child does only this, so that it keeps no worker alive."""
@@ -209,11 +198,8 @@ def shut_down(workers: Sequence[Worker], timeout: float | None) -> None:
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
 
 
-def _environment(threads: int) -> dict[str, str]:
-    """The caller's, but a worker's thread pools get its share of the cores, unless any is set."""
-    if any(name in os.environ for name in _THREAD_POOLS):
-        return dict(os.environ)
-    return {**os.environ, **dict.fromkeys(_THREAD_POOLS, str(threads))}
+def _with_source(frame: re.Match[str]) -> str:
+    return f"{frame[0]}\n    {linecache.getline(frame[1], int(frame[2])).strip()}".rstrip()
 
 
 def _signal_name(number: int) -> str:

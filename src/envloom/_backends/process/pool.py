@@ -12,8 +12,10 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from envloom import _interrupts as interrupts
 from envloom._backends.process import mailbox, wire
 from envloom._backends.process.handle import Worker, shut_down
+from envloom._backends.process.launch import Launcher
 from envloom._backends.process.mailbox import (
     ANSWERED,
     ANSWERED_AT,
@@ -29,7 +31,6 @@ from envloom._backends.process.pace import LATE, Pace, clock
 from envloom._backends.process.placement import homes
 from envloom._backends.protocol import Loss
 from envloom._errors import EnvError, UsageError
-from envloom._machine import usable_cores
 
 _LOOK_EVERY = 0.05  # seconds between looks at the workers that owe a reply
 _SUSPENDED = 2.0  # a sleep that overran by this much means that the whole job was stopped
@@ -52,21 +53,31 @@ class Pool:
 
     A worker answers its commands in order, with one reply each.
 
+    Args:
+        at_end: Called once the last worker has ended.
+        spin: Whether to wait awake at first. Not where this process has no core to spare.
+
     Attributes:
         on_loss: If set, a dead or overdue worker is ended and reported to this, and raises nothing.
     """
 
-    def __init__(self, shards: Sequence[range], timeout: float | None) -> None:
-        self._shards, self._timeout = shards, timeout
+    def __init__(
+        self,
+        shards: Sequence[range],
+        timeout: float | None,
+        launcher: Launcher,
+        at_end: Callable[[], None] = lambda: None,
+        spin: bool = True,
+    ) -> None:
+        self._shards, self._timeout, self._launcher, self._spins = shards, timeout, launcher, spin
         self.workers: list[Worker] = []
         self.forked = False
         self.on_loss: OnLoss | None = None
         self._fds: list[int] = []
-        self._finalizer = weakref.finalize(self, _free, self.workers, self._fds, timeout)
+        self._finalizer = weakref.finalize(self, _free, self.workers, self._fds, timeout, at_end)
         self._fds.append(wire.anonymous_file(len(shards) * mailbox.SIZE))
         self._fds.append(wire.anonymous_file(0))  # the table's; its size comes with the spaces
         self._boxes = memoryview(mmap.mmap(self._fds[0], 0))
-        self._threads = max(1, usable_cores() // len(shards))
         self._interval = min(_LOOK_EVERY, timeout / 4) if timeout else _LOOK_EVERY
         self._next_look = 0.0
         self._pace = Pace()
@@ -83,7 +94,7 @@ class Pool:
             box = Mailbox(self._boxes, index)
             shared = self._fds[0], self._fds[1]
             started.append(
-                Worker(index, ids, box, shared, self._timeout, self._threads, cores[index])
+                Worker(index, ids, box, shared, self._timeout, self._launcher, cores[index])
             )
             self.workers[index : index + 1] = started[-1:]
         self._listen()
@@ -103,20 +114,21 @@ class Pool:
             self._writers[worker.commands] = worker
         worker.pending.append(about)
 
-    def step_all(self, deliver: Deliver) -> list[bytes]:
-        """Steps every env by mailbox, and waits. No worker may owe a reply.
-
-        Returns the workers' parcels, unread. An error goes to ``deliver``.
-        """
-        parcels = []
-        waiting = self.workers
-        start = now = clock()
-        for worker in waiting:
+    def ask_all(self) -> None:
+        """Starts a step of every env by mailbox. No worker may owe a reply."""
+        now = clock()
+        for worker in self.workers:
             words = worker.words
-            words[ASKED_AT] = start
+            words[ASKED_AT] = now
             words[ASKED] += 1
             if words[WORKER_ASLEEP]:
                 worker.write(wire.NUDGE)
+
+    def collect_all(self, deliver: Deliver) -> list[bytes]:
+        """Waits for that step, and returns its parcels, unread. An error goes to ``deliver``."""
+        parcels = []
+        waiting = self.workers
+        start = now = clock()
         deadline = self._pace.deadline(start)
         while True:
             if spinning := now < deadline:
@@ -227,7 +239,8 @@ class Pool:
 
     def _fetch(self, worker: Worker) -> bytes:
         replies: list[bytes] = []
-        self.post(worker, command("fetch"), WHOLE_STEP)
+        if not worker.pending:  # else this is the same fetch, taken up after an interrupt
+            self.post(worker, command("fetch"), WHOLE_STEP)
         self.wait([worker], lambda _worker, _about, reply: replies.append(reply))
         return b"".join(replies)
 
@@ -244,7 +257,7 @@ class Pool:
 
     def _spin(self) -> list[tuple[int, int]]:
         start = now = clock()
-        deadline = self._pace.deadline(start)
+        deadline = self._pace.deadline(start) if self._spins else 0
         while now < deadline:
             os.sched_yield()
             now = clock()
@@ -259,6 +272,7 @@ class Pool:
         self._pace.noticed(max(worker.words[ANSWERED_AT] for worker in self.workers))
 
     def _sleep(self) -> list[tuple[int, int]]:
+        interrupts.check()
         start = time.monotonic()
         events = self._poller.poll(self._interval * 1000)
         if time.monotonic() - start > _SUSPENDED:
@@ -300,12 +314,15 @@ def command(name: str, *arguments: Any) -> bytes:
     return wire.frame(pickle.dumps((name, *arguments)))
 
 
-def _free(workers: Iterable[Worker], fds: list[int], timeout: float | None) -> None:
+def _free(
+    workers: Iterable[Worker], fds: list[int], timeout: float | None, at_end: Callable[[], None]
+) -> None:
     try:
         shut_down(list(workers), timeout)
     finally:
         while fds:
             os.close(fds.pop())
+        at_end()
 
 
 def _after_fork() -> None:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import fcntl
 import os
+import signal
 import struct
 import tempfile
+from collections.abc import Sequence
+
+DUMP_STACK = signal.SIGUSR2  # makes a worker report where it is
 
 _LENGTH = struct.Struct("<Q")
 _CHUNK = 65536
@@ -19,6 +23,10 @@ NUDGE = _LENGTH.pack(1) + _NUDGE_PAYLOAD
 
 def frame(payload: bytes) -> bytes:
     return _LENGTH.pack(len(payload)) + payload
+
+
+def ints(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}i", *numbers)
 
 
 class Inbox:
@@ -65,10 +73,10 @@ class Inbox:
 
 def pipe() -> tuple[int, int]:
     reading, writing = os.pipe()
-    return _past_standard(reading), _past_standard(writing)
+    return past_standard(reading), past_standard(writing)
 
 
-def _past_standard(fd: int) -> int:
+def past_standard(fd: int) -> int:
     """In a caller with a closed standard stream, a worker would take this descriptor for it."""
     if fd > 2:
         return fd
@@ -85,4 +93,4 @@ def anonymous_file(size: int) -> int:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     os.ftruncate(fd, size)
-    return _past_standard(fd)
+    return past_standard(fd)

@@ -16,6 +16,7 @@ import ray
 from ray.exceptions import RayError
 
 import envloom
+from envloom import _interrupts as interrupts
 from envloom._backends.ray import links, resources
 from envloom._backends.ray.cluster import Membership
 from envloom._backends.ray.links import CallLink, DirectLink
@@ -193,6 +194,7 @@ def _results(calls: list[Any], seconds: float) -> list[Any]:
     """Each call's result, or Ray's error, or a ``TimeoutError``."""
     deadline, waiting = time.monotonic() + seconds, calls
     while waiting:  # in short waits, in which Ray is quick to notice Ctrl-C
+        interrupts.check()
         waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0.1)[1]
         if time.monotonic() > deadline:
             break

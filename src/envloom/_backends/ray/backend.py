@@ -18,8 +18,11 @@ from envloom._backends.ray.options import RayOptions
 from envloom._backends.ray.pool import RayPool
 from envloom._backends.sharded import ShardedBackend
 from envloom._errors import UsageError
+from envloom._interrupts import resumable
 from envloom._layout import Array
 from envloom._rows import Rows
+from envloom._sources.payload import Payloads
+from envloom._sources.reach import Reach
 from envloom._sources.recipe import Recipe
 from envloom._table import Format, Table
 
@@ -57,10 +60,17 @@ class RayBackend(ShardedBackend[Remote]):
             elif reply:
                 parcels.append(reply)
 
-        self._pool.wait(self._start(None, actions, False), deliver)
-        return self.table.read_all(parcels)
+        def collect() -> Rows:
+            self._pool.wait(workers, deliver)
+            return self.table.read_all(parcels)
 
-    def _open(self, shards: list[range]) -> RayPool:
+        workers = self._start(None, actions, False)
+        return resumable(collect)
+
+    def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> RayPool:
+        self._payload, self._start_method = Payloads(recipes, reach, local=False), "fresh"
+        for ids in shards:  # so that what cannot be pickled is refused before an actor starts
+            self._payload(ids)
         return RayPool(Actors(shards, self._plan.timeout, self._options, self._hold))
 
     def _share(self, form: Format) -> Table:
@@ -68,7 +78,9 @@ class RayBackend(ShardedBackend[Remote]):
         self._pool.columns = Columns(Outline.of(form), memory)
         return Table(form, memory)
 
-    def _post_build(self, worker: Remote, seeds: list[int | None] | None) -> None:
+    def _post_build(
+        self, worker: Remote, seeds: list[int | None] | None, entropy: Sequence[int] = ()
+    ) -> None:
         if not hasattr(self, "survey"):  # the envs must fit the nodes, and not the caller's machine
             nodes = {remote.host: remote.memory for remote in self._pool.workers}
             self._plan = dataclasses.replace(self._plan, memory=sum(nodes.values()))
@@ -76,4 +88,4 @@ class RayBackend(ShardedBackend[Remote]):
         if record is not None and worker.host != socket.gethostname():
             for env_id in filter(worker.ids.__contains__, record.env_ids):
                 _log.warning("env %d is recorded on %s, in %s", env_id, worker.host, record.folder)
-        super()._post_build(worker, seeds)
+        super()._post_build(worker, seeds, entropy)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from ray.exceptions import RayError
 
+from envloom import _interrupts as interrupts
 from envloom._backends.protocol import Loss
 from envloom._backends.ray import cargo, links
 from envloom._backends.ray.actors import Actors, Remote
@@ -94,6 +95,8 @@ class RayPool:
         if self._unread:
             ready, self._unread = self._unread, []
         else:
+            if wait:
+                interrupts.check()
             events = self._poller.poll(_LOOK_EVERY * 1000 if wait else 0)
             self._require_open()
             ready = [self._readers[fd] for fd, _ in events]

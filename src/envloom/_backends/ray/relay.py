@@ -20,12 +20,13 @@ import ray
 
 import envloom
 from envloom._backends.process.handle import Worker
+from envloom._backends.process.launch import Fresh
 from envloom._backends.process.pool import Pool
 from envloom._backends.protocol import Loss
 from envloom._backends.ray import cargo, links
 from envloom._backends.ray.cargo import Columns, Where
 from envloom._backends.ray.links import Invitation
-from envloom._machine import available_memory
+from envloom._machine import available_memory, usable_cores
 
 _ANSWER_WITHIN = 0.2  # seconds, so that the caller can tell a slow env from a lost node
 
@@ -47,16 +48,11 @@ class Status(NamedTuple):
     version: str
 
 
-class _SleepingPool(Pool):
-    def _spin(self) -> list[tuple[int, int]]:
-        """Not at all: the actor has reserved one core, and the worker needs it."""
-        return []
-
-
 class Relay:
     def __init__(self, ids: range, timeout: float | None, surroundings: Surroundings) -> None:
         _adopt(surroundings)
-        self._pool = _SleepingPool([ids], timeout)
+        # The caller sends the payload. The actor has reserved one core, and the worker needs it.
+        self._pool = Pool([ids], timeout, Fresh(lambda ids: None, usable_cores()), spin=False)
         self._pool.on_loss = self._on_loss
         self._columns: Columns | None = None
         self._listener: socket.socket | None = None

@@ -1,0 +1,169 @@
+"""What a worker does for each command: it builds a shard, steps it, and runs operations on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import pickle
+import secrets
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom import _imports as imports
+from envloom import _pickling as pickling
+from envloom._backends.building import initialise
+from envloom._backends.host import Host
+from envloom._backends.operations import failure
+from envloom._backends.process import inheritance
+from envloom._backends.process.launch import Forks, Fresh, Launcher
+from envloom._backends.process.trial_process import TrialProcess
+from envloom._backends.protocol import Order, Plan, Report, Survey
+from envloom._backends.shard import Shard
+from envloom._errors import EnvError, UsageError, summary, traceback_of
+from envloom._frozen import Frozen
+from envloom._layout import Array
+from envloom._parcel import Packer, Parcel
+from envloom._recovery import scratch_files
+from envloom._recovery.global_generators import GlobalGenerators
+from envloom._seeds import part_ways, seed_globals
+from envloom._sources import registry
+from envloom._sources.recipe import Recipe, recipes_of
+from envloom._table import Table
+
+
+class Commands:
+    """A method for each command. It returns the reply's payload."""
+
+    _ids: range
+    _plan: Plan
+    _table: Table
+    _shard: Shard
+
+    def __init__(self, mark: memoryview, table_fd: int, forks: Forks | None) -> None:
+        self._mark, self._table_fd, self._forks = mark, table_fd, forks
+        self._at_rest: GlobalGenerators | None = None  # since the last reset that seeded them
+        self._drawn_from: list[str] = []  # before that
+        self._host: Host | None = None
+        self._packer = Packer()
+        self.unsent = b""  # a reply that did not fit the mailbox
+
+    def handle(self, message: bytes) -> bytes:
+        try:
+            if not message:
+                parcel = self._shard.step(None)
+                return b"" if parcel is None else self._packer.pack(parcel)
+            command, *arguments = pickle.loads(message)
+            reply: bytes = getattr(self, command)(*arguments)
+            return reply
+        except (EnvError, UsageError) as error:
+            return pickle.dumps(("error", (error, error.__cause__ and failure(error.__cause__))))
+
+    def build(self, order: Order) -> bytes:
+        self._ids, self._plan, ids = order.ids, order.plan, order.ids
+        inherited, sources = set(sys.modules), dict(order.sources)
+        imports.keep_sources(sources)
+        if order.scratch is not None:
+            inheritance.discard_writes()
+            scratch_files.divert(order.scratch)
+        follower = None if order.payload is None else order.payload.install()
+        recipes, launcher = self._program(order)
+        initialise(recipes[0], ids.start)
+        seeded: list[GlobalGenerators] = []
+
+        def before_each() -> None:
+            registry.reassert()
+            if not seeded:  # only now, since an import may seed them too
+                entropy = order.entropy or [secrets.randbits(128) for _ in range(3)]
+                seed_globals(order.seeds or [None], ids.start, entropy)
+                seeded.append(GlobalGenerators())
+
+        trials = functools.partial(
+            TrialProcess,
+            lambda: contextlib.nullcontext(launcher),
+            Order(ids, order.plan, sources=sources),
+        )
+        self._host = Host(ids, recipes, order.plan, self._mark, trials, before_each)
+        self._host.drawn_from = self._global_draws
+        if order.seeds is None:
+            return b""
+        survey = self._host.build()
+        try:
+            pickled = pickling.dumps(survey)
+        except Exception as error:
+            raise EnvError(ids.start, f"has spaces that cannot be pickled: {error}") from error
+        sources.update(imports.user_sources(inherited | sources.keys()))
+        unmatched = [] if follower is None else follower.unmatched()
+        return pickle.dumps(("report", Report(pickled, sources, unmatched, seeded[0].moved())))
+
+    def _program(self, order: Order) -> tuple[Sequence[Recipe], Launcher]:
+        """This worker's recipes, and what starts its trials."""
+        ids, payload = order.ids, order.payload
+        if payload is None:
+            assert self._forks is not None
+            for generator in self._forks.generators if ids.start else ():
+                part_ways(generator, ids.start)
+            return recipes_of(self._forks.recipes, ids), self._forks
+        launcher = Fresh(lambda _: payload, None)
+        try:
+            return pickling.adopt(payload.recipes), launcher
+        except Exception as error:
+            advice = "a worker must be able to import the modules that the factory uses"
+            cause = f"could not be loaded ({summary(error)}): {advice}"
+            raise EnvError(ids.start, cause, traceback_of(error)) from error
+
+    def _global_draws(self) -> list[str]:
+        return self._drawn_from or (self._at_rest.moved() if self._at_rest else [])
+
+    def attach(self, pickled_survey: bytes) -> bytes:
+        survey: Survey = pickling.loads(pickled_survey)  # env 0's, whose key order is the batch's
+        memory = mmap.mmap(self._table_fd, 0)
+        self._table = Table(survey.table_format(self._plan.num_envs), memory)
+        assert self._host is not None
+        self._host.attach(survey, self._table)
+        self._shard = self._host.shard
+        return b""
+
+    def reset(self, listed: list[int] | None, seeds: list[Any], options: list[Frozen]) -> bytes:
+        ids = _array(listed)
+        whole = len(seeds) == len(self._ids)
+        if not (self._at_rest is None or (whole and None not in seeds)):
+            return self._packed(self._shard.reset(ids, seeds, options))
+        self._drawn_from = self._global_draws()
+        if whole:
+            seed_globals(seeds, self._ids.start)
+        try:
+            return self._packed(self._shard.reset(ids, seeds, options))
+        finally:
+            self._at_rest = GlobalGenerators()
+
+    def step(self, listed: list[int] | None, objects: list[list[Frozen]]) -> bytes:
+        ids = _array(listed)
+        for column, values in zip(self._table.objects_in, objects, strict=True):
+            column[self._shard.span if ids is None else ids] = values
+        return self._packed(self._shard.step(ids))
+
+    def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
+        assert self._host is not None
+        return pickle.dumps(("values", self._host.apply(_array(listed), operation, values)))
+
+    def fetch(self) -> bytes:
+        reply, self.unsent = self.unsent, b""
+        return reply
+
+    def echo(self, token: bytes) -> bytes:
+        return token
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.close()
+
+    def _packed(self, parcel: Parcel | None) -> bytes:
+        return b"" if parcel is None else self._packer.pack(parcel)
+
+
+def _array(listed: list[int] | None) -> Array | None:
+    return None if listed is None else np.array(listed, np.int64)

@@ -1,0 +1,175 @@
+"""What a fork must not keep of its parent: descriptors, handlers, buffers and thread pools."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fcntl
+import gc
+import io
+import os
+import signal
+import stat
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from envloom import _pickling as pickling
+
+THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_SOFT_PAUSE = 1  # omp_pause_soft
+
+_inherited: set[int] = set()  # the descriptors that still lead where the caller's do
+_kept_alive: list[object] = []  # the caller's objects, whose destructors must not run here
+
+
+class Inheritance:
+    """Made in the caller just before it forks. ``receive`` is then called in the child."""
+
+    def __init__(self) -> None:
+        from threadpoolctl import ThreadpoolController
+
+        pickling.share_classes()
+        self._pools = ThreadpoolController()
+        # A child waits for ever on OpenMP's threads, which it lacks. The caller starts them anew.
+        for pool in self._pools.select(user_api="openmp").lib_controllers:
+            with contextlib.suppress(AttributeError):  # before OpenMP 5
+                pool.dynlib.omp_pause_resource_all(_SOFT_PAUSE)
+        self._channels = _flush_and_find_channels()
+
+    def receive(self, own: int, threads: int | None) -> None:
+        """Leaves this process with the caller's program, but none of its duties.
+
+        Args:
+            own: A descriptor to leave as it is.
+            threads: The size of each thread pool, or ``None`` to leave them.
+        """
+        gc.freeze()  # or the collector would write to every page that is shared with the caller
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
+                signal.signal(number, signal.SIG_DFL)
+        _forget_exit_handlers()
+        _reopen_standard_streams()
+        # A pipe or a socket that stayed open here would never reach its end for whoever reads it.
+        dead = os.open(os.devnull, os.O_PATH)
+        for fd, status in descriptors().items():
+            is_channel = not stat.S_IFMT(status.st_mode) or _is_stream(status)
+            if is_channel and fd not in (own, *self._channels):
+                os.dup2(dead, fd, inheritable=False)  # any use now raises, and the number is taken
+            elif fd not in (own, dead):
+                _inherited.add(fd)
+        os.close(dead)
+        own_positions()
+        if threads is not None and (variables := thread_limits(threads)):
+            os.environ.update(variables)
+            self._pools.limit(limits=threads)
+            if "torch" in sys.modules:
+                sys.modules["torch"].set_num_threads(threads)
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    """The variables that give each thread pool this size; none if the user has set any."""
+    if any(name in os.environ for name in THREAD_POOLS):
+        return {}
+    return dict.fromkeys(THREAD_POOLS, str(threads))
+
+
+def descriptors() -> dict[int, os.stat_result]:
+    """This process's, past the standard streams."""
+    found = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # that of the listing itself
+            found[fd] = os.fstat(fd)
+    return {fd: status for fd, status in found.items() if fd > 2}
+
+
+def own_positions() -> None:
+    """Opens each readable file anew, so that to read it moves no other process's position."""
+    for fd, flags in _with_flags(_inherited):
+        if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(os.fstat(fd).st_mode):
+            with contextlib.suppress(OSError):
+                _replace(fd, f"/proc/self/fd/{fd}", flags, os.lseek(fd, 0, os.SEEK_CUR))
+
+
+def discard_writes() -> None:
+    """For a trial: what it prints, or writes to the caller's files and queues, goes nowhere."""
+    for fd, flags in _with_flags({1, 2, *_inherited}):
+        is_data = flags & os.O_ACCMODE == os.O_RDWR and not flags & os.O_APPEND
+        if fd > 2 and is_data and stat.S_ISREG(os.fstat(fd).st_mode):
+            copy = os.memfd_create("envloom-copy")
+            while os.sendfile(copy, fd, os.lseek(copy, 0, os.SEEK_CUR), 2**30):
+                pass
+            _replace(fd, f"/proc/self/fd/{copy}", flags, os.lseek(fd, 0, os.SEEK_CUR))
+            os.close(copy)
+        elif flags & os.O_ACCMODE != os.O_RDONLY or _is_stream(os.fstat(fd)):
+            _replace(fd, os.devnull, os.O_RDWR, 0)
+
+
+def finish() -> None:
+    """Does for a fork what an interpreter does as it exits."""
+    atexit._run_exitfuncs()
+    _flush_and_find_channels()  # the caller's objects are frozen, and so not among these
+
+
+def _flush_and_find_channels() -> set[int]:
+    """Flushes the open files, or a child would write their buffers once more.
+
+    Returns the descriptors of multiprocessing's pipes and queues, which are made to be inherited.
+    """
+    files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    connection = getattr(sys.modules.get("multiprocessing.connection"), "Connection", None)
+    kinds = {*files, connection}
+    tracker = getattr(
+        sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
+    )
+    channels: set[Any] = {getattr(tracker, "_fd", None)}
+    for item in [item for item in gc.get_objects() if type(item) in kinds]:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # closed, or in use
+            if type(item) is connection:
+                channels.add(item.fileno())
+            elif item.fileno() <= 2 or not _is_stream(os.fstat(item.fileno())):  # else it may block
+                item.flush()
+    return channels
+
+
+def _is_stream(status: os.stat_result) -> bool:
+    return stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+
+
+def _with_flags(fds: Iterable[int]) -> list[tuple[int, int]]:
+    found = []
+    for fd in fds:
+        with contextlib.suppress(OSError):  # it has been closed since
+            found.append((fd, fcntl.fcntl(fd, fcntl.F_GETFL)))
+    return found
+
+
+def _replace(fd: int, path: str, flags: int, position: int) -> None:
+    new = os.open(path, flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK))
+    os.lseek(new, position, os.SEEK_SET)
+    os.dup2(new, fd, inheritable=fd <= 2)
+    os.close(new)
+
+
+def _forget_exit_handlers() -> None:
+    """They would end the caller's loggers, and delete its temporary folders."""
+    finalizers: Any = weakref.finalize
+    _kept_alive.append(dict(finalizers._registry))
+    finalizers._registry.clear()
+    finalizers._registered_with_atexit = False
+    atexit._clear()
+
+
+def _reopen_standard_streams() -> None:
+    """The caller's may be a notebook's or a logger's, which need threads, or be locked just now."""
+    _kept_alive.append((sys.stdout, sys.stderr))
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        original = getattr(sys, f"__{name}__")
+        encoding = getattr(original, "encoding", None)
+        try:
+            stream = open(fd, "w", 1, encoding, "backslashreplace", closefd=False)  # noqa: SIM115
+        except OSError:  # the caller has closed it
+            stream = None
+        setattr(sys, name, stream)

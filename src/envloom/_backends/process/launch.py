@@ -1,0 +1,160 @@
+"""The two ways to start a worker: as a fork of the caller, or as a fresh interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from envloom._backends.process.hazards import why_not_fork
+from envloom._backends.process.inheritance import thread_limits
+from envloom._backends.process.template import Template
+from envloom._backends.protocol import Start
+from envloom._recovery.walk import GENERATORS
+from envloom._sources.payload import Payload, Payloads
+from envloom._sources.reach import Reach
+from envloom._sources.recipe import Recipe
+
+_log = logging.getLogger("envloom")
+
+# It does not import the caller's script, but finds what the caller finds.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "__import__('envloom._backends.process.worker', fromlist=['main']).main(sys.argv[1])"
+)
+
+
+class Process(Protocol):
+    """As in ``subprocess.Popen``."""
+
+    pid: int
+    returncode: Any
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int | None: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+
+class Launcher(Protocol):
+    """Starts the processes that build some envs."""
+
+    @property
+    def name(self) -> str: ...
+
+    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
+        """A process that runs ``worker.serve`` with these arguments, in a group of its own."""
+
+    def payload(self, ids: range) -> Payload | None:
+        """What the latest process must be sent to build these envs; a fork needs nothing."""
+
+    def close(self) -> None: ...
+
+
+def launcher_for(
+    recipes: Sequence[Recipe],
+    reach: Reach,
+    start: Start,
+    threads: int | None,
+    initialised: bool = False,
+) -> Launcher:
+    """Forks a template now, unless the workers are to be fresh interpreters.
+
+    Args:
+        threads: The size of the workers' thread pools; ``None`` leaves it as it is here.
+        initialised: ``worker_init`` has run in this process, so a fork need not run it.
+    """
+    why = why_not_fork(reach) if start == "auto" else None
+    if why is not None:
+        _log.info("%s starts in fresh interpreters: %s", recipes[0].name, why)
+    if why is not None or start == "fresh":
+        return Fresh(Payloads(recipes, reach), threads)
+    from envloom._backends.process import worker  # which imports this module, for its trials
+
+    if initialised:
+        recipes = [dataclasses.replace(recipe, worker_init=None) for recipe in recipes]
+    generators = [value for _, value in reach.held() if issubclass(type(value), GENERATORS)]
+
+    def main(numbers: list[int], fds: list[int], line: Template) -> None:
+        worker.serve(numbers, fds, Forks(line, recipes, generators, None))
+
+    return Forks(Template.fork(main, threads), recipes, generators, threads)
+
+
+class Fresh:
+    """Starts each interpreter with the path, folder and variables that the caller has now."""
+
+    name = "fresh"
+
+    def __init__(self, payload: Callable[[range], Payload | None], threads: int | None) -> None:
+        self._payload = payload
+        self._path = list(map(str, sys.path))
+        self._variables = {**os.environ, **(thread_limits(threads) if threads else {})}
+        self._folder = ""
+        with contextlib.suppress(OSError):
+            self._folder = os.getcwd()
+
+    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
+        return subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, ",".join(map(str, (*numbers, *fds))), *self._path],
+            stdin=subprocess.DEVNULL,
+            pass_fds=fds,
+            process_group=0,
+            env=self._variables,
+            cwd=self._folder if os.path.isdir(self._folder) else None,
+        )
+
+    def payload(self, ids: range) -> Payload | None:
+        return self._payload(ids)
+
+    def close(self) -> None:
+        self._payload = lambda ids: None
+
+
+class Forks:
+    """Forks each process from a template.
+
+    Attributes:
+        recipes: One for all envs of the batch, or one for each.
+        generators: Those that the env's modules hold, of which every fork has the same copy.
+    """
+
+    def __init__(
+        self,
+        template: Template,
+        recipes: Sequence[Recipe],
+        generators: list[Any],
+        threads: int | None,
+    ) -> None:
+        self.recipes, self.generators = recipes, generators
+        self._template, self._threads = template, threads
+        self._successor: Launcher | None = None
+
+    @property
+    def name(self) -> str:
+        return "fork" if self._successor is None else self._successor.name
+
+    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
+        if self._successor is None:
+            try:
+                return self._template.spawn(numbers, fds)
+            except OSError:
+                self._template.close()
+            _log.warning("the template process was lost: new workers see the program as it is now")
+            self._successor = launcher_for(self.recipes, Reach(self.recipes), "auto", self._threads)
+        return self._successor.spawn(numbers, fds)
+
+    def payload(self, ids: range) -> Payload | None:
+        return None if self._successor is None else self._successor.payload(ids)
+
+    def close(self) -> None:
+        self._template.close()
+        self.recipes, self.generators = [], []
+        if self._successor is not None:
+            self._successor.close()

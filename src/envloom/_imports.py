@@ -1,0 +1,104 @@
+"""Acts when a module is imported: to run a function after it, or to give it a kept source."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Container, Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+_callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
+_sources: dict[str, bytes] = {}
+_running: list[str] = []
+
+
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls ``callback`` as soon as the module has run, or now if it has."""
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        _callbacks.setdefault(name, []).append(callback)
+        _install()
+
+
+def under_way() -> bool:
+    """For a callback: whether its module was imported by another that has one, and is not done."""
+    return bool(_running)
+
+
+def user_sources(known: Container[str]) -> dict[str, bytes]:
+    """The source of each of the user's modules that is loaded, but for those in ``known``."""
+    return {
+        name: Path(module.__file__).read_bytes()
+        for name, module in list(sys.modules.items())
+        if name not in known and is_users(module)
+        if module.__file__ and module.__file__.endswith(".py") and os.path.isfile(module.__file__)
+    }
+
+
+def keep_sources(sources: Mapping[str, bytes]) -> None:
+    """These modules will run this source, whatever their files hold by then."""
+    _sources.update(sources)
+    if sources:
+        _install()
+
+
+def is_users(module: Any) -> bool:
+    """Whether a module is neither installed, nor Python's, nor envloom's, nor the script itself."""
+    own = getattr(module, "__dict__", {}) if issubclass(type(module), ModuleType) else {}
+    path, name = own.get("__file__"), str(own.get("__name__")).partition(".")[0]
+    if not isinstance(path, str) or name in ("__main__", "__mp_main__", "envloom"):
+        return False
+    installed = path.startswith(_STANDARD_LIBRARY) or f"-packages{os.sep}" in path
+    return os.path.isabs(path) and not installed
+
+
+def _install() -> None:
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _callbacks and name not in _sources:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not _Finder)
+        spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
+        if spec is not None and spec.loader is not None:
+            if name in _sources and type(spec.loader) is SourceFileLoader:
+                spec.loader = _KeptSource(name, spec.loader.path)
+            spec.loader = _Reporting(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _KeptSource(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(_sources[fullname], self.path)
+
+
+class _Reporting:
+    """Stands in for a loader until the module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        _running.append(name)
+        try:
+            self._loader.exec_module(module)
+        finally:
+            _running.remove(name)
+        for callback in _callbacks.pop(name, ()):
+            callback(sys.modules.get(name, module))

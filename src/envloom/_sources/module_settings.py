@@ -1,0 +1,183 @@
+"""Carries what the script has set in modules and classes to a fresh interpreter.
+
+The caller lists what the env's modules hold. As a worker imports each of them, it compares: a plain
+value that differs is set, and so is a function of the script's. Any other difference is reported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from typing import Any, NamedTuple, TypeAlias
+
+from envloom import _imports as imports
+from envloom import _pickling as pickling
+from envloom import _plain as plain
+from envloom._recovery.attributes import encoded
+from envloom._recovery.fingerprint import fingerprint
+from envloom._recovery.walk import GENERATORS, has_no_state, parts
+from envloom._sources.reach import Reach
+
+_LARGEST = 2**22  # bytes of a value that is carried
+_EFFORT = 1000  # objects that are looked at in a value that is only compared
+_DEPTH = 4
+_MISSING = object()
+
+_Name: TypeAlias = tuple[str, ...]  # a global of the module, and then attributes
+
+
+class _Setting(NamedTuple):
+    digest: bytes | None
+    data: bytes | None = None  # as plain data
+    function: bytes | None = None  # as a pickle
+    label: str | None = None  # for a function that is known by its name alone
+
+
+Settings: TypeAlias = dict[str, dict[_Name, _Setting]]  # by module
+
+
+def collect(reach: Reach) -> Settings:
+    """Of the env's modules, and of all the user's own, which a constructor may yet import."""
+    own = {name: module for name, module in list(sys.modules.items()) if imports.is_users(module)}
+    return {
+        name: {path: _setting(value, module) for path, value in _members(module, vars(module), ())}
+        for name, module in (own | reach.modules).items()
+    }
+
+
+class Follower:
+    """Makes a worker's modules like the caller's, from now on as they are imported."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._carried: list[tuple[types.ModuleType, _Name, _Setting]] = []
+        self._unlike: list[tuple[types.ModuleType, _Name, _Setting]] = []
+        for name in settings:
+            imports.after_import(name, functools.partial(self._follow, settings[name]))
+
+    def unmatched(self) -> list[str]:
+        """The names that still differ, which ``worker_init`` may have mended."""
+        return [
+            ".".join((module.__name__, *name))
+            for module, name, setting in self._unlike
+            if not _matches(_find(module, name), setting)
+        ]
+
+    def _follow(self, own: dict[_Name, _Setting], module: types.ModuleType) -> None:
+        for name, setting in own.items():
+            value = _find(module, name)
+            if _matches(value, setting):
+                continue
+            if not _awaits_start(module, name, value) and _carry(module, name, setting):
+                self._carried.append((module, name, setting))
+            elif imports.is_users(module) or not name[0].startswith("_") or type(value) is dict:
+                self._unlike.append((module, name, setting))
+        # A module that was imported meanwhile may have added to a list that already had its item.
+        if not imports.under_way():
+            while self._carried:
+                _carry(*self._carried.pop(0))
+
+
+def _members(module: Any, own: Any, path: _Name) -> Iterator[tuple[_Name, Any]]:
+    for name, value in list(own.items()):
+        kind = type(value)
+        if not isinstance(name, str) or (name.startswith("__") and kind is not types.FunctionType):
+            continue
+        # Each worker is to have generators of its own.
+        if issubclass(kind, (types.ModuleType, *GENERATORS)) or has_no_state(value):
+            continue
+        inner = None
+        if issubclass(kind, type):
+            inner = vars(value) if value.__module__ == module.__name__ else None
+        elif imports.is_users(sys.modules.get(kind.__module__)) or "Namespace" in kind.__name__:
+            inner = parts(value)
+        if inner is None or len(path) == _DEPTH:
+            yield (*path, name), value
+        else:
+            yield from _members(module, inner, (*path, name))
+
+
+def _setting(value: Any, module: Any = None) -> _Setting:
+    if (
+        type(value) is types.FunctionType
+        and (home := value.__globals__).get("__name__") != "__main__"
+    ):
+        # Another module's may hold caches; and an import hook such as pytest's rewrites code.
+        rewritten = type(home.get("__loader__")) is not SourceFileLoader
+        if rewritten or (module is not None and home is not vars(module)):
+            return _Setting(None, label=_label(value))
+    digest = fingerprint(value, effort=_EFFORT)
+    with contextlib.suppress(Exception):  # then it is only compared
+        if type(value) is types.FunctionType and value.__module__ == "__main__":
+            return _Setting(digest, function=pickling.dumps(value))
+        return _Setting(digest, encoded(value, _LARGEST))
+    return _Setting(digest)
+
+
+def _label(function: types.FunctionType) -> str:
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+
+
+def _matches(value: Any, setting: _Setting) -> bool:
+    if setting.label is not None:
+        return type(value) is types.FunctionType and _label(value) == setting.label
+    if value is _MISSING or setting.data is None:
+        return value is not _MISSING and fingerprint(value, effort=_EFFORT) == setting.digest
+    return _setting(value).data == setting.data
+
+
+def _find(owner: Any, name: _Name) -> Any:
+    for part in name:
+        own = vars(owner) if issubclass(type(owner), type | types.ModuleType) else parts(owner)
+        owner = (own or {}).get(part, _MISSING)
+    return owner
+
+
+def _awaits_start(module: types.ModuleType, name: _Name, value: Any) -> bool:
+    """Whether this is a ``None`` or ``False`` that the module's own code assigns later.
+
+    The caller's value then says that something has been loaded or connected, which here it has not.
+    """
+    if (value is not None and value is not False) or name[-1] not in _assigned(module):
+        return False
+    return len(name) == 1 or issubclass(type(_find(module, name[:-1])), type)
+
+
+@functools.cache
+def _assigned(module: types.ModuleType) -> set[str]:
+    members = (getattr(value, "__func__", value) for _, value in _members(module, vars(module), ()))
+    functions = (x for x in members if type(x) is types.FunctionType)
+    return {
+        instruction.argval
+        for function in functions
+        if function.__globals__ is vars(module)
+        for code in pickling.nested_code(function.__code__)
+        for instruction in dis.get_instructions(code)
+        if instruction.opname in ("STORE_GLOBAL", "STORE_ATTR")
+    }
+
+
+def _carry(module: types.ModuleType, name: _Name, setting: _Setting) -> bool:
+    try:
+        if setting.function is not None:
+            new = pickling.loads(setting.function)
+        elif setting.data is not None:
+            new = plain.loads(setting.data)
+        else:
+            return False
+        old = _find(module, name)
+        if type(old) is type(new) is dict:  # in place, since a default argument may hold it too
+            old.clear()
+            old.update(new)
+        elif type(old) is type(new) is list:
+            old[:] = new
+        else:
+            setattr(_find(module, name[:-1]), name[-1], new)
+    except Exception:  # its owner is missing or frozen, or its class is not loaded here
+        return False
+    return True

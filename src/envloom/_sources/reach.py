@@ -1,0 +1,125 @@
+"""Finds the modules that an env's code comes from, without building the env."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import gymnasium
+
+from envloom._imports import is_users
+from envloom._pickling import nested_code
+from envloom._sources import catalogue
+from envloom._sources.recipe import Recipe
+
+_MOST_OBJECTS, _MOST_ITEMS = 20_000, 64  # that are looked at: in all, and of one container
+
+
+class Reach:
+    """What some recipes refer to, through closures, globals, base classes and env ids.
+
+    Attributes:
+        modules: The user's own, and those of installed envs and decorators, by name.
+        script: The script's globals that the code uses.
+    """
+
+    def __init__(self, recipes: Sequence[Recipe]) -> None:
+        self.modules: dict[str, types.ModuleType] = {}
+        self.script: dict[str, Any] = {}
+        todo: list[Any] = []
+        for recipe in {id(recipe): recipe for recipe in recipes}.values():
+            todo += [recipe.factory, recipe.worker_init, *recipe.wrappers, *recipe.kwargs.values()]
+            todo += [found for name in recipe.modules for found in self._env_module(name)]
+        seen = set()
+        for item in itertools.islice(todo, _MOST_OBJECTS):
+            if id(item) not in seen:
+                seen.add(id(item))
+                todo += self._neighbours(item)
+
+    def held(self) -> Iterator[tuple[str, Any]]:
+        """The globals of the modules and the attributes of their classes, each with its name."""
+        for module_name, module in self.modules.items():
+            for name, value in list(vars(module).items()):
+                yield f"{module_name}.{name}", value
+                if issubclass(type(value), type) and value.__module__ == module_name:
+                    yield from ((f"{module_name}.{name}.{n}", v) for n, v in vars(value).items())
+
+    def _neighbours(self, item: Any) -> Iterable[Any]:
+        kind = type(item)
+        if kind is str:
+            return self._named(item)
+        if kind is types.FunctionType:
+            return self._of_function(item)
+        if issubclass(kind, type):
+            return self._of_class(item)
+        if is_users(item):
+            self.modules[item.__name__] = item
+            return [value for name, value in vars(item).items() if not name.startswith("__")]
+        if issubclass(kind, dict | list | tuple):
+            return list(itertools.islice(item.values() if kind is dict else item, _MOST_ITEMS))
+        if kind is functools.partial:
+            return item.func, item.args, item.keywords
+        if kind in (types.MethodType, classmethod, staticmethod):
+            return item.__func__, getattr(item, "__self__", None)
+        own = _is_own(kind.__module__) or kind.__name__.endswith("Namespace")
+        return (kind, getattr(item, "__dict__", None)) if own else ()
+
+    def _named(self, name: str) -> Iterable[Any]:
+        spec = gymnasium.registry.get(name)
+        if spec is None:
+            return catalogue.factories().get(name), sys.modules.get(name)
+        if not isinstance(spec.entry_point, str):
+            return spec.entry_point, spec.kwargs
+        module, _, attribute = spec.entry_point.partition(":")
+        entry = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+        return entry, spec.kwargs, *self._env_module(module)
+
+    def _env_module(self, name: str) -> list[Any]:
+        module = sys.modules.get(name)
+        if module is None or name == "__main__" or is_users(module):
+            return [module]
+        self._add_installed(name)
+        return []
+
+    def _of_function(self, function: Any) -> Iterator[Any]:
+        home, wrapped = function.__globals__, vars(function).get("__wrapped__")
+        if not _is_own(home.get("__name__")):
+            if _is_own(getattr(wrapped, "__module__", None)):  # a decorator, such as gin's
+                self._add_installed(home.get("__name__"))
+                yield wrapped
+            return
+        yield from (sys.modules.get(home["__name__"]), function.__defaults__)
+        for cell in function.__closure__ or ():
+            try:
+                yield cell.cell_contents
+            except ValueError:  # its variable has not been assigned yet
+                continue
+        for code in nested_code(function.__code__):
+            yield from (constant for constant in code.co_consts if type(constant) is str)
+            for name in code.co_names:
+                if name in home and home["__name__"] == "__main__":
+                    self.script[name] = home[name]
+                yield home.get(name, sys.modules.get(name))
+
+    def _of_class(self, kind: type) -> Iterator[Any]:
+        for base in kind.__mro__:
+            if _is_own(base.__module__):
+                yield sys.modules.get(base.__module__)
+                yield from vars(base).values()
+            elif "step" in vars(base) and "reset" in vars(base):
+                self._add_installed(base.__module__)
+
+    def _add_installed(self, name: Any) -> None:
+        package = str(name).partition(".")[0]
+        if name in sys.modules and package not in {*sys.stdlib_module_names, "envloom"}:
+            self.modules[name] = sys.modules[name]
+
+
+def _is_own(module_name: Any) -> bool:
+    return isinstance(module_name, str) and (
+        module_name == "__main__" or is_users(sys.modules.get(module_name))
+    )
