@@ -440,3 +440,12 @@ for name, module in [("sb3", "stable_baselines3"), ("torchrl", "torchrl")]:
         sys.exit("no error")
 """
     subprocess.run([sys.executable, "-c", source], check=True)
+
+
+def test_an_integer_box_gets_fractions_as_from_sync(build):
+    factory = functools.partial(Sampler, spaces.Discrete(3), spaces.Box(0, 5, (2,), np.int64))
+    ours = to_gymnasium(build(factory, 3, backend="serial"))
+    theirs = SyncVectorEnv([factory] * 3)
+    np.testing.assert_equal(ours.reset(seed=0), theirs.reset(seed=0))
+    for actions in np.random.default_rng(0).uniform(0, 5, (30, 3, 2)):
+        np.testing.assert_equal(ours.step(actions), theirs.step(actions))

@@ -1,6 +1,8 @@
 """`to_sb3` against `DummyVecEnv` over `Monitor`s, which is its oracle."""
 
 import functools
+import os
+import signal
 import threading
 
 import gymnasium as gym
@@ -10,6 +12,7 @@ import serving
 import torch
 from envs import Counter, Faulty, Goal, Sampler
 from gymnasium import spaces
+from oracle import same
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -216,3 +219,67 @@ def test_a_served_batch(tmp_path):
         envs = VecNormalize(to_sb3(batch))
         compare(envs, VecNormalize(dummy(factory, 2)), 30)
         assert envs.env_is_wrapped(ClipRewardEnv) == [False, False]
+
+
+def dial():
+    """A new class each time, which travels by value, so that no worker imports this module."""
+
+    class Dial(gym.Env):
+        observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        action_space = spaces.Box(-2, 2, (2,), np.int64)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.place = self.np_random.integers(-3, 4, 2)
+            return self.place.astype(np.float32), {}
+
+        def step(self, action):
+            self.place = self.place + action.astype(np.int64)  # toward zero, unlike np.rint
+            far = float(np.abs(self.place).sum())
+            return self.place.astype(np.float32), -far, far > 8, False, {"got": action}
+
+    return Dial
+
+
+def test_ppo_on_an_integer_box_ends_with_the_same_weights(batch):
+    def trained(envs):
+        model = PPO("MlpPolicy", envs, seed=3, device="cpu", n_steps=32, n_epochs=2).learn(256)
+        return model.policy.state_dict()
+
+    ours, theirs = trained(to_sb3(batch(dial(), 4))), trained(dummy(dial(), 4))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_an_integer_box_gets_fractions_as_they_are_and_once(serial):
+    envs = to_sb3(serial(dial(), 2))
+    envs.reset()
+    actions = np.array([[0.7, -1.6], [1, 2]], np.float32)
+    envs.step_async(actions)
+    for infos in (envs.step_wait()[3], envs.step(actions)[3]):
+        same([info["got"] for info in infos], [actions[0], np.array([1, 2])])
+    for bad in ([[0.5, 0], [2.6, 0]], [[0.5, 0], [np.nan, 0]], [[0.5, 0]]):
+        with pytest.raises(UsageError):
+            envs.step(np.array(bad))
+    same(envs.step(np.zeros((2, 2)))[3][0]["got"], np.zeros(2, np.int64))
+    with pytest.raises(UsageError, match="whole numbers"):
+        envs.batch.step(actions)
+
+
+@pytest.mark.usefixtures("short_journal")
+@pytest.mark.parametrize("has_state", [False, True])
+def test_fractions_outlive_a_kill_and_a_checkpoint(build, has_state):
+    factory = dial()
+    if has_state:  # then an anchor is taken between an action's arrival and its step
+        factory.get_state = lambda env: env.place.tobytes()
+        factory.set_state = lambda env, state: setattr(env, "place", np.frombuffer(state, np.int64))
+    ours = to_sb3(build(factory, 3, backend="process", on_fault="restart"))
+    theirs = dummy(factory, 3)
+    for envs in (ours, theirs):
+        envs.seed(1)
+        envs.reset()
+    for count, actions in enumerate(np.random.default_rng(0).uniform(-2, 2, (40, 3, 2))):
+        if count in (13, 22):
+            os.kill(ours.batch.worker_pids[0], signal.SIGKILL)
+        if count == 31:
+            ours.batch.load_state_dict(ours.batch.state_dict())
+        np.testing.assert_equal(ours.step(actions)[:3], theirs.step(actions)[:3])

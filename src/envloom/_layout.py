@@ -18,6 +18,11 @@ Space: TypeAlias = spaces.Space[Any]
 OBJECT = np.dtype(object)
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
+# The column of an integer Box cannot hold an action with a fraction, which other libraries hand to
+# the env. An adapter sends it ahead as a setting of this name, and the next step uses that up. As a
+# setting it is in the journal and the anchors, so restarts and checkpoints stay exact.
+UNROUNDED_ACTION = "<unrounded action>"
+
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
@@ -69,6 +74,10 @@ def children(space: Space) -> Sequence[tuple[Any, Space]] | None:
     if isinstance(space, spaces.Tuple):
         return list(enumerate(space.spaces))
     return None
+
+
+def is_integer_box(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu"
 
 
 def check_nesting(space: Space, value: Any, name: str) -> None:

@@ -16,7 +16,7 @@ from envloom._backends.watch import PHASES, Phase
 from envloom._backends.writer import REWARD_LIMIT, ObsWriter, checked_flag, checked_reward
 from envloom._errors import EnvError, Misfit
 from envloom._frozen import Frozen, freeze_info, thaw
-from envloom._layout import Array
+from envloom._layout import UNROUNDED_ACTION, Array, is_integer_box
 from envloom._parcel import SCALARS, Parcel
 from envloom._rows import FAULT, FIRST, OVER, TERMINATED, TRUNCATED
 from envloom._sources.layers import after_a_failure
@@ -53,7 +53,8 @@ class Shard:
             layout, table.final_obs, leaves[len(leaves) // 2 :], ids, plan.check_nan
         )
         self.slots: list[Slot] = []
-        flat = not (table.action_layout.nested or table.objects_in)
+        self._integer_box = is_integer_box(table.action_layout.space)
+        flat = not (table.action_layout.nested or table.objects_in or self._integer_box)
         self._flat_actions = table.action[0][self.span] if flat else None
         # A store through a memoryview takes a third of the time of one through NumPy.
         columns = (table.flags, table.reward, table.episode_return, table.episode_length)
@@ -82,6 +83,7 @@ class Shard:
         for slot, seed, standing in zip(self.select(ids), seeds, options, strict=True):
             try:
                 self._mark[0] = slot.id * PHASES + _RESET
+                slot.given.pop(UNROUNDED_ACTION, None)  # of a step that was interrupted
                 with _NOTHING if slot.wish is None else anchors.granting(slot, automatic=False):
                     slot.options = standing
                     self._begin(slot, seed)
@@ -266,6 +268,11 @@ class Shard:
         for column in self._table.action:
             own = column[self.span].copy() if ids is None else column.take(ids, 0)
             leaves.append(map(thaw, own) if own.dtype.kind == "O" else own)
+        if self._integer_box:
+            return [
+                thaw(slot.given.pop(UNROUNDED_ACTION)) if UNROUNDED_ACTION in slot.given else whole
+                for slot, whole in zip(self.select(ids), leaves[0], strict=True)
+            ]
         return map(layout.join, zip(*leaves, strict=True)) if layout.nested else leaves[0]
 
     def _refuse_nan(self, ids: Array | None, stepped: bool) -> None:

@@ -17,7 +17,7 @@ from envloom._backends.protocol import Failure, Plan
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError
 from envloom._frozen import Frozen, thaw
-from envloom._layout import Array
+from envloom._layout import UNROUNDED_ACTION, Array
 from envloom._levels import LevelDraws
 from envloom._recovery.attributes import Baseline
 from envloom._recovery.history import CHANGES, Offer, Position
@@ -125,8 +125,9 @@ class Slot:
         else:
             self.leave_short_cut()
             self.drawn |= operation == "render"
-            call = functools.partial(attempt, operation, self.env, *value)
-            result = self.run(call) if operation in CHANGES else call()
+            if value[0] != UNROUNDED_ACTION:  # which is kept for the shard, and is no attribute
+                call = functools.partial(attempt, operation, self.env, *value)
+                result = self.run(call) if operation in CHANGES else call()
             if operation == "set" and not isinstance(result, Failure):
                 self.given.pop(value[0], None)
                 self.given[value[0]] = value[1]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from envloom._errors import Misfit, UsageError
-from envloom._frozen import thaw
-from envloom._layout import Array, Layout, Space
+from envloom._frozen import freeze_result, thaw
+from envloom._layout import UNROUNDED_ACTION, Array, Layout, Space, is_integer_box
 from envloom._parcel import thaw_info
 from envloom._rows import FINISHED, RESTARTED, Rows
 from envloom._step import Step
@@ -38,6 +38,8 @@ class Bridge:
         self.observations = Observations(envs._reader, space, keep_tensors)
         self._host = envs._reader.on_host
         self._actions = Layout(envs.single_action_space, "action")
+        runs_python = self.settings["backend"] in ("serial", "process", "ray")
+        self._takes_fractions = runs_python and is_integer_box(envs.single_action_space)
         self._autoreset = bool(self.settings["autoreset"])
         if self.settings.get("episodic_life") and not self._autoreset:
             raise UsageError(
@@ -71,12 +73,33 @@ class Bridge:
     def step(self, actions: Any, ids: Array | None = None) -> Step:
         """``actions`` has a row for every env, and those outside ``ids`` are ignored."""
         if ids is None:
-            step = self.envs.step(actions)
+            step = self.envs.step(self.rounded(actions, None))
             self._caught_up[:] = False
         else:
-            step = self.envs.step(self.pick(actions, ids), ids)
+            step = self.envs.step(self.rounded(self.pick(actions, ids), ids), ids)
             self._caught_up[ids] = False
         return self.on_host(step)
+
+    def rounded(self, actions: Any, ids: Array | None) -> Any:
+        """The actions to step these envs with. For an integer Box, each env gets its own unrounded.
+
+        SB3's policies give floats for any Box, and only the env knows how it rounds them.
+        """
+        if not self._takes_fractions:
+            return actions
+        try:
+            given = as_numbers(actions, "action")
+        except Misfit:
+            return actions  # for the batch to refuse
+        if given.dtype.kind != "f":
+            return actions
+        whole = np.rint(given)
+        ids, _ = self.envs._checked(whole, ids)
+        rows = np.flatnonzero((whole != given).reshape(len(given), -1).any(axis=1))
+        if len(rows):
+            values = [(UNROUNDED_ACTION, freeze_result(given[row], "action")) for row in rows]
+            self.envs._session.apply("set", self.envs._ledger.spelled(ids)[rows], values)
+        return whole
 
     def pick(self, actions: Any, ids: Array) -> Any:
         """The actions of some envs, out of a whole batch of them."""

@@ -56,7 +56,7 @@ class SB3Adapter(sb3.VecEnv):
         return self._result(self._bridge.step(actions))
 
     def step_async(self, actions: Array) -> None:
-        self.batch.send(actions)
+        self.batch.send(self._bridge.rounded(actions, None))
         self._waiting = True
 
     def step_wait(self) -> sb3.VecEnvStepReturn:
