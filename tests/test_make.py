@@ -205,3 +205,30 @@ def test_an_unknown_id_keeps_the_hint_to_import_its_package(server, name, near):
     assert served.endswith("the server's operator can add one with --import or --env")
     assert "import that first" not in served
     assert ("nearest are Taxi-v4" in str(caught.value)) == ("nearest are Taxi-v4" in served) == near
+
+
+def test_observations_may_differ_in_their_bounds(batch):
+    def space(size):
+        parts = {"at": spaces.Box(-size, size, (2,)), "room": spaces.Discrete(size, start=size)}
+        return spaces.Dict(**parts, keys=spaces.MultiDiscrete([size, 2]))
+
+    envs = batch([functools.partial(Sampler, space(n), spaces.Discrete(2)) for n in (2, 5, 3)])
+    assert envs.single_observation_space == spaces.Dict(
+        at=spaces.Box(-5, 5, (2,)), room=spaces.Discrete(8, start=2), keys=spaces.MultiDiscrete([5, 2])
+    )
+    assert envs.reset().obs in envs.observation_space
+    envs.load_state_dict(envs.state_dict())
+    with pytest.raises(UsageError, match="action space"):
+        batch([functools.partial(Sampler, space(2), spaces.Discrete(n)) for n in (2, 3)])
+
+
+def test_a_reset_whose_options_default_to_a_dict(batch):
+    class Loose(Counter):
+        def reset(self, seed=None, options={}):  # noqa: B006
+            self.length = options.get("length", 1)
+            return super().reset(seed=seed)
+
+    envs = batch(Loose, 2)
+    envs.reset(options=[None, {"length": 2}])
+    assert envs.step([0, 0]).done.tolist() == [True, False]
+    envs.load_state_dict(envs.state_dict())

@@ -53,7 +53,7 @@ def describe(slot: Slot) -> Description:
     slot.leave_short_cut()
     stack = layers(slot.env)
     captured = attributes.capture(stack, _baseline(slot))
-    return Description(captured, digests(stack, captured), _generators(slot))
+    return Description(captured, digests(stack, captured), _generators(slot), slot.drawn)
 
 
 def unlike(slot: Slot, expected: dict[Path, bytes], drawn: bool) -> list[Path]:

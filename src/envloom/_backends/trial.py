@@ -28,6 +28,7 @@ from envloom._sources.engine import Engine
 from envloom._sources.layers import layers
 
 _STEPS = 16  # that each of a pair of instances plays
+_UNSEEDED = "If its reset makes a new generator when it gets no seed, levels= seeds every episode."
 
 
 class Wanted(NamedTuple):
@@ -92,11 +93,12 @@ class Trial:
         if paths := differences(stack, twin.baseline, wanted):
             patch = wanted.only(paths)
             patch.links, patch.deleted = wanted.links, paths - wanted.kinds.keys()
+            patch.homes = wanted.homes
             restore(stack, patch, twin.baseline)
             events = [*history.events, Event(history.steps, "patch", patch)]
             history = dataclasses.replace(history, events=events)
             paths = differences(stack, twin.baseline, wanted)
-        unlike = anchors.unlike(twin, live.digests, anchor.drawn) + changed_constants(wanted, stack)
+        unlike = anchors.unlike(twin, live.digests, live.drawn) + changed_constants(wanted, stack)
         for path in sorted({*unlike, *paths}, key=lambda path: (-path[0], len(path), path)):
             if not own_state.vouches(stack[path[0]], anchor.own[path[0]]):
                 raise unbuilt(stack, path)
@@ -175,6 +177,7 @@ def _blame(live: Description, twin: Slot) -> str:
         index = max(path[0] for path in paths)
         names = [spelled(stack, path) for path in paths if path[0] == index]
         listed = ", ".join(names[:4]) + (", ..." if names[4:] else "")
-        return f"It differs in {listed}. {advice(type(stack[index]).__name__)}"
+        why = f"It differs in {listed}. {advice(type(stack[index]).__name__)}"
+        return f"{why} {_UNSEEDED}" if any(path[-1] == "np_random" for path in paths) else why
     suspects = [x for x in reversed(stack) if not is_stateless(x) and type(x) is not TimeLimit]
     return f"No attribute shows why. {advice(' or '.join(type(x).__name__ for x in suspects))}"

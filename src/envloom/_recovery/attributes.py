@@ -50,7 +50,7 @@ class Baseline:
 
 @dataclass
 class Attributes:
-    """Plain data throughout. The first five fields go into a checkpoint.
+    """Plain data throughout. The first six fields go into a checkpoint.
 
     Attributes:
         values: Each as ``plain.dumps`` gives it.
@@ -58,6 +58,7 @@ class Attributes:
         views: Arrays that share memory with something, and so must be changed in place.
         originals: Places that still hold the constructor's object; ``None`` if that is unknown.
         deleted: Attributes that a new instance has, and this one has not.
+        homes: For an object that is also an item of a list or a dict, that place.
         kinds: The class of every attribute, captured or not, from which ``deleted`` is found.
         constants: The fingerprints of those left out because they are as the constructor left them.
         likely_handles: Those that look like a handle, and are as the constructor left them.
@@ -69,6 +70,7 @@ class Attributes:
     views: set[Path] = field(default_factory=set)
     originals: set[Place] | None = None
     deleted: set[Path] = field(default_factory=set)
+    homes: dict[Path, Place] = field(default_factory=dict)
     kinds: dict[Path, str] = field(default_factory=dict)
     constants: dict[Path, bytes | None] = field(default_factory=dict)
     likely_handles: set[Path] = field(default_factory=set)
@@ -117,6 +119,7 @@ def capture(stack: Sequence[Any], baseline: Baseline | None = None) -> Attribute
                 captured.likely_handles.add(path)
     kept = [one for one in found if one.path in captured.values]
     captured.links = links(kept) | {(x.path, ()): (x.alias, ()) for x in found if x.alias}
+    captured.homes = _homes(found, captured.values)
     captured.views = _views([one for one in found if type(one.value) is np.ndarray])
     ids = {(one.path, ()): id(one.value) for one in found if _can_change(one)}
     ids |= {(x.path, keys): id(item) for x in kept for keys, item in mutables(x.value)}
@@ -191,6 +194,18 @@ def is_mutable(value: Any) -> bool:
 
 def _can_change(one: Found) -> bool:
     return one.opened or one.alias is not None or is_mutable(one.value)
+
+
+def _homes(found: list[Found], plain_paths: Container[Path]) -> dict[Path, Place]:
+    """As after ``self.task = self.tasks[3]``."""
+    opened = {id(one.value): one.path for one in found if one.opened}
+    homes: dict[Path, Place] = {}
+    for path, _, value, _, _ in found:
+        if type(value) in (list, tuple, dict) and path not in plain_paths:
+            for key, item in value.items() if type(value) is dict else enumerate(value):
+                if id(item) in opened and type(key) in SCALARS:
+                    homes.setdefault(opened[id(item)], (path, (key,)))
+    return homes
 
 
 def _views(arrays: list[Found]) -> set[Path]:

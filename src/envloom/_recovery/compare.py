@@ -16,11 +16,13 @@ class Description(NamedTuple):
     Attributes:
         digests: Those of the attributes that could not be captured.
         generators: The states of its own global generators, under ``isolate_random``.
+        drawn: It has been rendered.
     """
 
     attributes: Attributes
     digests: dict[Path, bytes]
     generators: bytes | None
+    drawn: bool
 
 
 def digests(stack: Sequence[Any], captured: Attributes) -> dict[Path, bytes]:

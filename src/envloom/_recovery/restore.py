@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import random
+import sys
 from collections import deque
 from collections.abc import Container, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ from envloom._pickling import global_generators
 from envloom._recovery.attributes import Attributes, Baseline, Place, holds, is_mutable, links
 from envloom._recovery.walk import GENERATORS, NO_STATE, Found, Path, parts, roots, walk
 from envloom._shared_memory import is_shared
+from envloom._sources.reach import Reach
 
 _MISSING = object()
 
@@ -51,9 +54,17 @@ class _Restorer:
         self._parts: dict[Path, dict[str, Any] | None] = {}
 
     def run(self) -> None:
-        saved, found = self._saved, walk(self._stack)
+        saved = self._saved
+        for path, (holder, keys) in saved.homes.items():
+            with contextlib.suppress(LookupError, TypeError):  # this instance lacks that place
+                item, now = _item(self._get(holder), keys), self._get(path)
+                fits = type(item) is type(now) or (parts(now) is None and parts(item) is not None)
+                if fits and self._is_ours(path):
+                    self._assign(path, item)
+        found = walk(self._stack)
         owners = {path[:end] for path in saved.values for end in range(2, len(path))}
         while one := next((x for x in found if x.path in owners and self._needs_copy(x)), None):
+            owners.remove(one.path)
             self._assign(one.path, copy.copy(one.value))
             found = walk(self._stack)
         self._delete(found)
@@ -81,10 +92,22 @@ class _Restorer:
             return False
         if one.alias is not None:
             return True
-        if place in saved.originals or self._baseline.ids.get(place) != id(one.value):
+        if place in saved.originals or one.path in saved.homes or not one.opened:
             return False
         within = (item for item in saved.values.items() if item[0][: len(one.path)] == one.path)
-        return one.opened and not all(holds(self._get(path), data) for path, data in within)
+        if all(holds(self._get(path), data) for path, data in within):
+            return False
+        return (
+            self._baseline.ids.get(place) == id(one.value) or id(one.value) in self._constants.ids
+        )
+
+    @functools.cached_property
+    def _constants(self) -> Reach:
+        """What the env's modules and classes hold."""
+        kinds = [type(layer) for layer in self._layers.values()]
+        homes = [getattr(sys.modules.get(k.__module__), "__dict__", None) for k in kinds]
+        installed = [home for home in homes if home and home["__name__"] != "__main__"]
+        return Reach([*kinds, *installed], self._stack)
 
     def _delete(self, found: list[Found]) -> None:
         kinds, deleted = self._saved.kinds, self._saved.deleted

@@ -45,12 +45,12 @@ def is_deferred(frozen: Frozen) -> bool:
 
 
 def store_attributes(attributes: Attributes) -> dict[str, Any]:
-    names = ("values", "links", "views", "originals", "deleted")
+    names = ("values", "links", "views", "originals", "deleted", "homes")
     return {name: getattr(attributes, name) for name in names}
 
 
 def load_attributes(stored: dict[str, Any]) -> Attributes:
-    later = {"originals": stored.get("originals"), "deleted": stored.get("deleted", set())}
+    later = {name: stored[name] for name in ("originals", "deleted", "homes") if name in stored}
     return Attributes(stored["values"], stored["links"], stored["views"], **later)
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium
@@ -16,28 +16,30 @@ from envloom._pickling import nested_code
 from envloom._sources import catalogue
 from envloom._sources.recipe import Recipe
 
-_MOST_OBJECTS, _MOST_ITEMS = 20_000, 64  # that are looked at: in all, and of one container
+_MOST_OBJECTS, _MOST_ITEMS = 20_000, 256  # that are looked at: in all, and of one container
 
 
 class Reach:
-    """What some recipes refer to, through closures, globals, base classes and env ids.
+    """What some code refers to, through closures, globals, base classes and env ids.
+
+    Args:
+        roots: Recipes, functions, classes or data.
+        skipped: Objects that are not to be entered.
 
     Attributes:
         modules: The user's own, and those of installed envs and decorators, by name.
         script: The script's globals that the code uses.
+        ids: Those of all the objects that were met.
     """
 
-    def __init__(self, recipes: Sequence[Recipe]) -> None:
+    def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.modules: dict[str, types.ModuleType] = {}
         self.script: dict[str, Any] = {}
-        todo: list[Any] = []
-        for recipe in {id(recipe): recipe for recipe in recipes}.values():
-            todo += [recipe.factory, recipe.worker_init, *recipe.wrappers, *recipe.kwargs.values()]
-            todo += [found for name in recipe.modules for found in self._env_module(name)]
-        seen = set()
-        for item in itertools.islice(todo, _MOST_OBJECTS):
-            if id(item) not in seen:
-                seen.add(id(item))
+        self.ids = set(map(id, skipped))
+        self._met = todo = list(roots)  # kept, so that no id is used again
+        for item in todo:
+            if id(item) not in self.ids and len(self.ids) < _MOST_OBJECTS:
+                self.ids.add(id(item))
                 todo += self._neighbours(item)
 
     def held(self) -> Iterator[tuple[str, Any]]:
@@ -52,6 +54,9 @@ class Reach:
         kind = type(item)
         if kind is str:
             return self._named(item)
+        if kind is Recipe:
+            modules = [found for name in item.modules for found in self._env_module(name)]
+            return item.factory, item.worker_init, item.wrappers, item.kwargs, *modules
         if kind is types.FunctionType:
             return self._of_function(item)
         if issubclass(kind, type):
@@ -60,7 +65,8 @@ class Reach:
             self.modules[item.__name__] = item
             return [value for name, value in vars(item).items() if not name.startswith("__")]
         if issubclass(kind, dict | list | tuple):
-            return list(itertools.islice(item.values() if kind is dict else item, _MOST_ITEMS))
+            items = dict.values(item) if issubclass(kind, dict) else item
+            return list(itertools.islice(items, _MOST_ITEMS))
         if kind is functools.partial:
             return item.func, item.args, item.keywords
         if kind in (types.MethodType, classmethod, staticmethod):
