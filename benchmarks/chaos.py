@@ -2,15 +2,17 @@
 
 import argparse
 import collections
+import functools
 import hashlib
-import itertools
 import logging
 import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import time
+from pathlib import Path
 
 import envloom
 from envloom._backends.watch import Phase
@@ -22,18 +24,27 @@ WORKLOADS = {
     "atari/Breakout": {"env_kwargs": {"sticky": 0.25}},
     "procgen/starpilot": {"levels": range(200)},
 }
+# These stand for envs as people write them. Each batch has other attributes, drawn at random.
+GENERATED = ("generated, plain attributes", "generated, any attributes")
+KILLS_IN_A_BATCH = 10
 MOMENTS = ("in a step", "in a reset", "in recovery", "between calls")
 
 
 def digests(envs, seed):
-    """A digest of every field of each Step, with resets of some envs among the steps."""
+    """For each Step, a digest of every row with whether it is marked as a fault.
+
+    There are resets of some envs among the steps.
+    """
     choices = random.Random(seed)
     step = envs.reset()
     while True:
-        pickler = pickle.Pickler(digest := _Digest())
-        pickler.fast = True  # equal values give equal bytes, whichever objects they share
-        pickler.dump(step.as_dict())
-        yield digest.hash.digest()
+        rows = {}
+        for row, env_id in enumerate(step.env_id.tolist()):
+            pickler = pickle.Pickler(digest := _Digest())
+            pickler.fast = True  # equal values give equal bytes, whichever objects they share
+            pickler.dump(step[row].as_dict())
+            rows[env_id] = digest.hash.digest(), step.fault[row]
+        yield rows
         if choices.random() < 0.1:
             step = envs.reset(env_ids=choices.sample(range(NUM_ENVS), 2))
         else:
@@ -56,16 +67,17 @@ class Killer(threading.Thread, logging.Handler):
         self.moved = threading.Event()  # set by the caller after each call
         self.recovering = False
         self.moments = collections.Counter()
+        self.afresh = set()  # envs of which the log has said that they start anew
 
     def run(self):
-        recovery = 0.5
+        recovery = 0.1
         while self.left:
             self.wait_for_progress()
-            time.sleep(self.choices.uniform(0, 0.4))
+            time.sleep(self.choices.uniform(0, 0.2))
             start = time.monotonic()
             self.kill(self.choices.choice([Phase.STEP, Phase.RESET, None]))
             if self.left and self.choices.random() < 0.5:
-                time.sleep(self.choices.uniform(0.05, recovery))
+                time.sleep(self.choices.uniform(0.01, recovery))
                 start = time.monotonic()
                 self.kill()
             self.wait_for_progress()
@@ -88,6 +100,9 @@ class Killer(threading.Thread, logging.Handler):
 
     def emit(self, record):
         text = record.getMessage()
+        if not text.startswith("restarting"):
+            self.afresh.add(record.args[0])
+            return
         if self.recovering:
             self.moments["in recovery"] += 1
         else:
@@ -95,36 +110,56 @@ class Killer(threading.Thread, logging.Handler):
         self.recovering = True
 
 
-def survive(name, kills, seed):
-    arguments = {"seed": seed, **WORKLOADS[name]}
-    disturbed = []
-    with envloom.make_vec(name, NUM_ENVS, workers=2, on_fault="restart", **arguments) as envs:
+def survive(env, kills, seed, **arguments):
+    """An env's rows are compared up to the first that is marked, or whose reset the log marks."""
+    make = functools.partial(envloom.make_vec, env, NUM_ENVS, workers=2, seed=seed, **arguments)
+    disturbed, marked = [], set()
+    with make(on_fault="restart") as envs:
         killer = Killer(envs, kills, seed)
         logging.getLogger("envloom").handlers = [killer]
         killer.start()
-        for digest in digests(envs, seed):
-            disturbed.append(digest)
+        for rows in digests(envs, seed):
+            marked |= killer.afresh | {env_id for env_id, (_, fault) in rows.items() if fault}
+            disturbed.append({i: row for i, row in rows.items() if i not in marked})
             killer.recovering = False
             killer.moved.set()
             if not killer.is_alive():
                 break
-    with envloom.make_vec(name, NUM_ENVS, workers=2, **arguments) as envs:
-        calm = itertools.islice(digests(envs, seed), len(disturbed))
-        differing = sum(a != b for a, b in zip(disturbed, calm, strict=True))
-    return [kills, *(killer.moments[moment] for moment in MOMENTS), len(disturbed), differing]
+    with make() as envs:
+        pairs = zip(disturbed, digests(envs, seed), strict=False)
+        differing = sum(row != calm[i] for rows, calm in pairs for i, row in rows.items())
+    moments = (killer.moments[moment] for moment in MOMENTS)
+    return [kills, *moments, len(marked), sum(map(len, disturbed)), differing]
+
+
+def measure(name, kills, seed):
+    if name in WORKLOADS:
+        return survive(name, kills, seed, **WORKLOADS[name])
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    from generated_envs import Generated, random_traits
+
+    runs = []
+    for run, done in enumerate(range(0, kills, KILLS_IN_A_BATCH)):
+        first = (1000 * seed + run) * NUM_ENVS
+        traits = (random_traits(first + i, name == GENERATED[0]) for i in range(NUM_ENVS))
+        kinds = [functools.partial(Generated, own) for own in traits]
+        runs.append(survive(kinds, min(KILLS_IN_A_BATCH, kills - done), seed + run))
+    return list(map(sum, zip(*runs, strict=True)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--kills", type=int, default=50, help="for each env")
+    parser.add_argument("envs", nargs="*", default=[*WORKLOADS, *GENERATED])
+    parser.add_argument(
+        "--kills", type=int, help="for each env; by default 100, and 300 if generated"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    print("| env | kills |", " | ".join(MOMENTS), "| calls | calls that differ |")
-    print("|---|" + "--:|" * 7)
+    print("| env | kills |", " | ".join(MOMENTS), "| envs cut | rows | rows that differ |")
+    print("|---|" + "--:|" * 8)
     failed = False
     for name in options.envs:
-        cells = survive(name, options.kills, options.seed)
+        cells = measure(name, options.kills or (100 if name in WORKLOADS else 300), options.seed)
         print(f"| {name} |", " | ".join(f"{cell:,}" for cell in cells), "|", flush=True)
         failed |= cells[-1] > 0
     raise SystemExit(failed)

@@ -4,21 +4,33 @@ import copy
 import functools
 
 import generated_envs
+import gymnasium as gym
 import pytest
 from generated_envs import KINDS, Generated, Trait, random_traits
 from oracle import fields, played, same
+from stateful import Walk
 from test_restarts import kill
 
 from envloom import CheckpointError
+from envloom._backends import anchors
+from envloom._recovery import journal
 
 START = "fork"
-pytestmark = pytest.mark.usefixtures("short_journal")
 
 EVERY_KIND = {name: [Trait(name, "directly", 1, 5, "reset")] for name in KINDS}
 EVERY_KIND["deleted"] = [Trait("int", "until deleted", 3, 3, "step")]
-CASES = EVERY_KIND | {f"seed {seed}": random_traits(seed, seed % 3 == 0) for seed in range(60)}
+CASES = EVERY_KIND | {f"seed {seed}": random_traits(seed, seed % 3 == 0) for seed in range(45)}
 
 
+@pytest.fixture(params=["anchors", "sketches"])
+def late(request, short_journal, monkeypatch):
+    """As late in a run: there are many anchors, or there is an early one and then many sketches."""
+    if request.param == "sketches":
+        monkeypatch.setattr(journal, "PATIENCE", 10**9)
+        monkeypatch.setattr(anchors, "_SKETCH_PATIENCE", 0)
+
+
+@pytest.mark.usefixtures("late")
 @pytest.mark.parametrize("name", CASES)
 def test_exact_or_said(build, name):
     traits, steps = CASES[name], 70 + len(name) % 7 + sum(map(ord, name)) % 11
@@ -46,3 +58,15 @@ def test_exact_or_said(build, name):
     assert not (must_be_exact and step.fault.any())
     if not step.fault.any():
         same([fields(step), *played(envs, 59)], future)
+
+
+@pytest.mark.parametrize("late", ["sketches"], indirect=True)
+def test_a_sketch_spares_a_save_most_of_its_replay(batch, late):
+    wrappers = [gym.wrappers.NormalizeObservation, gym.wrappers.RecordEpisodeStatistics]
+    saved, loaded = (batch(Walk, 2, seed=0, wrappers=wrappers, levels=range(99)) for _ in range(2))
+    saved.reset()
+    played(saved, 200)
+    saved.call("push", 1)
+    loaded.load_state_dict(saved.state_dict())
+    assert loaded._session._journal.history(0).steps < 30 < saved._session._journal.history(0).steps
+    same([row["obs"] for row in played(loaded, 40)], [row["obs"] for row in played(saved, 40)])

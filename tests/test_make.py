@@ -7,7 +7,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs import Counter, Returns
+from envs import Counter, Returns, Sampler
 from gymnasium import spaces
 from scripts import output_of
 
@@ -214,7 +214,9 @@ def test_observations_may_differ_in_their_bounds(batch):
 
     envs = batch([functools.partial(Sampler, space(n), spaces.Discrete(2)) for n in (2, 5, 3)])
     assert envs.single_observation_space == spaces.Dict(
-        at=spaces.Box(-5, 5, (2,)), room=spaces.Discrete(8, start=2), keys=spaces.MultiDiscrete([5, 2])
+        at=spaces.Box(-5, 5, (2,)),
+        room=spaces.Discrete(8, start=2),
+        keys=spaces.MultiDiscrete([5, 2]),
     )
     assert envs.reset().obs in envs.observation_space
     envs.load_state_dict(envs.state_dict())

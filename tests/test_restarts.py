@@ -347,9 +347,9 @@ def test_chaos(name):
         [sys.executable, script, name, "--kills=3"], capture_output=True, text=True, timeout=240
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    kills, *moments, calls, differing = (
+    kills, *moments, cut, rows, differing = (
         int(cell.replace(",", "")) for cell in result.stdout.splitlines()[-1].split("|")[2:-1]
     )
-    assert (kills, differing) == (3, 0)
+    assert (kills, cut, differing) == (3, 0, 0)
     assert sum(moments) >= 2
-    assert calls > 5
+    assert rows > 20

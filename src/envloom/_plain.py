@@ -23,6 +23,7 @@ from gymnasium.spaces import GraphInstance
 
 from envloom import _value_types as value_types
 
+_JSON = json.JSONEncoder(separators=(",", ":"))
 _DEPTH = 64
 _NODE_BYTES = 100  # what one value counts toward a limit, since it takes as long as many bytes
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -53,8 +54,10 @@ class Scope(enum.IntEnum):
 
 def dumps(value: Any, limit: float = math.inf, scope: Scope = Scope.VALUES) -> bytes:
     """Equal values give equal bytes. Raises ``NotPlain``, or ``TooLarge`` past about ``limit``."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return b"%r\n" % value  # as below, in a tenth of the time
     writer = _Writer(limit, scope)
-    text = json.dumps(writer.tree(value, 0), separators=(",", ":"))
+    text = _JSON.encode(writer.tree(value, 0))
     return b"".join([text.encode(), b"\n", *writer.chunks])
 
 

@@ -16,9 +16,12 @@ from envloom._recovery import attributes, own_state
 from envloom._recovery.compare import Description, digests, mismatches
 from envloom._recovery.history import Anchor, Offer, Position
 from envloom._recovery.restore import restore
+from envloom._recovery.sketch import Sketch, Sketcher
 from envloom._recovery.walk import Path
 from envloom._sources.layers import layers
 from envloom._sources.picture import picture
+
+_SKETCH_PATIENCE = 0.5  # as a share of an anchor's
 
 
 def before_reset(slot: Slot, automatic: bool = False) -> Anchor:
@@ -73,34 +76,52 @@ def unlike(slot: Slot, expected: dict[Path, bytes], drawn: bool) -> list[Path]:
     return paths
 
 
-def ask(slot: Slot, position: Position, level: int) -> None:
-    """Makes the slot's offer a snapshot; or else wishes for an anchor at the next reset."""
+def ask(slot: Slot, position: Position, level: int, patience: int) -> None:
+    """Makes the slot's offer a snapshot, or wishes for an anchor or a sketch at the next reset.
+
+    Args:
+        patience: Neither is taken until the process has worked for this many times its last cost.
+    """
+    now, wish = time.process_time(), Position(position.steps - slot.length, position.events)
+    slot.position = position
+    if not slot.anchoring.allows(now, patience):
+        is_due = slot.sketching.allows(now, patience * _SKETCH_PATIENCE)
+        if is_due and slot.wish is None and slot.sketcher is not None:
+            slot.wish, slot.wishes_sketch = wish, True
+        return
     start = time.thread_time()
     anchor = snapshot(slot, level)
     if anchor is not None:
-        slot.wish, slot.offer = None, Offer(anchor, position)
-        slot.anchor_seconds = time.thread_time() - start
+        slot.wish, slot.offer, slot.sketcher = None, Offer(anchor, position), None
+        slot.anchoring.seconds = time.thread_time() - start
     # An engine has no attributes to capture, so one that gives no state must keep its journal.
     elif slot.engine is None or own_state.get(slot.engine, slot.begun) is not None:
-        slot.wish = Position(position.steps - slot.length, position.events)
+        slot.wish, slot.wishes_sketch = wish, False
 
 
 @contextlib.contextmanager
 def granting(slot: Slot, automatic: bool) -> Iterator[None]:
-    """Around a reset: takes the anchor that was wished for."""
+    """Around a reset: takes the anchor or the sketch that was wished for."""
     assert slot.wish is not None
     start, position = time.thread_time(), Position(slot.wish.steps + slot.length, slot.wish.events)
     slot.wish = anchor = None
     with contextlib.suppress(Exception):  # no fault of the env's; the earlier anchor still holds
-        anchor = before_reset(slot, automatic)
+        if slot.wishes_sketch and (sketcher := slot.sketcher) is not None:
+            slot.sketcher = None  # for good, if this fails
+            values = sketcher.read(layers(slot.env))
+            guess = _anchor(slot, "opening" if automatic else "between", sketcher.known)
+            slot.sketch, slot.sketcher = Sketch(guess, position, sketcher, values), sketcher
+            slot.sketching.seconds = time.thread_time() - start
+        else:
+            anchor = before_reset(slot, automatic)
     seconds = time.thread_time() - start
     yield
-    start, stack = time.thread_time(), layers(slot.env)
+    start = time.thread_time()
     with contextlib.suppress(Exception):
         if anchor is not None:
-            anchor.digests = _unvouched(stack, anchor)
-            slot.offer = Offer(anchor, position)
-            slot.anchor_seconds = seconds + time.thread_time() - start
+            anchor.digests = _unvouched(layers(slot.env), anchor)
+            slot.offer, slot.sketcher = Offer(anchor, position), Sketcher(anchor.attributes)
+            slot.anchoring.seconds = seconds + time.thread_time() - start
 
 
 def go_to(slot: Slot, anchor: Anchor, foreign: Container[int] = ()) -> None:
@@ -148,11 +169,11 @@ def _make_generator(core: Any) -> None:
             _ = core.np_random
 
 
-def _anchor(slot: Slot, kind: Any) -> Anchor:
+def _anchor(slot: Slot, kind: Any, known: attributes.Attributes | None = None) -> Anchor:
     stack, draws = layers(slot.env), slot.draws
     if not slot.begun:
         _make_generator(stack[-1])
-    captured = attributes.capture(stack, _baseline(slot))
+    captured = known or attributes.capture(stack, _baseline(slot))
     own: list[bytes | None] = []
     for layer in stack:
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
@@ -20,6 +19,7 @@ from envloom._errors import EnvError, UsageError, summary
 from envloom._frozen import Frozen, freeze_result, thaw
 from envloom._layout import Array
 from envloom._recovery import attributes
+from envloom._recovery.compare import Description
 from envloom._recovery.global_generators import GlobalGenerators
 from envloom._recovery.handles import Handles
 from envloom._recovery.history import Anchor, History, Offer, Position, Refusal, Seen
@@ -144,15 +144,13 @@ class Host:
     def _anchor(self, slot: Slot, _: None) -> Anchor:
         # What an env has carried so far can be checked only by an anchor that sees the next reset.
         slot.wish, slot.offer = Position(-slot.length, 0) if slot.begun else None, None
+        slot.sketch, slot.wishes_sketch = None, False  # the journal starts over
         return anchors.before_reset(slot)
 
     def _offer(self, slot: Slot, value: tuple[Position, int]) -> Offer | None:
-        """No new anchor until this process has worked for ``patience`` times what all take."""
+        """The patience is for the anchors of all this host's envs together."""
         position, patience = value
-        now = time.process_time()
-        if now >= slot.asked_at + patience * slot.anchor_seconds * len(self.ids):
-            slot.asked_at = now
-            anchors.ask(slot, position, self._table.level.item(slot.id))
+        anchors.ask(slot, position, self._table.level.item(slot.id), patience * len(self.ids))
         taken, slot.offer = slot.offer, None
         return taken
 
@@ -180,18 +178,29 @@ class Host:
         handles = self._handles_of(slot, history)
         if handles.shared is not None:
             raise Inexact(handles.shared)
+        live = anchors.describe(slot)
+        with contextlib.suppress(Exception):  # a sketch is only a guess
+            short = slot.sketch and slot.sketch.shortened(history, slot.position, live.attributes)
+            if short is not None:
+                return self._tried(slot, short, seen, live, handles)
+        return self._tried(slot, history, seen, live, handles)
+
+    def _tried(
+        self, slot: Slot, history: History, seen: Seen | None, live: Description, handles: Handles
+    ) -> History:
         history = history.without(handles.among(history.anchor.attributes))
+        saved = history.anchor.attributes
         while True:
-            live = anchors.describe(slot)
             live = live._replace(attributes=live.attributes.without(handles.among(live.attributes)))
-            for path in live.attributes.values.keys() & history.anchor.attributes.constants.keys():
+            for path in live.attributes.values.keys() & saved.constants.keys():
                 if path not in slot.baseline.digests:
-                    history.anchor.attributes.values[path] = live.attributes.values[path]
+                    saved.values[path] = live.attributes.values[path]
             result: History | Wanted = self._try(slot, "save", history, seen, live)
             if not isinstance(result, Wanted):
                 return result
             for path in result.paths:
-                del slot.baseline.digests[path]
+                slot.baseline.digests.pop(path, None)
+            live = anchors.describe(slot)
 
     def _stage(self, slot: Slot, value: tuple[History, Seen | None]) -> None:
         """Tries a load on a second instance, and leaves the first as it is until ``commit``."""

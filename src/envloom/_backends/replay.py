@@ -99,13 +99,10 @@ class Replayer:
         shard = Shard(range(i, i + 1), self._plan, table, self._mark)
         shard.adopt(slot, anchor.level)
         opening = [Event(0, "reset", (None, anchor.options))] if anchor.kind == "opening" else []
-        columns = list(zip(table.action, history.actions, strict=True))
         done, last, parcel = 0, None, None
         for after, kind, value in (*opening, *history.events, Event(history.steps, "", None)):
-            for step in range(done, after):
-                for column, actions in columns:
-                    column[i] = actions[step]
-                last, parcel = "step", shard.step(None)
+            if after > done:
+                last, parcel = "step", shard.replay([c[done:after] for c in history.actions])
             done = after
             self.busy(slot)
             slot.leave_short_cut()

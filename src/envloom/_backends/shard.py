@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from envloom._table import Table
 _RESET, _IDLE = int(Phase.RESET), int(Phase.IDLE)
 _REALS = frozenset({int, np.float64, np.float32})
 _SHORT_CUT_EVERY = 256  # commands; for envs that started late, or were looked at since
+_RUN = 256  # steps of a replay in one call of the loop
 _PAIRS = (tuple, list)
 _NOTHING = contextlib.nullcontext()
 
@@ -95,8 +97,29 @@ class Shard:
             self._refuse_nan(ids, False)
         return self._parcel({})
 
-    def step(self, ids: Array | None) -> Parcel | None:
-        """Steps with the actions that are in the table.
+    def replay(self, columns: Sequence[Array]) -> Parcel | None:
+        """For a shard of one env: a step for each row. The table gets the last one's results."""
+        steps, layout = len(columns[0]), self._table.action_layout
+        rows = [map(thaw, c) if c.dtype.kind == "O" else c.copy() for c in columns]
+        actions = iter(map(layout.join, zip(*rows, strict=True)) if layout.nested else rows[0])
+        # In runs, at half the cost. An integer Box's action may be one that was sent ahead.
+        done = 0
+        while done < steps:
+            count = 1 if self._integer_box else max(min(done, _RUN, steps - done - 1), 1)
+            done += count
+            for column, values in zip(self._table.action, columns, strict=True):
+                column[self.span] = values[done - 1]
+            self._next_short_cut = 0
+            parcel = self.step(None, None if self._integer_box else self._counted(actions, count))
+        return parcel
+
+    def _counted(self, actions: Iterator[Any], count: int) -> Iterator[Any]:
+        for action in itertools.islice(actions, count):
+            self._mark[1] += 1  # each is a call of its own, as far as the timeout goes
+            yield action
+
+    def step(self, ids: Array | None, run: Iterator[Any] | None = None) -> Parcel | None:
+        """Steps with the actions that are in the table, or its one env with each of ``run``.
 
         The usual result is handled inline, with no call into NumPy. An env's own code leaves the
         processor's caches cold, so that each line here costs three times what it would alone.
@@ -106,7 +129,11 @@ class Shard:
         flags, rewards, returns, lengths = self._cells
         low, high, any_ended = -REWARD_LIMIT, REWARD_LIMIT, False
         actions: Any = self._flat_actions
-        if ids is None and actions is not None:
+        slots: Iterable[Slot]
+        if run is not None:
+            slots, actions = itertools.repeat(self.slots[0]), run
+            flags[self.span] = self._no_flags
+        elif ids is None and actions is not None:
             slots, actions = self.slots, actions.copy()
             flags[self.span] = self._no_flags
         else:

@@ -21,6 +21,7 @@ from envloom._layout import UNROUNDED_ACTION, Array
 from envloom._levels import LevelDraws
 from envloom._recovery.attributes import Baseline
 from envloom._recovery.history import CHANGES, Offer, Position
+from envloom._recovery.sketch import Sketch, Sketcher
 from envloom._sources.engine import Engine
 from envloom._sources.isolation import OwnGenerators
 from envloom._sources.layers import layers, past_stock_wrappers
@@ -42,6 +43,20 @@ class Absent(gymnasium.Env[Any, Any]):
         raise Gone
 
     reset = step
+
+
+@dataclass(slots=True)
+class Budget:
+    """Keeps some recurring work to a small share of the processor's time."""
+
+    seconds: float = 0.0  # that it took last time
+    begun_at: float = 0.0
+
+    def allows(self, now: float, patience: float) -> bool:
+        """Whether the process has worked for ``patience`` times as long since it last did."""
+        if allowed := now >= self.begun_at + patience * self.seconds:
+            self.begun_at = now
+        return allowed
 
 
 @dataclass(slots=True, init=False)
@@ -69,8 +84,12 @@ class Slot:
     readers: set[str]  # the methods that have been seen to change nothing
     wish: Position | None  # the journal wants an anchor, and stood here when the episode began
     offer: Offer | None
-    asked_at: float  # the processor time when it was last asked for an anchor
-    anchor_seconds: float  # what its last one cost
+    position: Position  # where the journal stood when it last asked
+    anchoring: Budget
+    sketching: Budget
+    sketcher: Sketcher | None  # from the last anchor
+    sketch: Sketch | None
+    wishes_sketch: bool  # and not an anchor
     fault: EnvError | None  # why its last row has FAULT
     _time_limit: Any
     _has_default_options: bool
@@ -84,7 +103,8 @@ class Slot:
         self.options, self.total, self.length = None, 0.0, 0
         self.stepping = env_id * PHASES + int(Phase.STEP)
         self.vector = self.row = self.camera = self.wish = self.offer = self.fault = None
-        self.asked_at = self.anchor_seconds = 0.0
+        self.position, self.anchoring, self.sketching = Position(0, 0), Budget(), Budget()
+        self.sketcher, self.sketch, self.wishes_sketch = None, None, False
         self.begun, self.first_seed, self.given = False, None, {}
         self.baseline, self.generators, self.drawn, self.readers = (
             Baseline(),

@@ -110,12 +110,11 @@ class Trial:
 
     @contextlib.contextmanager
     def _second(self, env_id: int, history: History) -> Iterator[Slot]:
-        with GlobalGenerators():
-            twin = self._build(env_id, history.anchor.build_seed)
-            try:
-                yield twin
-            finally:
-                self._close(twin)
+        twin = self._build(env_id, history.anchor.build_seed)
+        try:
+            yield twin
+        finally:
+            self._close(twin)
 
     def _player(self, env_id: int, history: History) -> Player:
         anchor = history.anchor

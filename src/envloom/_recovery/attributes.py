@@ -15,7 +15,7 @@ import numpy as np
 
 from envloom import _plain as plain
 from envloom._pickling import global_generators
-from envloom._recovery.fingerprint import fingerprint, was_popped
+from envloom._recovery.fingerprint import quick_fingerprint, was_popped
 from envloom._recovery.walk import GENERATORS, NO_STATE, SCALARS, Found, Path, is_space, walk
 from envloom._shared_memory import is_shared
 
@@ -63,6 +63,7 @@ class Attributes:
         constants: The fingerprints of those left out because they are as the constructor left them.
         likely_handles: Those that look like a handle, and are as the constructor left them.
         missed: The layers that hold something which is not here.
+        spaces: If it holds nothing else that has to be looked into, the paths of its spaces.
     """
 
     values: dict[Path, bytes] = field(default_factory=dict)
@@ -75,6 +76,7 @@ class Attributes:
     constants: dict[Path, bytes | None] = field(default_factory=dict)
     likely_handles: set[Path] = field(default_factory=set)
     missed: set[int] = field(default_factory=set)
+    spaces: list[Path] | None = None
 
     def only(self, paths: Container[Path]) -> Attributes:
         values = {path: data for path, data in self.values.items() if path in paths}
@@ -94,30 +96,33 @@ def capture(stack: Sequence[Any], baseline: Baseline | None = None) -> Attribute
 
     def unchanged(path: Path, value: Any) -> bool:
         if not baseline.taken:
-            baseline.digests[path] = fingerprint(value, layers)
+            baseline.digests[path] = quick_fingerprint(value, layers)
             return True
-        return path in baseline.digests and baseline.digests[path] == fingerprint(value, layers)
+        return baseline.digests.get(path, False) == quick_fingerprint(value, layers)
 
     for path, owner, value, opened, alias in found:
         if opened or alias or value is NO_STATE:
             continue
-        # A space's bounds may be as large as a picture, and hardly ever change.
-        limit = 0 if is_space(owner) and path[-1] != "_np_random" else LARGE
         try:
-            try:
-                captured.values[path] = encoded(value, limit)
-            except plain.TooLarge:
+            if looks_like_handle(path[-1], value):
                 if unchanged(path, value):
-                    captured.constants[path] = baseline.digests[path]
-                    continue
-                captured.values[path] = encoded(value)
+                    captured.likely_handles.add(path)
+            elif (
+                path in baseline.digests if baseline.taken else _is_large(path, owner, value)
+            ) and unchanged(path, value):
+                captured.constants[path] = baseline.digests[path]
+                continue
+            captured.values[path] = encoded(value)
         except Exception:  # not plain; or, say, a container that another thread is changing
             if not callable(value):
                 captured.missed.add(path[0])
-        else:
-            if looks_like_handle(path[-1], value) and unchanged(path, value):
-                captured.likely_handles.add(path)
+    found = [one for one in found if type(one.value) not in SCALARS]
     kept = [one for one in found if one.path in captured.values]
+    others = [
+        x for x in found if x.path not in captured.values and x.path not in captured.constants
+    ]
+    if all(one.value is NO_STATE or (one.opened and is_space(one.value)) for one in others):
+        captured.spaces = [one.path for one in others if one.opened]
     captured.links = links(kept) | {(x.path, ()): (x.alias, ()) for x in found if x.alias}
     captured.homes = _homes(found, captured.values)
     captured.views = _views([one for one in found if type(one.value) is np.ndarray])
@@ -129,9 +134,20 @@ def capture(stack: Sequence[Any], baseline: Baseline | None = None) -> Attribute
     return captured
 
 
+def _is_large(path: Path, owner: Any, value: Any) -> bool:
+    """Or part of a space, whose bounds may be as large as a picture, and hardly ever change."""
+    if is_space(owner):
+        return bool(path[-1] != "_np_random")
+    try:
+        plain.dumps(value, LARGE)
+    except plain.NotPlain as error:
+        return isinstance(error, plain.TooLarge)
+    return False
+
+
 def looks_like_handle(name: str, value: Any) -> bool:
     if type(value) is int:
-        return bool(_HANDLE.search(name) or (_PORT.search(name) and value > 1023))
+        return bool(_HANDLE.search(name) or (value > 1023 and _PORT.search(name)))
     if type(value) is str:
         return bool(_LOCATION.search(name) and re.search(r"[/\\:.]", value))
     return hasattr(type(value), "__fspath__")
@@ -144,6 +160,8 @@ def objects(stack: Sequence[Any]) -> dict[int, Any]:
 
 def encoded(value: Any, limit: float = math.inf) -> bytes:
     """Raises ``plain.NotPlain``, also for what a copy could not stand in for."""
+    if type(value) in SCALARS:
+        return plain.dumps(value, limit)
     data = plain.dumps(plain.as_stock(value), limit)
     for _, item in mutables(value):
         if any(item is shared for shared in global_generators()) or is_shared(item):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from envloom._recovery.attributes import Attributes, Baseline, capture, holds, is_mutable
-from envloom._recovery.fingerprint import fingerprint
+from envloom._recovery.fingerprint import fingerprint, quick_fingerprint
 from envloom._recovery.walk import NO_STATE, Found, Path, walk
 
 
@@ -27,6 +27,8 @@ class Description(NamedTuple):
 
 def digests(stack: Sequence[Any], captured: Attributes) -> dict[Path, bytes]:
     """Of each attribute that can be looked into, and that is not among those captured."""
+    if captured.spaces is not None:  # as in most small envs, which are spared a second walk
+        return {path: captured.kinds[path].encode() for path in captured.spaces}
     found = walk(stack)
     names = _names(stack, found)
     others = (
@@ -53,7 +55,7 @@ def changed_constants(saved: Attributes, stack: Sequence[Any]) -> list[Path]:
     return [
         path
         for path, digest in saved.constants.items()
-        if path in values and digest is not None and fingerprint(values[path], layers) != digest
+        if path in values and digest not in (None, quick_fingerprint(values[path], layers))
     ]
 
 

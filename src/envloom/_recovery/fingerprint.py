@@ -90,6 +90,39 @@ def fingerprint(
     return digest.digest() if visible or not opaque else None
 
 
+def quick_fingerprint(value: Any, known: Mapping[int, Any]) -> bytes | None:
+    """For constants, which are checked at every anchor. Taxi's table takes 0.6 ms, and not 28."""
+    kind = type(value)
+    if kind in SCALARS:
+        return _short(repr(value).encode(errors="replace"))
+    if kind is np.ndarray and value.flags.c_contiguous and value.dtype.kind in "biuf":
+        return f"{value.dtype.str}{value.shape}".encode() + _short(
+            value.data if value.size else b""
+        )
+    if isinstance(value, np.dtype):
+        return value.str.encode()
+    try:
+        pickler = _OfBuiltIns(file := io.BytesIO(), 3)  # which reduces a set, and so refuses it
+        pickler.fast = True  # equal values give equal bytes, whichever objects they share
+        pickler.dump(value)
+    except (pickle.PicklingError, ValueError, RecursionError):
+        return fingerprint(value, known)
+    return _short(file.getbuffer())
+
+
+def _short(data: Any) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+class _OfBuiltIns(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, np.number | np.bool_):
+            return complex, (obj.dtype.char, obj.item())  # never loaded
+        if obj is complex:
+            return NotImplemented
+        raise pickle.PicklingError
+
+
 def alike(a: Any, b: Any) -> bool:
     return fingerprint(a) == fingerprint(b)
 

@@ -78,7 +78,9 @@ def walk(stack: Sequence[Any]) -> list[Found]:
     for path, owner, own in todo:
         for name in sorted(own):
             here, value = (*path, name), own[name]
-            if id(value) not in seen:
+            if type(value) in SCALARS:
+                found.append(Found(here, owner, value))
+            elif id(value) not in seen:
                 inner = parts(value) if len(path) < _DEPTH else None
                 found.append(Found(here, owner, value, inner is not None))
                 if inner is not None:
@@ -112,9 +114,11 @@ def parts(owner: Any) -> dict[str, Any] | None:
         listed = getattr(kind, "instance_attributes", ())
         passed = _DESCRIPTIVE.union([listed] if isinstance(listed, str) else listed)
         return {
-            name: NO_STATE if name in passed or has_no_state(value) else value
+            name: NO_STATE
+            if name in passed or (type(value) not in SCALARS and has_no_state(value))
+            else value
             for name, value in found.items()
-            if not name.startswith("__")
+            if name[:2] != "__"
         }
     except Exception:  # a proxy or a compiled class may refuse any question
         return None
@@ -123,7 +127,7 @@ def parts(owner: Any) -> dict[str, Any] | None:
 def has_no_state(value: Any) -> bool:
     """A lock, a logger, a window, a log file, or memory that belongs to several processes."""
     kind: type = type(value)
-    if kind in SCALARS:
+    if kind is np.ndarray and value.base is None:
         return False
     if value is NO_STATE or _is_stateless_class(kind):
         return True
