@@ -41,7 +41,9 @@ def build(request):
     Once a test has used JAX or OpenGL, "auto" no longer forks. A module that sets START does not
     depend on which tests ran before it.
     """
-    made, defaults = [], {"workers": 2, "start": getattr(request.module, "START", "auto")}
+    made, defaults = [], {"workers": 2}
+    if hasattr(request.module, "START"):
+        defaults["start"] = request.module.START
 
     def build(*args, **kwargs):
         made.append(envloom.make_vec(*args, **defaults | kwargs))

@@ -6,6 +6,7 @@ save or a restart that loses one is not caught by the latest row.
 
 import argparse
 import array
+import asyncio
 import collections
 import dataclasses
 import decimal
@@ -97,6 +98,20 @@ def _text(value):
     return zlib.crc32(str(value).encode())
 
 
+def _size(value):
+    return value.qsize()
+
+
+def _with_view(start):
+    array = np.full(3, start)
+    return [array, array[:1]]
+
+
+def _through_view(value):
+    value[0] += 1
+    return value[1][0]
+
+
 def _counting():
     count = 0
     while True:
@@ -162,6 +177,10 @@ KINDS = {
     "masked array": Kind(
         lambda: np.ma.arange(9), lambda x, n: np.ma.masked_less(x.data, n % 7), np.ma.sum, False
     ),
+    "SimpleQueue": Kind(queue.SimpleQueue, _in_place(queue.SimpleQueue.put), _size, False),
+    "asyncio.Queue": Kind(asyncio.Queue, _in_place(asyncio.Queue.put_nowait), _size, True),
+    "function's attribute": Kind(_closure, _raise_level, lambda x: getattr(x, "level", 1), False),
+    "view in a list": Kind(lambda: _with_view(0), lambda x, n: _with_view(n), _through_view, False),
     "StringIO": Kind(io.StringIO, _in_place(lambda x, n: x.write("x")), lambda x: x.tell(), False),
     "open file": Kind(
         lambda: open(__file__, "rb"),  # noqa: SIM115

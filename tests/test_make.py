@@ -218,7 +218,7 @@ def test_observations_may_differ_in_their_bounds(batch):
         room=spaces.Discrete(8, start=2),
         keys=spaces.MultiDiscrete([5, 2]),
     )
-    assert envs.reset().obs in envs.observation_space
+    assert envs.reset(seed=0).obs in envs.observation_space
     envs.load_state_dict(envs.state_dict())
     with pytest.raises(UsageError, match="action space"):
         batch([functools.partial(Sampler, space(2), spaces.Discrete(n)) for n in (2, 3)])

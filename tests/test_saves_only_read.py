@@ -1,14 +1,18 @@
 """A save leaves the live envs, their simulators and the user's files as they were."""
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import functools
+import multiprocessing
 import os
 import pathlib
 import pickle
+import queue
 import random
 import shutil
+import sqlite3
 import subprocess
 import tempfile
 import threading
@@ -25,6 +29,7 @@ from test_restarts import kill
 
 import envloom
 from envloom import CheckpointError
+from envloom._backends.process import trial_process
 from envloom._recovery import journal
 
 START = "fork"
@@ -66,6 +71,12 @@ def test_a_trial_changes_no_file_and_reads_what_it_wrote(batch, tmp_path, start)
             np.save(self.folder / "draft.npy", np.arange(3))
             os.replace(self.folder / "draft.npy", self.folder / "table.npy")
             assert np.load(self.folder / "table.npy").sum() == 3
+            own = self.folder / os.urandom(4).hex()
+            own.mkdir()
+            (own / "latest").symlink_to(self.folder / "mine")
+            assert os.listdir(own) == ["latest"]
+            with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db, db:
+                db.execute(f"create table t{own.name} (x)")
             with tempfile.NamedTemporaryFile("w") as file:
                 subprocess.run(["test", "-f", file.name], check=True)
 
@@ -406,3 +417,97 @@ def test_sb3s_monitor_keeps_its_file(batch, tmp_path):
     episodes = sum(row["done"].sum() for row in played(envs, 100))
     envs.state_dict()
     assert len((tmp_path / "run.monitor.csv").read_text().splitlines()) == 2 + episodes
+
+
+def test_a_trial_leaves_torchs_files_shared_memory_and_the_scripts_queues_alone(build, tmp_path):
+    import torch
+
+    steps, frames = multiprocessing.Value("i"), queue.Queue(3)
+    visits = np.memmap(tmp_path / "visits", np.int64, "w+", shape=1)
+
+    class Reporting(Walk):
+        def __init__(self):
+            super().__init__()
+            torch.save(None, tmp_path / "best")
+
+        def step(self, action):
+            steps.value += 1
+            visits[0] += 1
+            frames.put(action)
+            torch.save(self.count, tmp_path / "best")
+            return super().step(action)
+
+    envs = build(Reporting, backend="serial")
+    envs.reset()
+    played(envs, 3)
+    torch.save("the best", tmp_path / "best")
+    envs.state_dict()
+    assert (steps.value, visits[0], torch.load(tmp_path / "best")) == (3, 3, "the best")
+
+
+def test_a_trial_that_waits_for_a_thread_which_it_lacks_is_refused(build, monkeypatch):
+    monkeypatch.setattr(trial_process, "_MOST_IDLE", 0.5)
+    caller, answered = os.getpid(), threading.Event()
+
+    class Asking(Walk):
+        def extra(self):
+            return 0.0 if os.getpid() == caller else answered.wait()  # as for a thread's answer
+
+    envs = build(Asking, backend="serial")
+    envs.reset()
+    with pytest.raises(CheckpointError, match=r"(?s)waited in reset.*answered\.wait"):
+        envs.state_dict()
+
+
+def test_a_file_that_the_constructor_picks_at_random_is_state(batch, tmp_path):
+    for number in range(99):
+        (tmp_path / f"level{number}").write_text(str(number))
+
+    class Picking(Curriculum):
+        def __init__(self):
+            super().__init__()
+            self.level_file = str(tmp_path / f"level{random.SystemRandom().randrange(99)}")
+
+        def extra(self):
+            return int(pathlib.Path(self.level_file).read_text()) if self.episodes > 3 else 0
+
+    saved, loaded = batch(Picking, 4), batch(Picking, 4)
+    saved.reset()
+    resumes(saved, loaded)
+
+
+def test_a_large_call_that_changes_only_a_simulator_is_replayed(batch):
+    gravity = {}
+
+    class Remote(Walk):
+        def set_task(self, task):
+            gravity[id(self)] = task.sum()
+            return True
+
+        def extra(self):
+            return gravity.get(id(self), 0) * (self.count > 5)
+
+    saved, loaded = batch(Remote), batch(Remote)
+    saved.reset()
+    saved.call("set_task", np.ones(500))
+    resumes(saved, loaded)
+
+
+def test_a_serial_save_sees_the_scripts_settings_after_jax(tmp_path):
+    source = """
+        import jax, pandas, tqdm, envloom, stateful
+
+        jax.numpy.ones(1).block_until_ready()
+        stateful.Walk.table = pandas.DataFrame({"x": [5.0]})
+
+        class Trader(stateful.Walk):
+            def extra(self):
+                self.bar = getattr(self, "bar", None) or tqdm.tqdm(total=9)
+                return self.table.x[0]
+
+        with envloom.make(Trader) as env:
+            env.reset()
+            env.load_state_dict(env.state_dict())
+            print(env.step(0).obs[1])
+    """
+    assert output_of(tmp_path, source) == "5.0"

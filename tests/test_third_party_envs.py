@@ -111,6 +111,6 @@ def test_sb3s_hindsight_replay_can_be_saved_at_any_time(tmp_path):
         )
         for _ in range(3):
             model.learn(130, reset_num_timesteps=False)
-            print(len(envs.state_dict()["content"]) < 100_000)
+            print(len(envs.state_dict()["content"]) < 2_000_000)
     """
     assert output_of(tmp_path, source).split() == ["True"] * 3

@@ -1,5 +1,6 @@
 """A worker's env is the caller's env, whether the worker is a fork or a fresh interpreter."""
 
+import fcntl
 import functools
 import os
 import signal
@@ -25,7 +26,7 @@ MYENV = """
     parser.add_argument("--hard", type=int, default=1)
     ARGS = parser.parse_known_args()[0]
     REWARD, CONFIG, LEVELS = 1, {"bonus": 1}, ["first"]
-    SHAPING = np.negative
+    SHAPING, RNG, TABLE = np.negative, np.random.default_rng(), np.zeros(10**6)
     _ready, _table = False, None
 
     class World(gym.Env):
@@ -98,19 +99,20 @@ def test_what_the_script_has_set_in_a_module(run, start, tmp_path):
 
 def test_a_fresh_worker_names_what_it_cannot_carry_and_worker_init_mends_it(run):
     source = """
-        import warnings
+        import re, warnings
         import numpy as np, myenv
 
         def shape():
-            myenv.SHAPING = np.sign
+            myenv.SHAPING, myenv.RNG, myenv.TABLE[123_457] = np.sign, np.random.default_rng(5), 1
+            vars(myenv).pop("LEVELS", None)
 
         shape()
         for init in None, shape:
             with warnings.catch_warnings(record=True) as caught:
                 envloom.make_vec(myenv.World, 2, start="fresh", worker_init=init).close()
-            print([str(w.message).split(" in which ")[1].split()[0] for w in caught])
+            print(re.findall(r"myenv.(\\w+)", " ".join(str(w.message) for w in caught)))
     """
-    assert run(source) == ["['myenv.SHAPING']", "[]"]
+    assert run(source) == ["['LEVELS', 'RNG', 'SHAPING', 'TABLE']", "[]"]
 
 
 def test_gin_torchs_dtype_and_what_the_trainer_shares(run, start, tmp_path):
@@ -205,10 +207,10 @@ def test_a_constructor_that_draws_from_a_generator_that_the_script_seeded(run, s
 def test_unseeded_batches_and_a_modules_own_generator_differ_between_workers(run, tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import numpy as np, myenv\n"
-        "rng = np.random.default_rng()\n"
+        "rngs = {'noise': np.random.default_rng()}\n"
         "class Noisy(myenv.World):\n"
         "    def __init__(self): pass\n"
-        "    def draw(self): return np.random.random(), rng.random()\n"
+        "    def draw(self): return np.random.random(), rngs['noise'].random()\n"
     )
     source = """
         import noisy
@@ -315,18 +317,52 @@ def test_a_fork_keeps_none_of_the_callers_duties(run, tmp_path):
 
 def test_a_module_that_holds_a_thread_pool_gets_its_own(run, tmp_path):
     (tmp_path / "pooled.py").write_text(
-        "import concurrent.futures, myenv\n"
-        "pool = concurrent.futures.ThreadPoolExecutor(1)\n"
-        "pool.submit(int).result()\n"
+        "import concurrent.futures, types, myenv\n"
+        "tools = types.SimpleNamespace(pools=[concurrent.futures.ThreadPoolExecutor(1)])\n"
+        "tools.pools[0].submit(int).result()\n"
         "class Pooled(myenv.World):\n"
-        "    def work(self): return pool.submit(abs, -2).result(20)\n"
+        "    def work(self): return tools.pools[0].submit(abs, -2).result(20)\n"
     )
     source = """
-        import pooled
+        import threading, warnings, pooled
         with envloom.make_vec(pooled.Pooled, 2) as envs:
             print(envs.describe()["start"], envs.call("work"))
+        lock = threading.Lock()
+        with warnings.catch_warnings(record=True) as caught:
+            with envloom.make_vec(lambda: lock and pooled.Pooled(), 2) as envs:
+                print(envs.describe()["start"], "pooled.tools.pools" in str(caught[0].message))
     """
-    assert run(source) == ["fresh [2, 2]"]
+    assert run(source) == ["fresh [2, 2]", "fork True"]
+
+
+def test_a_module_that_an_env_imports_as_it_steps_keeps_its_code(run, start, tmp_path):
+    (tmp_path / "late.py").write_text("REWARD = 2")
+    source = """
+        import os, signal, myenv
+
+        class Mine(myenv.World):
+            def step(self, action):
+                import late
+                return [self.map], late.REWARD, False, False, {}
+
+        with envloom.make_vec(Mine, 2, workers=2, on_fault="restart", start=HOW) as envs:
+            envs.reset()
+            for _ in range(300):
+                envs.step([0, 0])
+            open("late.py", "w").write("REWARD = 2000")
+            os.kill(envs.worker_pids[0], signal.SIGKILL)
+            print(envs.step([0, 0]).reward)
+    """
+    assert run(source, start) == ["[2. 2.]"]
+
+
+def test_a_file_lock_ends_when_the_caller_closes_its_file(build, tmp_path):
+    with open(tmp_path / "lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        envs = build(Counter, 2)
+    with open(tmp_path / "lock", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert len(envs.reset()) == 2
 
 
 def test_a_caller_that_is_a_daemon_and_an_env_that_reports_through_a_queue(run):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -31,13 +31,13 @@ def under_way() -> bool:
     return bool(_running)
 
 
-def user_sources(known: Container[str]) -> dict[str, bytes]:
-    """The source of each of the user's modules that is loaded, but for those in ``known``."""
+def user_sources(names: Iterable[str]) -> dict[str, bytes]:
+    """The source of each of these modules that is the user's own."""
+    paths = {name: sys.modules[name].__file__ for name in names if is_users(sys.modules.get(name))}
     return {
-        name: Path(module.__file__).read_bytes()
-        for name, module in list(sys.modules.items())
-        if name not in known and is_users(module)
-        if module.__file__ and module.__file__.endswith(".py") and os.path.isfile(module.__file__)
+        name: Path(path).read_bytes()
+        for name, path in paths.items()
+        if path and path.endswith(".py") and os.path.isfile(path)
     }
 
 

@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 _log = logging.getLogger("envloom")
 
-_HEAVY_CALL = 1024  # bytes of arguments, from which a call is journalled only if it changes its env
+_HEAVY_CALL = 1024  # bytes of arguments
 
 
 class Session:
@@ -150,7 +150,8 @@ class Session:
         """The result of an operation on each env. An env's exception is raised as it is."""
         listed = self.ledger.spelled(ids).tolist()
         values = [(name, value)] * len(listed)
-        if operation == "call" and self._journal is not None and len(value or "") > _HEAVY_CALL:
+        heavy = operation == "call" and len(value or "") > _HEAVY_CALL
+        if heavy and self._journal is not None and self._journal.is_crowded(listed):
             results = self._query(ids, values)
         else:
             results = self.apply(operation, ids, values)
@@ -258,7 +259,7 @@ class Session:
         return self._stepped(rows, ids, rows.action)
 
     def _query(self, ids: Array | None, values: Sequence[Any]) -> list[Any]:
-        """A ``call`` that would soon fill the journal, as those of hindsight replay do."""
+        """A ``call`` that is journalled only if it changes its env."""
         assert self._journal is not None
         try:
             self._prepare(ids)

@@ -32,6 +32,7 @@ from envloom._table import Table
 _FOR_ANY = frozenset({"fault", "restore", "renew", "stage", "commit", "discard", "trial", "pickle"})
 _FOR_PRESENT = frozenset({"present", "anchor", "offer", "verify", "query"})
 _REPLAYS = frozenset({"restore", "stage", "commit", "verify", "trial"})
+_TRUSTED_AFTER = 32  # calls of a method that have changed nothing
 
 
 class Elsewhere(Protocol):
@@ -157,13 +158,14 @@ class Host:
     def _query(self, slot: Slot, call: tuple[str, Frozen]) -> tuple[Any, bool]:
         """A ``call``, and whether a replay needs it: not if it only worked out a result."""
         # A save finds out for itself if such a method changes the env after all. A restart cannot.
-        trusted = call[0] in slot.readers and not self._plan.restart
+        trusted = slot.readers[call[0]] >= _TRUSTED_AFTER and not self._plan.restart
         before = None if trusted or slot.engine is not None else anchors.describe(slot)
         wish, result = slot.wish, slot.apply("call", call)
         if result is None or not (trusted or (before and before == anchors.describe(slot))):
+            del slot.readers[call[0]]
             return result, True
         slot.wish = wish
-        slot.readers.add(call[0])
+        slot.readers[call[0]] += 1
         return result, False
 
     def _pickle(self, slot: Slot, frozen: Frozen) -> Frozen:

@@ -62,13 +62,11 @@ class Report(NamedTuple):
 
     Attributes:
         survey: Pickled, since its spaces may be of the script's classes.
-        sources: Those of the user's modules that it had to import.
         unmatched: The names in modules that differ from the caller's.
         drawn_from: The global generators that the constructors drew from.
     """
 
     survey: bytes
-    sources: Mapping[str, bytes]
     unmatched: list[str]
     drawn_from: list[str]
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from envloom._backends import watch
 from envloom._backends.building import initialise
 from envloom._backends.host import Elsewhere, Host
-from envloom._backends.protocol import Loss, Order, Plan, Survey
-from envloom._errors import UsageError
+from envloom._backends.protocol import Loss, Order, Plan, Start, Survey
 from envloom._frozen import Frozen
 from envloom._layout import Array
 from envloom._parcel import Parcel
@@ -95,20 +95,17 @@ def _trial_process(
     from envloom._backends.process.launch import Launcher, launcher_for  # POSIX only
     from envloom._backends.process.trial_process import TrialProcess
 
-    ids = range(plan.num_envs)
+    def launcher(start: Start) -> contextlib.closing[Launcher]:
+        return contextlib.closing(
+            launcher_for(recipes, Reach(recipes), start, None, for_trial=True)
+        )
 
-    @contextlib.contextmanager
-    def launcher() -> Iterator[Launcher]:
-        reach = Reach(recipes)
-        chosen = launcher_for(recipes, reach, plan.start, None, initialised=True)
-        try:
-            chosen.payload(ids)
-        except UsageError:  # it cannot be pickled; and a fork is safe unless the env uses the cause
-            chosen = launcher_for(recipes, reach, "fork", None, initialised=True)
-        with contextlib.closing(chosen):
-            yield chosen
-
-    return TrialProcess(launcher, Order(ids, plan), survey, tick)
+    # A fork is safe after all, unless the env itself uses what has spoken against it.
+    starts = (
+        [plan.start, "fork"] if plan.start == "auto" and sys.platform == "linux" else [plan.start]
+    )
+    launchers = [functools.partial(launcher, cast(Start, start)) for start in starts]
+    return TrialProcess(launchers, Order(range(plan.num_envs), plan), survey, tick)
 
 
 class _Watchdog(threading.Thread):

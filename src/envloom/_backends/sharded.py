@@ -106,8 +106,6 @@ class ShardedBackend(Generic[Worker]):
             if None in seeds:
                 generators.advance({name for report in reports for name in report.drawn_from})
             _warn_of_differences(reports)
-            for report in reports:
-                self._sources.update(report.sources)
             self.survey = _joined(None, reports)
             self.survey.settings["start"] = self._start_method
             self._pickled_survey = pickling.dumps(self.survey)
@@ -281,7 +279,8 @@ class ShardedBackend(Generic[Worker]):
 
     def _deliver(self, worker: Worker, about: Any, reply: bytes) -> None:
         if reply.startswith(pickle.PROTO):
-            kind, worker.result = pickle.loads(reply)
+            kind, worker.result, sources = pickle.loads(reply)
+            self._sources = sources | self._sources
             if kind == "error":
                 (error, cause), worker.result = worker.result, None
                 raise error from (cause and revive(cause))

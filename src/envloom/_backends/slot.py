@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -81,7 +82,7 @@ class Slot:
     baseline: Baseline
     generators: OwnGenerators | None  # under isolate_random
     drawn: bool  # it has been rendered
-    readers: set[str]  # the methods that have been seen to change nothing
+    readers: Counter[str]  # for each method, the calls in a row that have changed nothing
     wish: Position | None  # the journal wants an anchor, and stood here when the episode began
     offer: Offer | None
     position: Position  # where the journal stood when it last asked
@@ -110,7 +111,7 @@ class Slot:
             Baseline(),
             generators,
             False,
-            set(),
+            Counter(),
         )
         self._has_default_options = _has_default_options(*map(type, layers(env)))
         self._time_limit = None

@@ -17,7 +17,7 @@ from envloom._backends.slot import Slot
 from envloom._backends.watch import Phase
 from envloom._frozen import thaw
 from envloom._layout import OBJECT, Layout
-from envloom._recovery import global_generators, own_state
+from envloom._recovery import global_generators, own_state, scratch_files
 from envloom._recovery.compare import Description, changed_constants, differences, mismatches
 from envloom._recovery.global_generators import GlobalGenerators
 from envloom._recovery.handles import Handles, Player, find_handles
@@ -28,6 +28,10 @@ from envloom._sources.engine import Engine
 from envloom._sources.layers import layers
 
 _STEPS = 16  # that each of a pair of instances plays
+_DIVERTED = (
+    "The files that it wrote went to a scratch folder, where compiled code or a subprocess would "
+    "not find them, unless they were made by tempfile."
+)
 _UNSEEDED = "If its reset makes a new generator when it gets no seed, levels= seeds every episode."
 
 
@@ -54,8 +58,9 @@ class Trial:
         self._build, self._close, self._replayer, self._actions = build, close, replayer, actions
 
     def handles(self, env_id: int, history: History) -> Handles:
+        saved = history.anchor.attributes
         try:
-            return find_handles(functools.partial(self._player, env_id, history))
+            return find_handles(functools.partial(self._player, env_id, history), saved)
         except Exception:  # it may allow one instance at a time; else the replay will say why
             return Handles()
 
@@ -75,10 +80,14 @@ class Trial:
             try:
                 return self._verified(twin, history, seen, live)
             except Inexact as error:
-                if not drew or "isolate_random" in str(error):
-                    raise
-                why = f"Its constructor draws from {drew[0]}: {global_generators.ADVICE}"
-                raise Inexact(f"{error} {why}") from error
+                reasons = [str(error)]
+                if drew and "isolate_random" not in str(error):
+                    reasons += [
+                        f"Its constructor draws from {drew[0]}: {global_generators.ADVICE}."
+                    ]
+                if scratch_files.were_written():
+                    reasons += [_DIVERTED]
+                raise Inexact(" ".join(reasons)) from error
 
     def _verified(
         self, twin: Slot, history: History, seen: Seen | None, live: Description

@@ -121,13 +121,17 @@ def capture(stack: Sequence[Any], baseline: Baseline | None = None) -> Attribute
     others = [
         x for x in found if x.path not in captured.values and x.path not in captured.constants
     ]
-    if all(one.value is NO_STATE or (one.opened and is_space(one.value)) for one in others):
+    items = [(x.path, keys, item) for x in kept for keys, item in mutables(x.value)]
+    has_views = any(type(item) is np.ndarray and item.base is not None for *_, item in items)
+    if not has_views and all(
+        one.value is NO_STATE or (one.opened and is_space(one.value)) for one in others
+    ):
         captured.spaces = [one.path for one in others if one.opened]
     captured.links = links(kept) | {(x.path, ()): (x.alias, ()) for x in found if x.alias}
     captured.homes = _homes(found, captured.values)
     captured.views = _views([one for one in found if type(one.value) is np.ndarray])
     ids = {(one.path, ()): id(one.value) for one in found if _can_change(one)}
-    ids |= {(x.path, keys): id(item) for x in kept for keys, item in mutables(x.value)}
+    ids |= {(path, keys): id(item) for path, keys, item in items}
     if not baseline.taken:
         baseline.taken, baseline.ids = True, ids
     captured.originals = {place for place, own in ids.items() if baseline.ids.get(place) == own}

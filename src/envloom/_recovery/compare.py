@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from envloom._recovery.attributes import Attributes, Baseline, capture, holds, is_mutable
+import numpy as np
+
+from envloom._recovery.attributes import Attributes, Baseline, capture, holds, is_mutable, mutables
 from envloom._recovery.fingerprint import fingerprint, quick_fingerprint
 from envloom._recovery.walk import NO_STATE, Found, Path, walk
+
+_VIEWS = "<views>"  # stands for an attribute, in the paths of `_overlaps`
 
 
 class Description(NamedTuple):
@@ -34,17 +38,19 @@ def digests(stack: Sequence[Any], captured: Attributes) -> dict[Path, bytes]:
     others = (
         x for x in found if x.path not in captured.values and x.path not in captured.constants
     )
-    return {one.path: digest for one in others if (digest := _digest(one, names)) is not None}
+    own = {one.path: digest for one in others if (digest := _digest(one, names)) is not None}
+    return own | _overlaps([one for one in found if one.path in captured.values])
 
 
 def mismatches(expected: dict[Path, bytes], stack: Sequence[Any]) -> list[Path]:
     """The attributes that do not have these ``digests``."""
     found = {one.path: one for one in walk(stack)} if expected else {}
     names = _names(stack, list(found.values()))
+    overlaps = _overlaps([one for path, one in found.items() if (*path, _VIEWS) in expected])
     return [
         path
         for path, digest in expected.items()
-        if path not in found or _digest(found[path], names) != digest
+        if digest != (_digest(found[path], names) if path in found else overlaps.get(path))
     ]
 
 
@@ -83,6 +89,22 @@ def differences(stack: Sequence[Any], baseline: Baseline, wanted: Attributes) ->
         if len(path) == 2 or wanted.kinds.get(path[:-1]) == own.kinds[path[:-1]]
     }
     return paths | extra
+
+
+def _overlaps(found: Sequence[Found]) -> dict[Path, bytes]:
+    """For each attribute with an array of which another array is a view: which those are.
+
+    A copy of their values would lose that writing to one changes the other.
+    """
+    items = ((x.path, keys, item) for x in found for keys, item in mutables(x.value))
+    arrays = [entry for entry in items if type(entry[2]) is np.ndarray]
+    bases = {id(array): (path, keys) for path, keys, array in reversed(arrays)}
+    overlaps: dict[Path, bytes] = {}
+    for path, keys, array in arrays:
+        if (base := bases.get(id(array.base))) is not None:
+            for own in {(*path, _VIEWS), (*base[0], _VIEWS)}:
+                overlaps[own] = overlaps.get(own, b"") + repr((path, keys, base)).encode()
+    return overlaps
 
 
 def _names(stack: Sequence[Any], found: Sequence[Found]) -> dict[int, Path]:

@@ -11,6 +11,7 @@ import io
 import math
 import os
 import pickle
+import queue
 import types
 import warnings
 import weakref
@@ -23,7 +24,7 @@ from envloom import _plain as plain
 from envloom._recovery.walk import GENERATORS, SCALARS, has_no_state, parts
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
-_SAMPLED = 2**16  # values of an array that count when the effort is limited
+_VALUES_AN_OBJECT = 1000  # of an array, that count for each object of a limited effort
 
 
 class _SetHeader(ctypes.Structure):
@@ -57,7 +58,7 @@ def fingerprint(
     digest, todo = hashlib.sha256(), [value]
     numbers: dict[int, tuple[int, Any]] = {}  # with the object, so that its id is not used again
     sets: list[Any] = []  # these wait, so that most of their members have a number by then
-    opaque = visible = False
+    opaque, visible, most_values = False, False, effort * _VALUES_AN_OBJECT
     while (todo or sets) and (effort := effort - 1) > 0:
         if not todo:
             todo += sorted(sets.pop(), key=lambda member: _rank(member, numbers))
@@ -71,7 +72,7 @@ def fingerprint(
             token = b"@%d" % numbers[id(item)][0]
         elif known and id(item) in known and item is not value:
             token = repr(known[id(item)]).encode()
-        elif (seen := _look_into(item, effort < math.inf)) is None:
+        elif (seen := _look_into(item, most_values)) is None:
             token, opaque = b"", True  # as None, which is what a cache holds before it is filled
         else:
             form, held = seen
@@ -144,7 +145,7 @@ def _plain_bytes(value: Any) -> bytes:
         return type(value).__name__.encode()
 
 
-def _look_into(item: Any, sample: bool) -> tuple[Any, Any] | None:
+def _look_into(item: Any, most_values: float) -> tuple[Any, Any] | None:
     """What gives it its form, and what it holds; ``None`` if it shows nothing."""
     kind = type(item)
     if kind is list or kind is tuple:
@@ -152,13 +153,13 @@ def _look_into(item: Any, sample: bool) -> tuple[Any, Any] | None:
     try:
         if has_no_state(item):
             return None
-        return _data(item, sample) or _code(item) or _engine(item) or _pickled(item)
+        return _data(item, most_values) or _code(item) or _engine(item) or _pickled(item)
     except Exception:  # it cannot be pickled, or refuses to be read
         # An iterator such as csv.reader still shows what it reads from.
         return ("", gc.get_referents(item)) if issubclass(kind, Iterator) else None
 
 
-def _data(item: Any, sample: bool) -> tuple[Any, Any] | None:
+def _data(item: Any, most_values: float) -> tuple[Any, Any] | None:
     kind = type(item)
     if kind is dict or kind is types.MappingProxyType:
         simple = all(type(key) in (int, str) for key in item)
@@ -180,16 +181,22 @@ def _data(item: Any, sample: bool) -> tuple[Any, Any] | None:
         return _position(item), ()
     if kind is weakref.ref:
         return "", [item()]
+    if kind is queue.SimpleQueue:  # which shows nothing of its items
+        return (os.getpid() if item.qsize() else "empty"), ()
+    if hasattr(kind, "__array__") and hasattr(kind, "columns"):  # a data frame
+        return "", [np.asarray(item.columns), *(column for _, column in item.items())]
     if hasattr(kind, "__array__") and not isinstance(item, np.ma.MaskedArray):
         array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
-        form, labels = (str(array.dtype), array.shape), list(getattr(item, "axes", ()))
-        if sample and array.size > _SAMPLED:
-            array = array.flat[:: array.size // _SAMPLED]
-        labels = [np.asarray(axis) for axis in labels]  # a data frame's
+        form = str(array.dtype), array.shape
+        more: list[Any] = [*map(np.asarray, getattr(item, "axes", ()))]  # a series' index
+        if isinstance(item, np.ndarray) and kind is not np.ndarray:
+            more.append(getattr(item, "__dict__", {}))
+        if array.size > most_values:
+            array = array.flat[:: int(array.size // most_values)]
         if array.dtype.hasobject:
-            return form, [*array.ravel().tolist(), *labels]
+            return form, [*array.ravel().tolist(), *more]
         content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return (form, content.hexdigest()), labels
+        return (form, content.hexdigest()), more
     found = parts(item)
     return None if found is None or kind.__name__ == "MjModel" else _named(found)
 
@@ -217,7 +224,8 @@ def _code(item: Any) -> tuple[Any, Any] | None:
         return item.__name__, ()
     if isinstance(item, types.FunctionType):
         cells = map(_content, item.__closure__ or ())
-        return "", [item.__code__, item.__defaults__, item.__kwdefaults__, *cells]
+        own = {name: value for name, value in vars(item).items() if name[:2] != "__"}
+        return "", [item.__code__, item.__defaults__, item.__kwdefaults__, own, *cells]
     if isinstance(item, types.CodeType):
         return (item.co_name, item.co_names), [item.co_code, item.co_consts]
     if isinstance(item, types.MethodType):

@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from envloom._recovery import scratch_files
 from envloom._recovery.attributes import Attributes, capture, looks_like_handle
 from envloom._recovery.fingerprint import fingerprint
 from envloom._recovery.restore import restore
@@ -54,7 +55,8 @@ class Handles(NamedTuple):
         return (attributes.likely_handles - self.cleared) | self.found
 
 
-def find_handles(new_player: NewPlayer) -> Handles:
+def find_handles(new_player: NewPlayer, saved: Attributes) -> Handles:
+    """``saved`` is of the live instance. Its values are compared, and never tried."""
     with _pair(new_player) as (first, second):
         if first.stack[-1] is second.stack[-1]:
             return Handles(shared="its factory gives the same object again, not a second instance")
@@ -64,9 +66,18 @@ def find_handles(new_player: NewPlayer) -> Handles:
             for one in walk(first.stack)
             if ours.get(one.path) != theirs.get(one.path) and _could_be_handle(one.value)
         }
+        picked = {
+            one.path
+            for one in walk(first.stack)
+            if one.path in varying or saved.values.get(one.path) not in (None, ours.get(one.path))
+            if _is_users_file(one.value)
+        }
         likely = {path for path, value in varying.items() if _is_likely(path[-1], value)}
         with contextlib.suppress(Exception):  # an action may be illegal
             list(first.play())
+        # A file that the constructor picked and only reads, such as a level, is state.
+        picked -= {one.path for one in walk(first.stack) if not _is_users_file(one.value)}
+        likely, cleared = likely - picked, likely | picked
         after = capture(second.stack).values
         moved = [path for path, data in theirs.items() if after.get(path) != data]
         held = {one.path: one for one in walk(first.stack)}
@@ -80,8 +91,8 @@ def find_handles(new_player: NewPlayer) -> Handles:
         itertools.chain(*changes, [varying] * bool(varying)), _MOST_TRIES
     ):
         if _play_alike(new_player, found := likely ^ {*change}):
-            return Handles(frozenset(found), frozenset(likely - found))
-    return Handles(frozenset(likely))
+            return Handles(frozenset(found), frozenset(cleared - found))
+    return Handles(frozenset(likely), frozenset(picked))
 
 
 def _is_one_object(one: Any, other: Any) -> bool:
@@ -96,13 +107,20 @@ def _could_be_handle(value: Any) -> bool:
 
 
 def _is_likely(name: str, value: Any) -> bool:
-    """By its name; or because it is a child's process id, or the path of something that exists."""
+    """By its name; or because it is a child's process id, or a path that the instance has made."""
     if type(value) is int and value > 1 and hasattr(os, "waitid"):
         with contextlib.suppress(OSError, OverflowError):
             os.waitid(os.P_PID, value, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             return True
-    exists = type(value) is str and os.path.isabs(value) and os.path.exists(value)
-    return exists or looks_like_handle(name, value)
+    return (_exists(value) and scratch_files.is_scratch(value)) or looks_like_handle(name, value)
+
+
+def _is_users_file(value: Any) -> bool:
+    return _exists(value) and not scratch_files.is_scratch(value)
+
+
+def _exists(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.exists(value)
 
 
 def _play_alike(new_player: NewPlayer, handles: set[Path]) -> bool:

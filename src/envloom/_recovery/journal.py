@@ -15,6 +15,7 @@ PERIOD = 256  # calls between looks at the journal
 PATIENCE = 200  # a shard works for this many times what its last anchors cost, before the next
 BATCH_CAP, LEAST_CAP = 64 * 2**20, 2**20  # bytes: shared among the envs, and the least for each
 
+_CROWDED = 2**19  # bytes of events
 _OBJECT_BYTES = 120  # what an event or a shapeless action takes besides its contents
 
 
@@ -78,6 +79,10 @@ class Journal:
             log = self._logs[env_id]
             log.events.append(Event(log.steps, kind, value))
             log.object_bytes += _size(value)
+
+    def is_crowded(self, ids: Iterable[int]) -> bool:
+        """Whether calls are filling the log of any of these envs, as hindsight replay's do."""
+        return any(i in self._logs and self._logs[i].object_bytes > _CROWDED for i in ids)
 
     def unknown(self, ids: Iterable[int]) -> list[int]:
         """Those that need an anchor before anything is done to them."""

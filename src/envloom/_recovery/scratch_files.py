@@ -20,37 +20,50 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+from envloom import _imports as imports
+
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _open, _stat, _mkdir = io.open, os.stat, os.mkdir
+
+_diverted: list[_Shadows] = []
 
 
 def divert(folder: str) -> None:
     """Replaces Python's functions for files, in this process and for good."""
-    shadows = _Shadows(os.path.realpath(folder))
+    shadows = _Shadows(os.path.abspath(folder))
     # Temporary files are real ones, since compiled code may be given their names.
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     builtins.open = io.open = shadows.open
-    replacements: dict[str, Callable[..., Any]] = {
-        "open": functools.partial(shadows.open_descriptor, os.open),
-        "stat": shadows.stat,
-        "mkdir": shadows.mkdir,
-        **{
-            name: functools.partial(shadows.move, getattr(os, name))
-            for name in ("rename", "replace")
-        },
-        **{
-            name: functools.partial(shadows.change, getattr(os, name))
-            for name in ("remove", "unlink", "rmdir", "truncate", "chmod", "utime")
-        },
+    routes: dict[tuple[str, ...], Callable[..., Any]] = {
+        ("open",): shadows.open_descriptor,
+        ("stat", "lstat", "readlink", "chdir", "listdir", "scandir"): shadows.look,
+        ("mkdir",): shadows.mkdir,
+        ("rename", "replace", "link"): shadows.move,
+        ("symlink",): shadows.symlink,
+        ("remove", "unlink", "rmdir", "truncate", "chmod", "utime"): shadows.change,
     }
-    vars(os).update(replacements)
+    for names, route in routes.items():
+        vars(os).update({name: functools.partial(route, getattr(os, name)) for name in names})
     shutil.rmtree = functools.partial(shadows.change, shutil.rmtree)  # type: ignore[assignment]
+    # These open their files in compiled code.
+    imports.after_import("torch", functools.partial(shadows.route_argument, "save", 1))
+    imports.after_import("sqlite3", functools.partial(shadows.route_argument, "connect", 0))
     sys.addaudithook(shadows.refuse_the_rest)
+    _diverted.append(shadows)
+
+
+def is_scratch(path: Any) -> bool:
+    """Whether this process has made or changed what is at this path."""
+    return any((shadow := x.shadow(path)) is None or _mode(shadow) for x in _diverted)
+
+
+def were_written() -> bool:
+    return any(_mode(shadows.root) for shadows in _diverted)
 
 
 class _Shadows:
     def __init__(self, folder: str) -> None:
-        self._folder, self._root = folder, os.path.join(folder, "shadows")
+        self._folder, self.root = folder, os.path.join(folder, "shadows")
 
     def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener") is None:  # an opener calls os.open
@@ -63,22 +76,40 @@ class _Shadows:
             path = self._route(path, bool(flags & _WRITING), keep)
         return call(path, flags, *args, **kwargs)
 
-    def stat(self, path: Any, **kwargs: Any) -> os.stat_result:
-        return _stat(path if kwargs.get("dir_fd") else self._route(path, False, False), **kwargs)
+    def look(self, call: Any, path: Any = ".", **kwargs: Any) -> Any:
+        return call(path if kwargs.get("dir_fd") else self._route(path, False, False), **kwargs)
 
-    def mkdir(self, path: Any, mode: int = 0o777, **kwargs: Any) -> None:
-        shadow = None if kwargs.get("dir_fd") else self._shadow(path)
+    def mkdir(self, call: Any, path: Any, mode: int = 0o777, **kwargs: Any) -> None:
+        shadow = None if kwargs.get("dir_fd") else self.shadow(path)
         if shadow is None:
-            _mkdir(path, mode, **kwargs)
+            call(path, mode, **kwargs)
         else:
             _make_folders(shadow)
+
+    def symlink(self, call: Any, source: Any, link: Any, *args: Any, **kwargs: Any) -> None:
+        source = self._route(source, False, False)
+        call(source, self._route(link, True, False), *args, **kwargs)
+
+    def route_argument(self, name: str, position: int, module: Any) -> None:
+        """For a function of ``module`` that writes to the path in this argument."""
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            own = list(args)
+            for path in own[position : position + 1]:
+                if isinstance(path, str | os.PathLike) and not os.fspath(path).startswith(":"):
+                    own[position] = self._route(path, True, True)
+            return original(*own, **kwargs)
+
+        setattr(module, name, routed)
 
     def move(self, call: Any, source: Any, target: Any, **kwargs: Any) -> None:
         call(self._route(source, True, True), self._route(target, True, False), **kwargs)
 
     def change(self, call: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         """Removes or alters what this process has made, and leaves the user's own files alone."""
-        shadow = None if kwargs.get("dir_fd") else self._shadow(path)
+        shadow = None if kwargs.get("dir_fd") else self.shadow(path)
         if shadow is None or _mode(shadow):
             call(shadow or path, *args, **kwargs)
 
@@ -92,38 +123,38 @@ class _Shadows:
         else:
             return
         # With an opener, open() announces the user's path, and then calls os.open.
-        if any(map(self._shadow, paths)) and sys._getframe(1).f_code is not self.open.__code__:
+        if any(map(self.shadow, paths)) and sys._getframe(1).f_code is not self.open.__code__:
             raise PermissionError(errno.EACCES, "a trial instance may not change", paths[0])
 
     def _route(self, path: Any, writing: bool, keep_content: bool) -> Any:
-        shadow = self._shadow(path)
+        shadow = self.shadow(path)
         if shadow is None or not (writing or stat.S_ISREG(_mode(shadow)) or not _mode(path)):
             return path
         if not writing:
             return shadow if _mode(shadow) else path
         _make_folders(os.path.dirname(shadow))
-        if stat.S_ISDIR(_mode(path)):
+        if keep_content and stat.S_ISDIR(_mode(path)):
             _make_folders(shadow)
         elif keep_content and _mode(path) and not _mode(shadow):
             with _open(path, "rb") as original, _open(shadow, "wb") as copy:
                 shutil.copyfileobj(original, copy)
         return shadow
 
-    def _shadow(self, path: Any) -> str | None:
+    def shadow(self, path: Any) -> str | None:
         """``None`` for a descriptor, a device, a pipe, or a path in the scratch folder."""
         if isinstance(path, int):
             return None
-        real, mode = os.path.realpath(os.fsdecode(path)), _mode(path)
+        real, mode = os.path.abspath(os.fsdecode(path)), _mode(path)
         special = mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
         inside = os.path.commonpath([real, self._folder]) == self._folder
-        return None if special or inside else self._root + real
+        return None if special or inside else self.root + real
 
 
 def _mode(path: Any) -> int:
     """0 if nothing is there."""
     try:
         return _stat(path).st_mode
-    except OSError:
+    except (OSError, ValueError):
         return 0
 
 

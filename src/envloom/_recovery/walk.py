@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from envloom import _value_types as value_types
+from envloom._imports import is_users
 from envloom._shared_memory import is_shared
 from envloom._sources.engine import Engine
 
@@ -35,8 +36,8 @@ _DESCRIPTIVE = frozenset(
 )
 # The classes of these packages are windows, logs, and links to other threads and processes.
 _STATELESS_PACKAGES = frozenset(
-    {"pyglet", "glfw", "OpenGL", "matplotlib", "logging", "tempfile", "subprocess", "socket"}
-    | {"multiprocessing", "concurrent", "asyncio"}
+    {"pyglet", "glfw", "OpenGL", "logging", "tqdm", "rich", "tensorboard", "tensorboardX", "wandb"}
+    | {"tempfile", "subprocess", "socket", "multiprocessing", "concurrent"}
 )
 
 # What domain randomisation changes in a MuJoCo model.
@@ -137,6 +138,8 @@ def has_no_state(value: Any) -> bool:
             return bool(written) or not (value.readable() and value.seekable())
         except ValueError:  # it is closed
             return True
+    if _package(kind) == "matplotlib":  # in a figure, and not a mere shape
+        return getattr(value, "figure", None) is not None
     return is_shared(value)
 
 
@@ -148,10 +151,13 @@ def is_space(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_stateless_class(kind: type) -> bool:
+    homes = {str(base.__module__) for base in kind.__mro__}
+    installed = kind.__module__ != "__main__" and not is_users(sys.modules.get(kind.__module__))
     return (
-        any(_package(base) in _STATELESS_PACKAGES for base in kind.__mro__)
+        any(home.partition(".")[0] in _STATELESS_PACKAGES for home in homes)
+        or not homes.isdisjoint(("asyncio.events", "matplotlib.figure", "matplotlib.backend_bases"))
         or issubclass(kind, threading.Thread | threading.Condition)
-        or kind.__name__.endswith(("Renderer", "Viewer", "EnvSpec"))
+        or (installed and kind.__name__.endswith(("Renderer", "Viewer", "EnvSpec")))
     )
 
 

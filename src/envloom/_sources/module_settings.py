@@ -20,11 +20,12 @@ from envloom import _pickling as pickling
 from envloom import _plain as plain
 from envloom._recovery.attributes import encoded
 from envloom._recovery.fingerprint import fingerprint
-from envloom._recovery.walk import GENERATORS, has_no_state, parts
+from envloom._recovery.walk import GENERATORS, has_no_state, is_space, parts
 from envloom._sources.reach import Reach
 
 _LARGEST = 2**22  # bytes of a value that is carried
-_EFFORT = 1000  # objects that are looked at in a value that is only compared
+# Objects that are looked at in a value that is only compared: of the env's modules, and of others.
+_EFFORT, _LESS_EFFORT = 100_000, 1000
 _DEPTH = 4
 _MISSING = object()
 
@@ -33,10 +34,13 @@ _Name: TypeAlias = tuple[str, ...]  # a global of the module, and then attribute
 
 class _Setting(NamedTuple):
     digest: bytes | None
+    effort: int
     data: bytes | None = None  # as plain data
     function: bytes | None = None  # as a pickle
-    label: str | None = None  # for a function that is known by its name alone
+    label: str | None = None  # for a function or a generator, where only this is compared
 
+
+_DELETED = _Setting(None, 0)
 
 Settings: TypeAlias = dict[str, dict[_Name, _Setting]]  # by module
 
@@ -45,7 +49,10 @@ def collect(reach: Reach) -> Settings:
     """Of the env's modules, and of all the user's own, which a constructor may yet import."""
     own = {name: module for name, module in list(sys.modules.items()) if imports.is_users(module)}
     return {
-        name: {path: _setting(value, module) for path, value in _members(module, vars(module), ())}
+        name: {
+            path: _setting(value, _EFFORT if name in reach.modules else _LESS_EFFORT, module)
+            for path, value in _members(module, vars(module), ())
+        }
         for name, module in (own | reach.modules).items()
     }
 
@@ -77,6 +84,10 @@ class Follower:
                 self._carried.append((module, name, setting))
             elif imports.is_users(module) or not name[0].startswith("_") or type(value) is dict:
                 self._unlike.append((module, name, setting))
+        if imports.is_users(module):  # names that the script has deleted
+            extra = {name for name, _ in _members(module, vars(module), ()) if len(name) == 1}
+            gone = extra - {name[:1] for name in own}
+            self._unlike += [(module, name, _DELETED) for name in sorted(gone)]
         # A module that was imported meanwhile may have added to a list that already had its item.
         if not imports.under_way():
             while self._carried:
@@ -88,12 +99,13 @@ def _members(module: Any, own: Any, path: _Name) -> Iterator[tuple[_Name, Any]]:
         kind = type(value)
         if not isinstance(name, str) or (name.startswith("__") and kind is not types.FunctionType):
             continue
-        # Each worker is to have generators of its own.
-        if issubclass(kind, (types.ModuleType, *GENERATORS)) or has_no_state(value):
+        if issubclass(kind, types.ModuleType) or has_no_state(value):
             continue
-        inner = None
+        inner: Any = None
         if issubclass(kind, type):
             inner = vars(value) if value.__module__ == module.__name__ else None
+        elif is_space(value):  # which gets a generator when it is first sampled
+            inner = {k: v for k, v in (parts(value) or {}).items() if k != "_np_random"}
         elif imports.is_users(sys.modules.get(kind.__module__)) or "Namespace" in kind.__name__:
             inner = parts(value)
         if inner is None or len(path) == _DEPTH:
@@ -102,7 +114,9 @@ def _members(module: Any, own: Any, path: _Name) -> Iterator[tuple[_Name, Any]]:
             yield from _members(module, inner, (*path, name))
 
 
-def _setting(value: Any, module: Any = None) -> _Setting:
+def _setting(value: Any, effort: int, module: Any = None) -> _Setting:
+    if issubclass(type(value), GENERATORS):
+        return _Setting(None, 0, label=_label(value))
     if (
         type(value) is types.FunctionType
         and (home := value.__globals__).get("__name__") != "__main__"
@@ -110,25 +124,35 @@ def _setting(value: Any, module: Any = None) -> _Setting:
         # Another module's may hold caches; and an import hook such as pytest's rewrites code.
         rewritten = type(home.get("__loader__")) is not SourceFileLoader
         if rewritten or (module is not None and home is not vars(module)):
-            return _Setting(None, label=_label(value))
-    digest = fingerprint(value, effort=_EFFORT)
+            return _Setting(None, 0, label=_label(value))
+    digest = fingerprint(value, effort=effort)
     with contextlib.suppress(Exception):  # then it is only compared
         if type(value) is types.FunctionType and value.__module__ == "__main__":
-            return _Setting(digest, function=pickling.dumps(value))
-        return _Setting(digest, encoded(value, _LARGEST))
-    return _Setting(digest)
+            return _Setting(digest, effort, function=pickling.dumps(value))
+        return _Setting(digest, effort, encoded(value, _LARGEST))
+    return _Setting(digest, effort)
 
 
-def _label(function: types.FunctionType) -> str:
-    return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+def _label(value: Any) -> str | None:
+    if type(value) is types.FunctionType:
+        return f"{value.__globals__.get('__name__')}.{value.__code__.co_qualname}"
+    if not issubclass(type(value), GENERATORS):
+        return None
+    # Each worker is to have a stream of its own, so only a seed that was given counts.
+    seed = getattr(
+        getattr(getattr(value, "bit_generator", None), "seed_seq", None), "entropy", None
+    )
+    return f"a generator, from {seed if isinstance(seed, int) and seed < 2**64 else 'anywhere'}"
 
 
 def _matches(value: Any, setting: _Setting) -> bool:
+    if setting is _DELETED:
+        return value is _MISSING or has_no_state(value)
     if setting.label is not None:
-        return type(value) is types.FunctionType and _label(value) == setting.label
+        return _label(value) == setting.label
     if value is _MISSING or setting.data is None:
-        return value is not _MISSING and fingerprint(value, effort=_EFFORT) == setting.digest
-    return _setting(value).data == setting.data
+        return value is not _MISSING and fingerprint(value, effort=setting.effort) == setting.digest
+    return _setting(value, 0).data == setting.data
 
 
 def _find(owner: Any, name: _Name) -> Any:

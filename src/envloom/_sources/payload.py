@@ -50,6 +50,14 @@ class Payload(NamedTuple):
         return Follower(self.settings)
 
 
+def can_be_pickled(recipes: Sequence[Recipe]) -> bool:
+    try:
+        pickling.Pickler([]).dumps(recipes)
+    except Exception:
+        return False
+    return True
+
+
 class Payloads:
     """Packs the program once, as it stands, for each range of envs that a worker will run.
 

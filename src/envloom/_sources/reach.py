@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import gymnasium
@@ -17,6 +18,7 @@ from envloom._sources import catalogue
 from envloom._sources.recipe import Recipe
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 256  # that are looked at: in all, and of one container
+_DEPTH = 6
 
 
 class Reach:
@@ -35,6 +37,7 @@ class Reach:
     def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.modules: dict[str, types.ModuleType] = {}
         self.script: dict[str, Any] = {}
+        self._enclosed: list[Any] = []  # in closures and partials
         self.ids = set(map(id, skipped))
         self._met = todo = list(roots)  # kept, so that no id is used again
         for item in todo:
@@ -42,13 +45,23 @@ class Reach:
                 self.ids.add(id(item))
                 todo += self._neighbours(item)
 
-    def held(self) -> Iterator[tuple[str, Any]]:
-        """The globals of the modules and the attributes of their classes, each with its name."""
-        for module_name, module in self.modules.items():
-            for name, value in list(vars(module).items()):
-                yield f"{module_name}.{name}", value
-                if issubclass(type(value), type) and value.__module__ == module_name:
-                    yield from ((f"{module_name}.{name}.{n}", v) for n, v in vars(value).items())
+    def held(self, by_script_too: bool = False) -> Iterator[tuple[str, Any]]:
+        """What the modules and their classes hold, some levels down, each with its name."""
+        todo = [(name, module, 0) for name, module in self.modules.items()]
+        if by_script_too:
+            todo += [(name, value, 1) for name, value in self.script.items()]
+            todo += [(f"the factory's {type(x).__name__}", x, 1) for x in self._enclosed]
+        seen: set[int] = set()
+        for name, value, depth in todo:
+            if id(value) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(value))
+                yield name, value
+                inner = vars(value).items() if depth == 0 else _contents(value, self.modules)
+                todo += [
+                    (f"{name}.{key}", x, depth + 1)
+                    for key, x in list(inner)
+                    if depth < _DEPTH and not str(key).startswith("__")
+                ]
 
     def _neighbours(self, item: Any) -> Iterable[Any]:
         kind = type(item)
@@ -68,6 +81,7 @@ class Reach:
             items = dict.values(item) if issubclass(kind, dict) else item
             return list(itertools.islice(items, _MOST_ITEMS))
         if kind is functools.partial:
+            self._enclosed += [*item.args, *item.keywords.values()]
             return item.func, item.args, item.keywords
         if kind in (types.MethodType, classmethod, staticmethod):
             return item.__func__, getattr(item, "__self__", None)
@@ -100,10 +114,9 @@ class Reach:
             return
         yield from (sys.modules.get(home["__name__"]), function.__defaults__)
         for cell in function.__closure__ or ():
-            try:
+            with contextlib.suppress(ValueError):  # its variable has not been assigned yet
+                self._enclosed.append(cell.cell_contents)
                 yield cell.cell_contents
-            except ValueError:  # its variable has not been assigned yet
-                continue
         for code in nested_code(function.__code__):
             yield from (constant for constant in code.co_consts if type(constant) is str)
             for name in code.co_names:
@@ -123,6 +136,24 @@ class Reach:
         package = str(name).partition(".")[0]
         if name in sys.modules and package not in {*sys.stdlib_module_names, "envloom"}:
             self.modules[name] = sys.modules[name]
+
+
+def _contents(value: Any, modules: Container[str]) -> list[tuple[Any, Any]]:
+    kind = type(value)
+    # Logging and multiprocessing take care of a fork themselves.
+    package = str(kind.__module__).partition(".")[0]
+    if package in ("logging", "multiprocessing") or issubclass(kind, types.ModuleType):
+        return []
+    if issubclass(kind, type):
+        items: Any = vars(value).items() if value.__module__ in modules else ()
+    elif kind in (list, tuple, dict):
+        items = value.items() if kind is dict else enumerate(value)
+    else:
+        try:
+            items = object.__getattribute__(value, "__dict__").items()
+        except AttributeError:
+            return []
+    return [pair for pair in itertools.islice(items, _MOST_ITEMS) if type(pair[1]) is not str]
 
 
 def _is_own(module_name: Any) -> bool:

@@ -30,13 +30,17 @@ from envloom._parcel import Packer, Parcel
 from envloom._recovery import scratch_files
 from envloom._recovery.global_generators import GlobalGenerators
 from envloom._seeds import part_ways, seed_globals
+from envloom._shared_memory import make_private
 from envloom._sources import registry
 from envloom._sources.recipe import Recipe, recipes_of
 from envloom._table import Table
 
 
 class Commands:
-    """A method for each command. It returns the reply's payload."""
+    """A method for each command. It returns the reply's payload.
+
+    That is a parcel, or else a pickle of "value" or "error", that itself, and any new sources.
+    """
 
     _ids: range
     _plan: Plan
@@ -60,16 +64,19 @@ class Commands:
             reply: bytes = getattr(self, command)(*arguments)
             return reply
         except (EnvError, UsageError) as error:
-            return pickle.dumps(("error", (error, error.__cause__ and failure(error.__cause__))))
+            return pickle.dumps(
+                ("error", (error, error.__cause__ and failure(error.__cause__)), {})
+            )
 
     def build(self, order: Order) -> bytes:
         self._ids, self._plan, ids = order.ids, order.plan, order.ids
-        inherited, sources = set(sys.modules), dict(order.sources)
-        imports.keep_sources(sources)
+        self._modules, self._sources = {*sys.modules, *order.sources}, dict(order.sources)
+        imports.keep_sources(self._sources)
         if order.scratch is not None:
             inheritance.discard_writes()
+            make_private()
             scratch_files.divert(order.scratch)
-        follower = None if order.payload is None else order.payload.install()
+        self._follower = None if order.payload is None else order.payload.install()
         recipes, launcher = self._program(order)
         initialise(recipes[0], ids.start)
         seeded: list[GlobalGenerators] = []
@@ -83,8 +90,8 @@ class Commands:
 
         trials = functools.partial(
             TrialProcess,
-            lambda: contextlib.nullcontext(launcher),
-            Order(ids, order.plan, sources=sources),
+            [lambda: contextlib.nullcontext(launcher)],
+            Order(ids, order.plan, sources=self._sources),
         )
         self._host = Host(ids, recipes, order.plan, self._mark, trials, before_each)
         self._host.drawn_from = self._global_draws
@@ -95,9 +102,21 @@ class Commands:
             pickled = pickling.dumps(survey)
         except Exception as error:
             raise EnvError(ids.start, f"has spaces that cannot be pickled: {error}") from error
-        sources.update(imports.user_sources(inherited | sources.keys()))
-        unmatched = [] if follower is None else follower.unmatched()
-        return pickle.dumps(("report", Report(pickled, sources, unmatched, seeded[0].moved())))
+        report = Report(pickled, self._unmatched(), seeded[0].moved())
+        return pickle.dumps(("value", report, self._new_sources()))
+
+    def unmatched(self) -> bytes:
+        return pickle.dumps(("value", self._unmatched(), {}))
+
+    def _unmatched(self) -> list[str]:
+        return [] if self._follower is None else self._follower.unmatched()
+
+    def _new_sources(self) -> dict[str, bytes]:
+        """Those of the user's modules that have been imported since the last such reply."""
+        new = sys.modules.keys() - self._modules
+        self._modules |= new
+        self._sources.update(sources := imports.user_sources(new))
+        return sources
 
     def _program(self, order: Order) -> tuple[Sequence[Recipe], Launcher]:
         """This worker's recipes, and what starts its trials."""
@@ -148,7 +167,8 @@ class Commands:
 
     def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
         assert self._host is not None
-        return pickle.dumps(("values", self._host.apply(_array(listed), operation, values)))
+        results = self._host.apply(_array(listed), operation, values)
+        return pickle.dumps(("value", results, self._new_sources()))
 
     def fetch(self) -> bytes:
         reply, self.unsent = self.unsent, b""

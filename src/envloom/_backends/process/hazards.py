@@ -35,7 +35,7 @@ _STARTED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "pygame": ("pygame", lambda module: module.get_init() or module.display.get_init()),
     "Numba's threads": ("numba.np.ufunc.parallel", lambda module: module._is_initialized),
 }
-_CONNECTIONS = (socket.socket, subprocess.Popen, threading.Thread, concurrent.futures.Executor)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 def why_not_fork(reach: Reach) -> str | None:
@@ -51,11 +51,23 @@ def why_not_fork(reach: Reach) -> str | None:
     started += [name for name, question in _STARTED.items() if _has_started(*question)]
     if started:
         return f"this process has started {started[0]}"
-    # Made when the module was imported, so a worker that imports it anew gets its own.
-    for name, value in reach.held():
-        if issubclass(type(value), _CONNECTIONS):
-            return f"{name} is a {type(value).__name__}, which a fork could not use"
+    for name, value in reach.held(by_script_too=True):
+        if what := _lost_in_a_fork(value):
+            return f"{name} is {what}, which a fork could not use"
     return None
+
+
+def _lost_in_a_fork(value: Any) -> str | None:
+    kind = type(value)
+    if issubclass(kind, threading.Thread):
+        return "a thread" if value.is_alive() and value is not threading.main_thread() else None
+    if issubclass(kind, socket.socket):
+        return "a socket" if value.fileno() >= 0 else None
+    if issubclass(kind, subprocess.Popen):
+        return "a subprocess" if value.returncode is None else None
+    if kind in _LOCKS:
+        return "a lock that is held" if repr(value).startswith("<locked") else None
+    return "an executor" if issubclass(kind, concurrent.futures.Executor) else None
 
 
 def _has_started(module: str, ask: Callable[[Any], Any]) -> bool:

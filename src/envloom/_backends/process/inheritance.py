@@ -7,12 +7,15 @@ import contextlib
 import fcntl
 import gc
 import io
+import itertools
 import os
+import queue
 import signal
 import stat
 import sys
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from envloom import _pickling as pickling
@@ -21,6 +24,7 @@ THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _SOFT_PAUSE = 1  # omp_pause_soft
 
 _inherited: set[int] = set()  # the descriptors that still lead where the caller's do
+_queues: list[queue.Queue[Any]] = []  # the caller's, which no thread here empties
 _kept_alive: list[object] = []  # the caller's objects, whose destructors must not run here
 
 
@@ -36,7 +40,7 @@ class Inheritance:
         for pool in self._pools.select(user_api="openmp").lib_controllers:
             with contextlib.suppress(AttributeError):  # before OpenMP 5
                 pool.dynlib.omp_pause_resource_all(_SOFT_PAUSE)
-        self._channels = _flush_and_find_channels()
+        self._channels, self._queues = _flush_and_find_channels()
 
     def receive(self, own: int, threads: int | None) -> None:
         """Leaves this process with the caller's program, but none of its duties.
@@ -50,6 +54,7 @@ class Inheritance:
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
                 signal.signal(number, signal.SIG_DFL)
+        _queues.extend(self._queues)
         _forget_exit_handlers()
         _reopen_standard_streams()
         # A pipe or a socket that stayed open here would never reach its end for whoever reads it.
@@ -86,15 +91,22 @@ def descriptors() -> dict[int, os.stat_result]:
 
 
 def own_positions() -> None:
-    """Opens each readable file anew, so that to read it moves no other process's position."""
+    """Opens files anew, so that reading moves no other process's position, and no lock is kept.
+
+    A file that is only written keeps its shared position, so that no process overwrites another.
+    """
     for fd, flags in _with_flags(_inherited):
-        if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(os.fstat(fd).st_mode):
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            is_locked = b"\nlock:" in Path(f"/proc/self/fdinfo/{fd}").read_bytes()
+            is_read = flags & os.O_ACCMODE != os.O_WRONLY
+            if (is_read or is_locked) and stat.S_ISREG(os.fstat(fd).st_mode):
                 _replace(fd, f"/proc/self/fd/{fd}", flags, os.lseek(fd, 0, os.SEEK_CUR))
 
 
 def discard_writes() -> None:
     """For a trial: what it prints, or writes to the caller's files and queues, goes nowhere."""
+    for waiting in _queues:
+        waiting.maxsize = 0
     for fd, flags in _with_flags({1, 2, *_inherited}):
         is_data = flags & os.O_ACCMODE == os.O_RDWR and not flags & os.O_APPEND
         if fd > 2 and is_data and stat.S_ISREG(os.fstat(fd).st_mode):
@@ -113,25 +125,28 @@ def finish() -> None:
     _flush_and_find_channels()  # the caller's objects are frozen, and so not among these
 
 
-def _flush_and_find_channels() -> set[int]:
+def _flush_and_find_channels() -> tuple[set[int], list[queue.Queue[Any]]]:
     """Flushes the open files, or a child would write their buffers once more.
 
-    Returns the descriptors of multiprocessing's pipes and queues, which are made to be inherited.
+    Returns the descriptors of multiprocessing's pipes and queues, which are made to be inherited;
+    and the queues between threads.
     """
     files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     connection = getattr(sys.modules.get("multiprocessing.connection"), "Connection", None)
-    kinds = {*files, connection}
+    kinds = set(map(id, (*files, connection, queue.Queue)))
     tracker = getattr(
         sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
     )
     channels: set[Any] = {getattr(tracker, "_fd", None)}
-    for item in [item for item in gc.get_objects() if type(item) in kinds]:
+    objects = gc.get_objects()  # some 300,000 with torch, so this loop is left to C
+    found = [*itertools.compress(objects, map(kinds.__contains__, map(id, map(type, objects))))]
+    for item in (item for item in found if type(item) is not queue.Queue):
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # closed, or in use
             if type(item) is connection:
                 channels.add(item.fileno())
             elif item.fileno() <= 2 or not _is_stream(os.fstat(item.fileno())):  # else it may block
                 item.flush()
-    return channels
+    return channels, [item for item in found if type(item) is queue.Queue]
 
 
 def _is_stream(status: os.stat_result) -> bool:

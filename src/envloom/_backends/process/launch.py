@@ -8,6 +8,7 @@ import logging
 import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from envloom._backends.process.inheritance import thread_limits
 from envloom._backends.process.template import Template
 from envloom._backends.protocol import Start
 from envloom._recovery.walk import GENERATORS
-from envloom._sources.payload import Payload, Payloads
+from envloom._sources.payload import Payload, Payloads, can_be_pickled
 from envloom._sources.reach import Reach
 from envloom._sources.recipe import Recipe
 
@@ -62,22 +63,29 @@ def launcher_for(
     reach: Reach,
     start: Start,
     threads: int | None,
-    initialised: bool = False,
+    for_trial: bool = False,
 ) -> Launcher:
     """Forks a template now, unless the workers are to be fresh interpreters.
 
     Args:
         threads: The size of the workers' thread pools; ``None`` leaves it as it is here.
-        initialised: ``worker_init`` has run in this process, so a fork need not run it.
+        for_trial: The live envs are in this process, where ``worker_init`` has therefore run.
     """
     why = why_not_fork(reach) if start == "auto" else None
-    if why is not None:
-        _log.info("%s starts in fresh interpreters: %s", recipes[0].name, why)
-    if why is not None or start == "fresh":
+    if why is not None and sys.platform == "linux" and not can_be_pickled(recipes):
+        if not for_trial:
+            warnings.warn(
+                f"{recipes[0].name} cannot be pickled, so its workers are forks, although {why}: "
+                "an env that uses that will fail or hang",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    elif why is not None or start == "fresh":
+        _log.info("%s starts in fresh interpreters: %s", recipes[0].name, why or "as was asked")
         return Fresh(Payloads(recipes, reach), threads)
     from envloom._backends.process import worker  # which imports this module, for its trials
 
-    if initialised:
+    if for_trial:
         recipes = [dataclasses.replace(recipe, worker_init=None) for recipe in recipes]
     generators = [value for _, value in reach.held() if issubclass(type(value), GENERATORS)]
 

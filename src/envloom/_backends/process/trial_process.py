@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import pickle
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from envloom import _pickling as pickling
@@ -16,6 +18,9 @@ from envloom._backends.process.pool import Pool, command
 from envloom._backends.protocol import Order, Plan, Survey
 from envloom._backends.replay import Inexact
 from envloom._errors import EnvError, UsageError
+from envloom._recovery.history import Refusal
+
+_MOST_IDLE = 60.0  # seconds in which a trial does no work, after which it is taken to be stuck
 
 
 class TrialProcess:
@@ -24,18 +29,19 @@ class TrialProcess:
     It starts at the first ``apply``, and again at the next if it is lost.
 
     Args:
-        launcher: Gives what starts it, for as long as it is needed.
+        launchers: Each gives what starts it. The next is used if a trial fails in a fresh
+            interpreter whose modules differ from this process's.
         tick: Called while waiting, to show that this process is not stuck.
     """
 
     def __init__(
         self,
-        launcher: Callable[[], contextlib.AbstractContextManager[Launcher]],
+        launchers: Sequence[Callable[[], contextlib.AbstractContextManager[Launcher]]],
         order: Order,
         survey: Survey,
         tick: Callable[[], None],
     ) -> None:
-        self._launcher, self._order, self._survey, self._tick = launcher, order, survey, tick
+        self._launchers, self._order, self._survey, self._tick = launchers, order, survey, tick
         self._closing = contextlib.ExitStack()
         self._pool: Pool | None = None
 
@@ -44,11 +50,20 @@ class TrialProcess:
         try:
             if self._pool is None:
                 self._start()
-            return self._ask(command("apply", [env_id], operation, [value]))[0]
+            [result] = self._ask(command("apply", [env_id], operation, [value]))
+            names = self._ask(command("unmatched")) if isinstance(result, Refusal) else ()
         except (EnvError, UsageError) as error:
             self.close()
             cause = error.cause if isinstance(error, EnvError) else f"could not start: {error}"
             raise Inexact(f"a second instance {cause}") from error
+        if not names:
+            return result
+        if self._launchers[1:]:
+            self.close()
+            self._launchers = self._launchers[1:]
+            return self.apply(env_id, operation, value)
+        note = f"It was tried in a fresh interpreter, which differs in {', '.join(names)}."
+        return Refusal(f"{result.reason} {note}")
 
     def close(self) -> None:
         self._pool = None
@@ -58,7 +73,7 @@ class TrialProcess:
         closing, order = self._closing, self._order
         scratch = tempfile.TemporaryDirectory(prefix="envloom-trial-", ignore_cleanup_errors=True)
         folder = closing.enter_context(scratch)
-        launcher = closing.enter_context(self._launcher())
+        launcher = closing.enter_context(self._launchers[0]())
         self._pool = pool = Pool([order.ids], order.plan.timeout, launcher, spin=False)
         closing.callback(pool.close)
         [worker] = pool.start_missing()
@@ -73,13 +88,31 @@ class TrialProcess:
         assert self._pool is not None
         [worker] = self._pool.workers
         self._pool.post(worker, message, None)
+        used, since = None, time.monotonic()
         while worker.pending:
             self._tick()
+            if used != (used := _processor_time(worker.pid)) or used is None:
+                since = time.monotonic()
+            elif time.monotonic() - since > (self._order.plan.timeout or 0) + _MOST_IDLE:
+                env_id, phase = worker.watch.position()
+                cause = (
+                    f"waited {phase.where} for {_MOST_IDLE:g} s, perhaps for one of your threads"
+                )
+                stack = worker.end_overdue(EnvError(env_id, cause)).error.traceback
+                raise EnvError(env_id, f"{cause}:\n{stack}")
             self._pool.take_replies(_keep_result)
         return worker.result
 
 
+def _processor_time(pid: int) -> list[bytes] | None:
+    """In clock ticks; ``None`` except on Linux."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:15]
+    except OSError:
+        return None
+
+
 def _keep_result(worker: Worker, about: Any, reply: bytes) -> None:
-    kind, worker.result = pickle.loads(reply) if reply else (None, None)
+    kind, worker.result, _ = pickle.loads(reply) if reply else (None, None, None)
     if kind == "error":
         raise worker.result[0]
