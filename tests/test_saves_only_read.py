@@ -68,6 +68,7 @@ def test_a_trial_changes_no_file_and_reads_what_it_wrote(batch, tmp_path, start)
             (self.folder / "deep").mkdir(parents=True, exist_ok=True)
             (self.folder / "mine").write_text(str(os.getpid()))
             assert (self.folder / "mine").read_text() == str(os.getpid())
+            assert int(subprocess.check_output(["cat", self.folder / "mine"])) == os.getpid()
             np.save(self.folder / "draft.npy", np.arange(3))
             os.replace(self.folder / "draft.npy", self.folder / "table.npy")
             assert np.load(self.folder / "table.npy").sum() == 3

@@ -495,3 +495,21 @@ def test_a_lost_template_costs_no_data(build, caplog):
     kill(envs)
     same(played(envs, 20), played(calm, 20))
     assert "template process was lost" in caplog.text
+
+
+def test_a_forked_envs_warnings_follow_the_scripts_filters(run):
+    source = """
+        import warnings, myenv
+
+        class Mine(myenv.World):
+            def warn(self):
+                warnings.warn("old", DeprecationWarning)
+
+        warnings.simplefilter("error", DeprecationWarning)
+        with envloom.make_vec(Mine, 2) as envs:
+            try:
+                envs.call("warn")
+            except DeprecationWarning as error:
+                print(error)
+    """
+    assert run(source) == ["old"]

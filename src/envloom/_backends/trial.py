@@ -29,8 +29,8 @@ from envloom._sources.layers import layers
 
 _STEPS = 16  # that each of a pair of instances plays
 _DIVERTED = (
-    "The files that it wrote went to a scratch folder, where compiled code or a subprocess would "
-    "not find them, unless they were made by tempfile."
+    "The files that it wrote went to a scratch folder, where compiled code may not "
+    "find them, unless they were made by tempfile."
 )
 _UNSEEDED = "If its reset makes a new generator when it gets no seed, levels= seeds every episode."
 

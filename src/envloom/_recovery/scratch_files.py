@@ -15,6 +15,7 @@ import io
 import os
 import shutil
 import stat
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -48,6 +49,7 @@ def divert(folder: str) -> None:
     # These open their files in compiled code.
     imports.after_import("torch", functools.partial(shadows.route_argument, "save", 1))
     imports.after_import("sqlite3", functools.partial(shadows.route_argument, "connect", 0))
+    vars(subprocess)["Popen"].__init__ = shadows.with_routed_command(subprocess.Popen.__init__)
     sys.addaudithook(shadows.refuse_the_rest)
     _diverted.append(shadows)
 
@@ -98,11 +100,21 @@ class _Shadows:
         def routed(*args: Any, **kwargs: Any) -> Any:
             own = list(args)
             for path in own[position : position + 1]:
-                if isinstance(path, str | os.PathLike) and not os.fspath(path).startswith(":"):
+                if _is_path(path):
                     own[position] = self._route(path, True, True)
             return original(*own, **kwargs)
 
         setattr(module, name, routed)
+
+    def with_routed_command(self, start: Any) -> Any:
+        """A subprocess that is given the name of a file which this process wrote gets that file."""
+
+        def routed(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+            if isinstance(args, list | tuple):
+                args = [self._route(x, False, False) if _is_path(x) else x for x in args]
+            start(process, args, *more, **kwargs)
+
+        return routed
 
     def move(self, call: Any, source: Any, target: Any, **kwargs: Any) -> None:
         call(self._route(source, True, True), self._route(target, True, False), **kwargs)
@@ -148,6 +160,11 @@ class _Shadows:
         special = mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
         inside = os.path.commonpath([real, self._folder]) == self._folder
         return None if special or inside else self.root + real
+
+
+def _is_path(value: Any) -> bool:
+    """Not SQLite's ``:memory:``, or an empty text."""
+    return isinstance(value, str | os.PathLike) and os.fsdecode(value)[:1] not in ("", ":")
 
 
 def _mode(path: Any) -> int:

@@ -175,9 +175,10 @@ def _answer(
             lines[ours.fileno()] = ours
             with theirs:
                 # Through multiprocessing, which makes a manager's proxies and queues fit for use.
-                arguments = (main, argument, fds, theirs, list(lines.values()))
+                quiet = warnings.catch_warnings(action="ignore")  # that there are threads
+                arguments = (main, argument, fds, theirs, list(lines.values()), quiet)
                 child = multiprocessing.get_context("fork").Process(target=_begin, args=arguments)
-                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                with quiet:
                     child.start()
             children[result := child.pid or 0] = child
         except OSError as error:
@@ -195,8 +196,14 @@ def _reaped(child: Any) -> int:
 
 
 def _begin(
-    main: Main, numbers: list[int], fds: list[int], line: socket.socket, others: list[socket.socket]
+    main: Main,
+    numbers: list[int],
+    fds: list[int],
+    line: socket.socket,
+    others: list[socket.socket],
+    quiet: contextlib.AbstractContextManager[Any],
 ) -> None:
+    quiet.__exit__(None, None, None)  # a child never leaves the block in which it was forked
     os.setpgid(0, 0)
     for other in others:
         other.close()
