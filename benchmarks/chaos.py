@@ -16,6 +16,7 @@ from pathlib import Path
 
 import envloom
 from envloom._backends.watch import Phase
+from envloom._recovery import journal
 
 NUM_ENVS = 4
 WORKLOADS = {
@@ -138,6 +139,8 @@ def measure(name, kills, seed):
     sys.path.append(str(Path(__file__).parent.parent / "tests"))
     from generated_envs import Generated, random_traits
 
+    # As late in a run. A replay from the very start would rebuild any attribute, and prove little.
+    journal.PERIOD, journal.PATIENCE = 8, 0
     runs = []
     for run, done in enumerate(range(0, kills, KILLS_IN_A_BATCH)):
         first = (1000 * seed + run) * NUM_ENVS

@@ -1,9 +1,11 @@
 """Start-up time, memory, and how both scale with the batch. Prints Markdown tables."""
 
+import itertools
 import statistics
 import sys
 import time
 
+import psutil
 import quiet
 
 import envloom
@@ -13,26 +15,29 @@ SIZES = (64, 160, 320, 640)
 
 
 def worker_mib(envs):
-    return [quiet.pss_mib(pid) for pid in envs.worker_pids]
+    """Each worker's own memory: not the pages that it shares with the caller or with libraries."""
+    return [psutil.Process(pid).memory_full_info().uss / 2**20 for pid in envs.worker_pids]
 
 
 def start_up():
     import torch  # noqa: F401 (the caller has it; the workers must not pay for it)
 
-    print("| with torch in the caller | first observation | PSS of a worker |\n|---|--:|--:|")
-    for env_id, num_envs in (("CartPole-v1", 64), ("HalfCheetah-v5", 16)):
+    print("| with torch in the caller | start | first observation | a worker's own memory |")
+    print("|---|---|--:|--:|")
+    workloads = (("CartPole-v1", 64), ("HalfCheetah-v5", 16))
+    for (env_id, num_envs), how in itertools.product(workloads, ("fork", "fresh")):
+        arguments = {"array": "torch", "backend": "process", "start": how}
         seconds, memory = [], []
         for _ in range(5):
             start = time.perf_counter()
-            with envloom.make_vec(env_id, num_envs, array="torch", backend="process") as envs:
+            with envloom.make_vec(env_id, num_envs, **arguments) as envs:
                 _ = envs.reset().obs
                 seconds.append(time.perf_counter() - start)
                 for _ in range(200):
                     envs.step(envs.sample_actions())
                 memory += worker_mib(envs)
-        print(
-            f"| {env_id} x{num_envs} | {statistics.median(seconds):.2f} s | {max(memory):.0f} MiB |"
-        )
+        cells = f"{statistics.median(seconds):.2f} s | {max(memory):.0f} MiB"
+        print(f"| {env_id} x{num_envs} | {how} | {cells} |")
 
 
 def scaling(env_id, options):

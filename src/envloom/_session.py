@@ -116,9 +116,9 @@ class Session:
         except BaseException as error:
             self._fail(error)
 
-    def pause(self) -> None:
-        """After an interrupt that came in a call, whose rows the user has therefore not seen."""
-        if self._paused is None and not self._broken:
+    def pause(self, moves: int) -> None:
+        """After a call that raised: nobody has seen the rows of any move since ``moves``."""
+        if self.ledger.moves != moves and self._paused is None and not self._broken:
             self._pause(None)
 
     def catch_up(self) -> None:
@@ -235,7 +235,6 @@ class Session:
     def close(self) -> None:
         self.closed = True
         self._forget()
-        self.guard.defers = False
         self.guard.close()
         self.backend.close()
 
@@ -332,12 +331,17 @@ class Session:
             journal.countdown = journal.period
 
     def _ask_for_anchors(self, ids: list[int], patience: int = 0) -> None:
-        assert self._journal is not None
-        if positions := ids and self._journal.positions(ids):
-            known = self.ledger.every[list(positions)]
-            offers = self.backend.apply("offer", known, [(p, patience) for p in positions.values()])
-            present = {i: one for i, one in zip(positions, offers, strict=True) if one is not LOST}
-            self._journal.accept(present)
+        journal = self._journal
+        assert journal is not None
+        if not (positions := journal.positions(ids) if ids else {}):
+            return
+
+        def take_in(offers: list[Any]) -> None:
+            pairs = zip(positions, offers, strict=True)
+            journal.accept({env_id: offer for env_id, offer in pairs if offer is not LOST})
+
+        values = [(position, patience) for position in positions.values()]
+        self._then(take_in, self.backend.apply, "offer", self.ledger.every[list(positions)], values)
 
     def _forget(self) -> None:
         self._paused = None

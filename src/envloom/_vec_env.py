@@ -137,7 +137,12 @@ class VecEnv:
             actions: One for each of those envs: a list, or an array of NumPy, torch or JAX. For
                 a Dict or Tuple space, a dict or tuple of those, or a list of single actions.
         """
-        return self._move(self._step, actions, env_ids)
+        moves = self._ledger.moves
+        try:  # as _move, less a call, which is 3% of a compiled step
+            return self._guard.run(self._step, actions, env_ids)
+        except BaseException:
+            self._session.pause(moves)
+            raise
 
     def _step(self, actions: Any, env_ids: EnvIds) -> Step:
         columns = self._checker.usual(actions) if env_ids is None else None
@@ -279,8 +284,7 @@ class VecEnv:
         try:
             return self._guard.run(call, *arguments)
         except BaseException:
-            if self._ledger.moves != moves:
-                self._session.pause()
+            self._session.pause(moves)
             raise
 
     def _checkpoints(self) -> Checkpoints:

@@ -133,6 +133,8 @@ class Slot:
             self.generators.seed(seed)
         if self.options is None and self._has_default_options:
             return self.run(self.env.reset, seed=seed)
+        if self.generators is None:  # spared a call, since episodes may be short
+            return self.env.reset(seed=seed, options=thaw(self.options))
         return self.run(self.env.reset, seed=seed, options=thaw(self.options))
 
     def apply(self, operation: str, value: Any) -> Frozen | Failure:

@@ -51,6 +51,7 @@ class Commands:
         self._mark, self._table_fd, self._forks = mark, table_fd, forks
         self._at_rest: GlobalGenerators | None = None  # since the last reset that seeded them
         self._drawn_from: list[str] = []  # before that
+        self._module_count = 0
         self._host: Host | None = None
         self._packer = Packer()
         self.unsent = b""  # a reply that did not fit the mailbox
@@ -113,7 +114,9 @@ class Commands:
 
     def _new_sources(self) -> dict[str, bytes]:
         """Those of the user's modules that have been imported since the last such reply."""
-        new = sys.modules.keys() - self._modules
+        if len(sys.modules) == self._module_count:
+            return {}
+        new, self._module_count = sys.modules.keys() - self._modules, len(sys.modules)
         self._modules |= new
         self._sources.update(sources := imports.user_sources(new))
         return sources
