@@ -71,6 +71,14 @@ def print_table(columns):
         print(f"| {row} |", " | ".join(column[row] for column in columns.values()), "|")
 
 
+def print_rows(rows):
+    """`rows` gives each workload's name, and its cells by heading. Each is printed as it comes."""
+    for index, (name, cells) in enumerate(rows):
+        if not index:
+            print("| |", " | ".join(cells), "|\n|---|" + "--:|" * len(cells))
+        print(f"| {name} |", " | ".join(cells.values()), "|", flush=True)
+
+
 def pss_mib(pid):
     """A process's memory, with shared pages divided among those that share them."""
     return psutil.Process(pid).memory_full_info().pss / 2**20

@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import gymnasium as gym
@@ -87,6 +88,30 @@ def test_bench_times_every_contender(envloom):
     peers = ["Gymnasium sync", "Gymnasium async"]
     assert list(rates) == ["envloom compiled", "envloom process", "envloom serial", *peers, "limit"]
     assert min(rates.values()) > 0
+    assert json.loads(result.stdout)["network"] == "torch"
+
+
+@pytest.mark.parametrize("env", ["Blackjack-v1", "Pendulum-v1"])
+def test_bench_of_one_back_end(envloom, env):
+    flags = "--num-envs 2 --rounds 1 --seconds 0.02 --backend process --workers 1 --network numpy"
+    output = envloom(f"bench {env} {flags}").stdout
+    assert "a numpy policy" in output
+    assert "envloom process" in output
+    assert "envloom serial" not in output
+    assert "cannot run" not in output
+
+
+def test_run_takes_a_back_end_and_workers(envloom):
+    line = "run CartPole-v1 --seed 0 --steps 50 --json"
+    flags = ("--backend serial", "--backend process --workers 3")
+    serial, process = (json.loads(envloom(f"{line} {own}").stdout) for own in flags)
+    assert (serial["backend"], process["backend"], process["workers"]) == ("serial", "process", 3)
+    assert serial["mean_return"] == process["mean_return"]
+
+
+def test_version(envloom):
+    result = envloom("--version")
+    assert (result.returncode, result.stdout) == (0, f"envloom {metadata.version('envloom')}\n")
 
 
 @pytest.mark.parametrize(
@@ -101,6 +126,8 @@ def test_bench_times_every_contender(envloom):
         ("run CartPole-v1 --policy mine:broken", "observations"),
         ("info CartPole-v1 --env-kwargs nonsense", "JSON"),
         ("bench mine:Broken-v0", "ZeroDivisionError"),
+        ("run CartPole-v1 --backend threads", "backend must be"),
+        ("bench CartPole-v1 --network keras", "--network must be"),
         ("list zzzz", "no env matches"),
         ("fly", "fly"),
     ],

@@ -1,16 +1,18 @@
 """`rollout` is held to a loop over `step`, and to episodes whose every value is known."""
 
+import copy
 import functools
 import gc
 import itertools
 import os
 import pickle
 import signal
+import time
 import tracemalloc
 
 import numpy as np
 import pytest
-from envs import Counter, Faulty, Sampler
+from envs import Counter, Faulty, GlobalNoise, Sampler
 from gymnasium import spaces
 
 import envloom
@@ -59,17 +61,17 @@ def at_random(envs):
     return lambda step: envs.sample_actions()
 
 
-def assert_cells(field, time, ids, expected):
+def assert_cells(field, at, ids, expected):
     """At this time, these envs' cells hold the expected rows, and the others are padding."""
 
     def check(leaf, rows):
         if isinstance(rows, tuple):
-            cells = leaf[time].tolist()
+            cells = leaf[at].tolist()
             np.testing.assert_equal([cells[i] for i in ids], list(rows))
             assert all(cell is None for i, cell in enumerate(cells) if i not in ids)
             return
         assert (type(leaf), leaf.dtype) == (type(rows), rows.dtype)
-        cells = np.asarray(leaf)[time]
+        cells = np.asarray(leaf)[at]
         np.testing.assert_array_equal(cells[ids], np.asarray(rows), strict=True)
         assert not np.delete(cells, ids, 0).any()
 
@@ -79,14 +81,14 @@ def assert_cells(field, time, ids, expected):
 def assert_as_a_loop(data, twin):
     """`twin` stands where the rollout began, and draws the same actions."""
     step = twin.observe()
-    for time in range(len(data)):
+    for at in range(len(data)):
         seen = step.running
         ids = np.asarray(seen.env_id).tolist()
         step = twin.step(twin.sample_actions())
         for name in (*SEEN, *FOLLOWED):
             expected = getattr(seen if name in SEEN else step, name)
-            assert_cells(getattr(data, name), time, ids, expected)
-        assert_cells(data.mask, time, ids, ~step.fault)
+            assert_cells(getattr(data, name), at, ids, expected)
+        assert_cells(data.mask, at, ids, ~step.fault)
 
 
 def assert_same(a, b):
@@ -294,9 +296,9 @@ def test_a_rollout_can_be_pickled_whatever_has_been_read(started, kind):
     copies.append(pickle.loads(pickle.dumps(data)))
     fields = data.as_dict()
     assert fields.keys() == {*SEEN, *FOLLOWED, "mask", "extras"}
-    for copy in [*copies, pickle.loads(pickle.dumps(data))]:
-        assert_same(copy.as_dict(), fields)
-        np.testing.assert_equal(copy.last.obs, data.last.obs)
+    for loaded in [*copies, pickle.loads(pickle.dumps(data))]:
+        assert_same(loaded.as_dict(), fields)
+        np.testing.assert_equal(loaded.last.obs, data.last.obs)
 
 
 def test_a_lost_life_ends_an_episode_and_not_the_game(started):
@@ -383,6 +385,109 @@ def test_a_killed_worker_and_a_checkpoint_change_nothing(started, build):
     resumed = build(env, 4, backend="serial")
     resumed.load_state_dict(envs.state_dict())
     assert_as_a_loop(rollout(resumed, at_random(resumed), 5), twin)
+
+
+def by_its_own_row(envs):
+    """Each env's action follows from its id and its age, and is kept as an extra too."""
+    space = copy.deepcopy(envs.single_action_space)
+
+    def policy(step):
+        keys = np.asarray(step.env_id * 100 + step.episode_length).tolist()
+        actions = [(space.seed(key), space.sample())[1] for key in keys]
+        return Decision(actions, own={"age": step.episode_length, "id": np.asarray(step.env_id)})
+
+    return policy
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "count", "workers", "array"),
+    [
+        ("vector", 7, 2, "torch"),
+        ("vector", 2, 2, "numpy"),
+        ("vector", 3, 1, "numpy"),
+        ("image", 49, 2, "numpy"),
+        ("nested", 5, 3, "numpy"),
+    ],
+)
+def test_overlap_gives_the_same_rollout(started, kind, count, workers, array, autoreset):
+    env = functools.partial(Sampler, *SPACES[kind])
+    options = {"autoreset": autoreset, "array": array, "levels": range(1, 50)}
+    envs = started(env, count, backend="process", workers=workers, **options)
+    twin = started(env, count, **options)
+    for steps in (1, 12 if autoreset else None):
+        data = rollout(envs, by_its_own_row(envs), steps, overlap=True)
+        expected = rollout(twin, by_its_own_row(twin), steps)
+        assert_same(data.as_dict(), expected.as_dict())
+        assert_same(data.last.episode_length, expected.last.episode_length)
+    assert data.done.any()
+
+
+def test_with_overlap_each_worker_steps_while_the_policy_decides(started, tmp_path):
+    class Marks(Counter):
+        def __init__(self, name):
+            super().__init__(9)
+            self.name = name
+
+        def step(self, action):
+            (tmp_path / f"{self.name}-{self.count}").touch()
+            return super().step(action)
+
+    seen = []
+
+    def policy(step):
+        seen.append(step.env_id.tolist())
+        age = step.episode_length[0]
+        others = {(0, 2): [f"1-{age - 1}", f"3-{age - 1}"], (1, 3): [f"0-{age}", f"2-{age}"]}
+        deadline = time.monotonic() + 30
+        while not all((tmp_path / name).exists() for name in others.get(tuple(seen[-1]), ())):
+            assert time.monotonic() < deadline
+        return zeros(step)
+
+    envs = started([functools.partial(Marks, i) for i in range(4)], backend="process")
+    rollout(envs, policy, 3, overlap=True)
+    assert seen == [[0, 1, 2, 3], [0, 2], [1, 3], [0, 2], [1, 3]]
+
+
+def test_overlap_keeps_the_order_of_draws_from_a_global_generator(started):
+    envs, twin = (started(GlobalNoise, 6, backend="process") for _ in range(2))
+    assert_same(rollout(envs, zeros, 9, overlap=True).obs, rollout(twin, zeros, 9).obs)
+
+
+@pytest.mark.parametrize(("failing", "ages"), [(0, [2, 2, 2, 2]), (1, [3, 2, 3, 2])])
+def test_with_overlap_a_policy_that_fails_loses_no_step(started, failing, ages):
+    def policy(step):
+        if step.env_id[0] == failing and step.obs[0] == 2:
+            explode(step)
+        return Decision(zeros(step), v=step.episode_length + 1)
+
+    envs = started(counters(9, 9, 9, 9), backend="process")
+    with pytest.raises(KeyError) as caught:
+        rollout(envs, policy, 5, overlap=True)
+    so_far = caught.value.rollout
+    assert so_far.mask.sum(0).tolist() == envs.observe().episode_length.tolist() == ages
+    expected = np.arange(1, len(so_far) + 1)[:, None] * so_far.mask
+    for field in (so_far.final_obs[..., 0], so_far.extras["v"], so_far.obs[..., 0] + so_far.mask):
+        np.testing.assert_array_equal(field, expected)
+    assert rollout(envs, zeros, 1, overlap=True).obs[0, :, 0].tolist() == ages
+
+
+def test_with_overlap_a_killed_worker_and_a_checkpoint_change_nothing(started, build):
+    env = functools.partial(Sampler, *SPACES["image"])
+    envs, twin = started(env, 4, backend="process", on_fault="restart"), started(env, 4)
+    calls, policy = itertools.count(), by_its_own_row(envs)
+
+    def killing(step):
+        if next(calls) in (4, 9):
+            os.kill(envs.worker_pids[0], signal.SIGKILL)
+        return policy(step)
+
+    data = rollout(envs, killing, 8, overlap=True)
+    assert_same(data.as_dict(), rollout(twin, policy, 8).as_dict())
+    resumed = build(env, 4, backend="serial")
+    resumed.load_state_dict(envs.state_dict())
+    data = rollout(resumed, policy, 5, overlap=True)
+    assert_same(data.as_dict(), rollout(twin, policy, 5).as_dict())
 
 
 def test_wrong_calls_are_refused(build, started):

@@ -1,8 +1,11 @@
 """What envs return: exact, or a fault that names the env and the field."""
 
 import collections
+import copy
 import functools
+import pickle
 import threading
+import types
 from decimal import Decimal
 from fractions import Fraction
 
@@ -11,9 +14,14 @@ import pytest
 from envs import Counter, Returns, Sampler
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_dtypes, array_shapes, arrays, from_dtype, scalar_dtypes
 from oracle import fields, played, same
 
 import envloom
+from envloom._backends.process import mailbox
+from envloom._parcel import freeze_info, pack, thaw_info, unpack
 
 FOUR = spaces.Box(-np.inf, np.inf, (4,), np.float32)
 BYTES = spaces.Box(0, 255, (2,), np.uint8)
@@ -243,7 +251,7 @@ def test_infos_are_each_envs_own(batch):
         {"k": 2**70},
         {"k": [1, {"deep": np.arange(3)}], 5: None},
         collections.OrderedDict(k="text"),
-        {"large": np.arange(100_000)},
+        {"large": np.arange(mailbox.SIZE // 8)},
     ]
     envs = batch([functools.partial(Returns, info=info) for info in infos])
     envs.reset()
@@ -264,6 +272,68 @@ def test_infos_of_numbers_under_any_keys(batch):
     same(list(step.info), infos)
     step.info[2]["b"] = 0
     same(list(step.final_info), infos)
+
+
+_INFO_LEAVES = st.one_of(
+    st.none(),
+    st.integers(),
+    st.floats(allow_nan=False),
+    st.text(max_size=3),
+    st.binary(max_size=3),
+    st.sampled_from([Decimal(1), np.str_("a"), np.longdouble(1) / 3, np.complex64(1j)]),
+    arrays(array_dtypes() | scalar_dtypes(), array_shapes(min_dims=0, min_side=0, max_side=2)),
+    scalar_dtypes().flatmap(from_dtype),
+)
+_INFO_KEYS = st.sampled_from(["a", "array", 1, None, (1, 2), np.int64(7)])
+
+
+def _nested(parts):
+    rows = st.lists(parts, max_size=3)
+    return rows | rows.map(tuple) | st.dictionaries(_INFO_KEYS, parts, max_size=3)
+
+
+def _spelled(value):
+    """With every type, and NaN equal to itself."""
+    if isinstance(value, dict):
+        return [(type(key), key, _spelled(part)) for key, part in value.items()]
+    if isinstance(value, list | tuple):
+        return type(value), list(map(_spelled, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype.newbyteorder("="), value.shape, repr(value.tolist())
+    return type(value), repr(value)
+
+
+def _spoil(value):
+    for part in value.values() if isinstance(value, dict) else value:
+        if isinstance(part, dict | list | tuple):
+            _spoil(part)
+        elif isinstance(part, np.ndarray):
+            part[...] = np.ones_like(part)
+    if isinstance(value, dict | list):
+        value.clear()
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(_INFO_KEYS, st.recursive(_INFO_LEAVES, _nested, max_leaves=6), max_size=4))
+def test_any_info_comes_back_as_it_was(info):
+    info = copy.deepcopy(info)
+    expected, parcel = _spelled(info), [{0: freeze_info(info)}]
+    _spoil(info)  # as an env that reuses it does
+    for sent in (parcel, pack(parcel), pickle.loads(pickle.dumps(parcel))):
+        column = np.full(1, None)
+        unpack(sent, [column])
+        _spoil(thaw_info(column[0], 0))
+        assert _spelled(thaw_info(column[0], 0)) == expected
+
+
+def test_an_info_that_holds_itself_or_one_object_twice(batch):
+    looped, shared = {"n": np.arange(2)}, types.SimpleNamespace()
+    looped["self"] = looped
+    envs = batch([lambda: Returns(info=looped), lambda: Returns(info={"a": shared, "b": [shared]})])
+    envs.reset()
+    first, second = envs.step([0, 0]).info
+    assert first["self"] is first
+    assert second["a"] is second["b"][0]
 
 
 def test_an_info_that_cannot_be_pickled(batch):

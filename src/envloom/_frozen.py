@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from envloom import _pickling as pickling
 from envloom._errors import Misfit, summary
-from envloom._values import is_nothing
 
 # None and text are their own snapshots. Bytes are a pickle.
 Frozen: TypeAlias = bytes | str | None
@@ -40,11 +38,3 @@ def freeze_result(value: Any, name: str) -> Frozen:
 
 def thaw(frozen: Frozen) -> Any:
     return pickling.loads(frozen) if isinstance(frozen, bytes) else frozen
-
-
-def freeze_info(info: Any) -> Frozen:
-    if isinstance(info, Mapping):
-        return freeze_result(info, "info")
-    if not is_nothing(info):
-        raise Misfit(f"info must be a dict, got {type(info).__name__}")
-    return None  # which is read as an empty dict

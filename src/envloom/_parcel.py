@@ -1,130 +1,146 @@
-"""What a call to a shard gives besides numbers in the table: infos and shapeless leaves."""
+"""What a call to a shard gives besides numbers in the table: infos and shapeless leaves.
+
+An env may reuse its info, so it is frozen at once. Pickle needs 2.5 us for a NumPy scalar and 6 us
+for an array, which is more than Gymnasium spends on them. So an info is frozen as a copy that holds
+only Python's own types, in which a tuple of a tag and some parts stands for a NumPy value, a list
+or a tuple. Pickles of a ``Step`` hold such copies, so a tag may be added but never changed. An info
+with any other object in it is pickled whole.
+"""
 
 from __future__ import annotations
 
-import functools
 import marshal
 import struct
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from envloom._errors import EnvError, Misfit
+from envloom._errors import Misfit
 from envloom._frozen import Frozen, freeze_result, thaw
 from envloom._layout import Array
+from envloom._values import is_nothing
 
-# Immutable types, so that a shallow copy of a dict of them is a snapshot; and how each is packed.
-SCALARS: dict[type, str] = {
-    float: "d",
-    int: "q",
-    bool: "?",
-    np.float64: "d",
-    np.float32: "d",
-    np.bool_: "?",
-    np.int64: "q",
-    np.int32: "q",
-    np.uint8: "q",
+FrozenInfo: TypeAlias = dict[Any, Any] | Frozen
+
+# For each of the table's objects_out, the frozen values by env id.
+Parcel: TypeAlias = list[dict[int, Any]]
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+_DEEPEST = 16  # levels of nesting, beyond which an info may well hold itself
+_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefd"}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NUMBERS = {name: np.dtype(name).type for name in _DTYPES}
+_AS_PYTHON: dict[type, tuple[str, Callable[[Any], Any]]] = {
+    kind: (name, type(kind(0).item())) for name, kind in _NUMBERS.items()
 }
-_TYPES = list(SCALARS)
-_HEADER = struct.Struct("<BI")  # 0, which no pickle begins with, and the length of the schema
+_FLOAT64, _ARRAY = np.float64, np.ndarray
 
 
-# By env id: copies of the infos that hold only SCALARS; and all else, if there is any, frozen, for
-# each of the table's objects_out.
-Parcel: TypeAlias = tuple[dict[int, dict[Any, Any]], list[dict[int, Frozen]] | None]
-
-
-class Packer:
-    """Makes a worker's parcels into bytes.
-
-    Most infos are a few NumPy scalars, with the same keys at every step. Pickle needs 2.5 us for
-    each, a fifth of a HalfCheetah step in all; one ``struct`` call packs those of every env.
-    """
-
-    def __init__(self) -> None:
-        self._form: list[Any] = []
-        self._learn({}, [])
-
-    def pack(self, parcel: Parcel) -> bytes:
-        """A header, the schema of the scalars, their values, and then what is frozen, if any."""
-        scalars, frozen = parcel
-        form: list[Any] = []
-        values: list[Any] = []
-        for env_id, info in scalars.items():
-            form.append(env_id)
-            form += info
-            values += info.values()
-        form += map(type, values)
+def freeze_info(info: Any) -> FrozenInfo:
+    """Raises ``Misfit`` for what is no dict, or holds something that cannot be pickled."""
+    if type(info) is dict:
         try:
-            if form != self._form:
-                self._learn(scalars, values)
-                self._form = form
-            packed = self._prefix + self._pack(*values)
-        except struct.error:  # an int beyond 64 bits, or a key that is not text
-            first, *others = frozen or [{}]
-            first.update({i: _pickled(i, info) for i, info in scalars.items()})
-            return self.pack(({}, [first, *others]))
-        return packed if frozen is None else packed + marshal.dumps(frozen)
+            return _frozen_dict(info, _DEEPEST)
+        except _Unusual:
+            pass
+    if isinstance(info, Mapping):
+        return freeze_result(info, "info")
+    if not is_nothing(info):
+        raise Misfit(f"info must be a dict, got {type(info).__name__}")
+    return None  # which is read as an empty dict
 
-    def _learn(self, scalars: dict[int, dict[Any, Any]], values: list[Any]) -> None:
-        keys = {env_id: list(info) for env_id, info in scalars.items()}
-        if not all(type(key) is str for own in keys.values() for key in own):
-            raise struct.error
-        codes = bytes(map(_TYPES.index, map(type, values)))
-        schema = marshal.dumps((keys, codes))
-        self._prefix, self._pack = _HEADER.pack(0, len(schema)) + schema, _struct(codes).pack
+
+def thaw_info(cell: FrozenInfo | _Scalars, env_id: int) -> Any:
+    """A new dict from a cell of an info column."""
+    if isinstance(cell, dict):
+        return _thawed_dict(cell)
+    if cell is None:
+        return {}
+    return cell.info(env_id) if isinstance(cell, _Scalars) else thaw(cell)
+
+
+def pack(parcel: Parcel | None) -> bytes:
+    """A parcel as a worker's reply, which never begins as a pickle does."""
+    return b"" if parcel is None else marshal.dumps(parcel)
+
+
+def unpack(parcel: Parcel | bytes, columns: list[Array]) -> None:
+    """Writes a parcel into the columns ``objects_out``."""
+    opened = marshal.loads(parcel) if isinstance(parcel, bytes) else parcel
+    for column, values in zip(columns, opened, strict=True):
+        for env_id, value in values.items():
+            column[env_id] = value
+
+
+class _Unusual(Exception):
+    """The info must be pickled whole."""
+
+
+def _frozen_dict(info: dict[Any, Any], depth: int) -> dict[Any, Any]:
+    frozen = info.copy()
+    for key, value in info.items():
+        if type(key) is not str and type(key) not in _IMMUTABLE:
+            raise _Unusual
+        kind = type(value)
+        if kind is _FLOAT64:  # most of MuJoCo's, so it is spared a call
+            frozen[key] = "float64", float(value)
+        elif kind not in _IMMUTABLE:
+            frozen[key] = _frozen(value, kind, depth)
+    return frozen
+
+
+def _frozen(value: Any, kind: type, depth: int) -> Any:
+    if kind is _ARRAY and (name := _DTYPE_NAMES.get(value.dtype)):
+        return "array", name, value.shape, value.tobytes()
+    if kind in _AS_PYTHON:
+        name, cast = _AS_PYTHON[kind]
+        return name, cast(value)
+    if not depth or not (kind is dict or kind is list or kind is tuple):
+        raise _Unusual
+    if kind is dict:
+        return _frozen_dict(value, depth - 1)
+    if _IMMUTABLE.issuperset(map(type, value)):
+        return "flat", value[:]
+    items = [x if type(x) in _IMMUTABLE else _frozen(x, type(x), depth - 1) for x in value]
+    return kind.__name__, items
+
+
+def _thawed_dict(frozen: dict[Any, Any]) -> dict[Any, Any]:
+    info = frozen.copy()
+    for key, value in frozen.items():
+        if type(value) is tuple:
+            number = _NUMBERS.get(value[0])
+            info[key] = _thawed(value) if number is None else number(value[1])
+        elif type(value) is dict:
+            info[key] = _thawed_dict(value)
+    return info
+
+
+def _thawed(frozen: Any) -> Any:
+    if type(frozen) is not tuple:
+        return _thawed_dict(frozen) if type(frozen) is dict else frozen
+    tag, content = frozen[0], frozen[1]
+    if tag == "array":
+        return _ARRAY(frozen[2], _DTYPES[content], frozen[3]).copy()
+    if tag == "flat":
+        return content[:]
+    if tag in _NUMBERS:
+        return _NUMBERS[tag](content)
+    return (list if tag == "list" else tuple)(map(_thawed, content))
 
 
 class _Scalars:
-    """Stands in the info column for each env whose info it holds, and unpacks them on first use."""
+    """Only in pickles of format version 1, where it holds the infos of numbers of several envs."""
 
-    def __init__(self, infos: dict[int, dict[Any, Any]] | None, packed: Any = None) -> None:
-        self._infos, self._packed = infos, packed
+    _TYPES = (float, int, bool, np.float64, np.float32, np.bool_, np.int64, np.int32, np.uint8)
+    _infos: dict[int, dict[Any, Any]] | None
+    _packed: tuple[dict[int, list[str]], bytes, bytes]  # each env's keys, the types, the values
 
     def info(self, env_id: int) -> dict[Any, Any]:
         if self._infos is None:
             keys, codes, data = self._packed
-            pairs = zip(codes, _struct(codes).unpack(data), strict=True)
-            values = (_TYPES[code](value) for code, value in pairs)
+            numbers = struct.unpack("<" + "".join("dq?dd?qqq"[code] for code in codes), data)
+            values = (self._TYPES[code](x) for code, x in zip(codes, numbers, strict=True))
             self._infos = {i: dict(zip(own, values, strict=False)) for i, own in keys.items()}
         return self._infos[env_id].copy()
-
-
-def unpack(parcel: Parcel | bytes, columns: list[Array]) -> None:
-    """Writes a parcel into the columns ``objects_out``, the first of which is ``info``."""
-    if isinstance(parcel, bytes):
-        start = _HEADER.size + _HEADER.unpack_from(parcel)[1]
-        ids, codes = _schema(parcel[_HEADER.size : start])
-        end = start + _struct(codes).size
-        scalars = _Scalars(None, (ids, codes, parcel[start:end]))
-        frozen = marshal.loads(parcel[end:]) if end < len(parcel) else None
-    else:
-        ids, frozen = parcel
-        scalars = _Scalars(ids)
-    if ids:
-        columns[0][list(ids)] = scalars
-    for column, values in zip(columns, frozen or (), strict=False):
-        if values:
-            column[list(values)] = list(values.values())
-
-
-def thaw_info(cell: Frozen | _Scalars, env_id: int) -> Any:
-    """A new dict from a cell of an info column."""
-    if isinstance(cell, _Scalars):
-        return cell.info(env_id)
-    return {} if cell is None else thaw(cell)
-
-
-def _pickled(env_id: int, info: dict[Any, Any]) -> Frozen:
-    try:
-        return freeze_result(info, "info")
-    except Misfit as error:
-        raise EnvError(env_id, f"returned a bad value in step(): {error}") from None
-
-
-_schema = functools.lru_cache(maxsize=64)(marshal.loads)
-
-
-@functools.lru_cache(maxsize=64)
-def _struct(codes: bytes) -> struct.Struct:
-    return struct.Struct("<" + "".join(SCALARS[_TYPES[code]] for code in codes))

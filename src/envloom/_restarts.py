@@ -11,9 +11,10 @@ import numpy as np
 
 from envloom._backends.protocol import LOST, Backend, Loss, Renewal
 from envloom._errors import EnvError
-from envloom._frozen import Frozen, freeze_info
+from envloom._frozen import Frozen
 from envloom._layout import Array
 from envloom._ledger import Ledger
+from envloom._parcel import freeze_info
 from envloom._recovery.attributes import Attributes
 from envloom._recovery.history import Anchor, Refusal
 from envloom._recovery.journal import Journal

@@ -93,6 +93,13 @@ class Rows:
         opening = any(part.opening for part in parts)
         return parts[0].with_columns([np.concatenate(column) for column in columns], opening)
 
+    @staticmethod
+    def merged(parts: Sequence[Rows]) -> Rows:
+        """The rows of different envs, in the order of their ids."""
+        rows = parts[0] if len(parts) == 1 else Rows.concat(parts)
+        order = rows.env_id.argsort()
+        return rows if (order[:-1] < order[1:]).all() else rows.take(order)
+
 
 class Lazy:
     """A column that is made on first use. A class with ``__getattr__`` reads all names slower."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
@@ -35,6 +36,12 @@ class Plan:
     record: Record | None = None
     start: Start = "auto"
     build_seeds: Mapping[int, int] | None = None  # under isolate_random: each constructor's
+
+
+def shards(num_envs: int, workers: int) -> list[range]:
+    """The envs of each worker."""
+    edges = [-(-num_envs * k // workers) for k in range(workers + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 class Order(NamedTuple):

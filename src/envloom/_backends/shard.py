@@ -16,9 +16,9 @@ from envloom._backends.slot import Gone, Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._backends.writer import REWARD_LIMIT, ObsWriter, checked_flag, checked_reward
 from envloom._errors import EnvError, Misfit
-from envloom._frozen import Frozen, freeze_info, thaw
+from envloom._frozen import Frozen, thaw
 from envloom._layout import UNROUNDED_ACTION, Array, is_integer_box
-from envloom._parcel import SCALARS, Parcel
+from envloom._parcel import FrozenInfo, Parcel, freeze_info
 from envloom._rows import FAULT, FIRST, OVER, TERMINATED, TRUNCATED
 from envloom._sources.layers import after_a_failure
 from envloom._sources.picture import picture
@@ -48,7 +48,7 @@ class Shard:
         self._idle = ids.start * PHASES + _IDLE
         layout = table.obs_layout
         # What this call has put in each of the table's objects_out, by env id.
-        self._objects: list[dict[int, Frozen]] = [{} for _ in table.objects_out]
+        self._objects: Parcel = [{} for _ in table.objects_out]
         self._info, self._final_info, *leaves = self._objects
         self._obs = ObsWriter(layout, table.obs, leaves[: len(leaves) // 2], ids, plan.check_nan)
         self._final_obs = ObsWriter(
@@ -95,7 +95,7 @@ class Shard:
         self._mark[0] = self._idle
         if self._obs.any_nan():
             self._refuse_nan(ids, False)
-        return self._parcel({})
+        return self._parcel()
 
     def replay(self, columns: Sequence[Array]) -> Parcel | None:
         """For a shard of one env: a step for each row. The table gets the last one's results."""
@@ -124,8 +124,7 @@ class Shard:
         The usual result is handled inline, with no call into NumPy. An env's own code leaves the
         processor's caches cold, so that each line here costs three times what it would alone.
         """
-        mark, write_obs = self._mark, self._obs.write
-        scalars: dict[int, dict[Any, Any]] = {}
+        mark, write_obs, infos = self._mark, self._obs.write, self._info
         flags, rewards, returns, lengths = self._cells
         low, high, any_ended = -REWARD_LIMIT, REWARD_LIMIT, False
         actions: Any = self._flat_actions
@@ -164,12 +163,7 @@ class Shard:
                     any_ended = True
                     continue
                 if type(info) is not dict or info:
-                    for value in info.values() if type(info) is dict else (info,):
-                        if type(value) not in SCALARS or value is info:
-                            self._info[i] = freeze_info(info)
-                            break
-                    else:
-                        scalars[i] = info.copy()
+                    infos[i] = freeze_info(info)
                 if slot.vector is None:
                     if obs is not slot.row or obs is None:
                         write_obs(i, obs)
@@ -186,9 +180,7 @@ class Shard:
         mark[0] = self._idle
         if self._obs.any_nan() or (any_ended and self._final_obs.any_nan()):
             self._refuse_nan(ids, True)
-        if any(self._objects):
-            return self._parcel(scalars)
-        return (scalars, None) if scalars else None
+        return self._parcel() if any(self._objects) else None
 
     def select(self, ids: Array | None) -> list[Slot]:
         slots, start = self.slots, self.span.start
@@ -197,12 +189,12 @@ class Shard:
     def rest(self) -> None:
         self._mark[0] = self._idle
 
-    def _parcel(self, scalars: dict[int, dict[Any, Any]]) -> Parcel:
+    def _parcel(self) -> Parcel:
         """Hands over this call's objects."""
         frozen = [*map(dict.copy, self._objects)]
         for column in self._objects:
             column.clear()
-        return scalars, frozen
+        return frozen
 
     def _fail(self, slot: Slot, error: Exception | KeyboardInterrupt) -> None:
         """Not for ``SystemExit``, after which the mark must still say which env ended a worker."""
@@ -215,7 +207,7 @@ class Shard:
     def _report(self, error: EnvError | KeyboardInterrupt) -> None:
         if isinstance(error, KeyboardInterrupt) or not self._plan.restart:
             self.rest()
-            self._parcel({})
+            self._parcel()
             raise error
         self.slots[error.env_id - self.span.start].fault = error
         self._cells[0][error.env_id] = FAULT
@@ -282,7 +274,7 @@ class Shard:
                 slot.camera.start(picture(slot.env))
 
     def _write(
-        self, writer: ObsWriter, infos: dict[int, Frozen], env_id: int, obs: Any, info: Any
+        self, writer: ObsWriter, infos: dict[int, FrozenInfo], env_id: int, obs: Any, info: Any
     ) -> None:
         writer.write(env_id, obs)
         if type(info) is not dict or info:

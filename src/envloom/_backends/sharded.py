@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import warnings
 import weakref
@@ -15,7 +14,7 @@ from envloom import _pickling as pickling
 from envloom._backends.operations import revive
 from envloom._backends.process import wire
 from envloom._backends.process.pool import WHOLE_STEP, command
-from envloom._backends.protocol import LOST, Loss, Order, Plan, Report, Survey
+from envloom._backends.protocol import LOST, Loss, Order, Plan, Report, Survey, shards
 from envloom._frozen import Frozen
 from envloom._interrupts import resumable
 from envloom._layout import Array
@@ -90,16 +89,15 @@ class ShardedBackend(Generic[Worker]):
         self, recipes: Sequence[Recipe], plan: Plan, seeds: list[int | None], workers: int
     ) -> None:
         self._plan, self._seeds = plan, seeds
-        edges = [-(-plan.num_envs * k // workers) for k in range(workers + 1)]
-        shards = list(itertools.starmap(range, itertools.pairwise(edges)))
-        self._worker_of = [index for index, ids in enumerate(shards) for _ in ids]
+        ranges = shards(plan.num_envs, workers)
+        self._worker_of = [index for index, ids in enumerate(ranges) for _ in ids]
         self._ready: list[int] = []
         self._losses: list[Loss] = []
         self._short = False  # of a worker, which is started before the next call
         self._sources: dict[str, bytes] = {}
         reach, generators = Reach(recipes), GlobalGenerators()
         _warn_of_copied_generators(recipes[0].name, reach, workers)
-        self._pool = self._open(shards, recipes, reach)
+        self._pool = self._open(ranges, recipes, reach)
         try:
             workers_started = self._pool.start_missing()
             reports = self._build(workers_started, generators.entropy() if None in seeds else ())

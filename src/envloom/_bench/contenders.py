@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import itertools
 import multiprocessing
@@ -19,6 +18,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.vector.utils import batch_space, iterate
 
+from envloom._bench.policies import Library, Policy, action_batches, mlp
 from envloom._layout import Space
 from envloom._machine import usable_cores
 from envloom._make import Source, make_vec
@@ -27,20 +27,12 @@ from envloom._sources.recipe import GymEnv
 # Steps for so many seconds, and returns env steps per second.
 Window: TypeAlias = Callable[[float], float]
 
-_ACTION_BATCHES = 251  # drawn beforehand and used in turn, so that sampling is not timed
-
 
 @dataclass(frozen=True)
 class Workload:
     factory: Callable[[], GymEnv]
     num_envs: int
-
-
-def action_batches(space: Space, num_envs: int) -> list[Any]:
-    """The same random actions for every contender."""
-    batched = batch_space(copy.deepcopy(space), num_envs)
-    batched.seed(0)
-    return [batched.sample() for _ in range(_ACTION_BATCHES)]
+    policy: Library | None = None  # of a network in the loop; with none, actions are drawn before
 
 
 def timed(step: Callable[[Any], object], batches: list[Any], num_envs: int) -> Window:
@@ -59,21 +51,54 @@ def timed(step: Callable[[Any], object], batches: list[Any], num_envs: int) -> W
     return window
 
 
+def played(
+    step: Callable[[Any], Any], obs: Any, policy: Policy | None, space: Space, num_envs: int
+) -> Window:
+    """As ``timed``. ``step`` returns the next observations, on which the policy acts."""
+    if policy is None:
+        return timed(step, action_batches(space, num_envs), num_envs)
+
+    def play(_: None) -> None:
+        nonlocal obs
+        obs = step(policy(obs))
+
+    return timed(play, [None], num_envs)
+
+
 @contextlib.contextmanager
 def envloom_batch(
-    env: Source, num_envs: int, pids: list[int] | None = None, **arguments: Any
+    env: Source,
+    num_envs: int,
+    pids: list[int] | None = None,
+    policy: Library | None = None,
+    infos: bool = False,
+    **arguments: Any,
 ) -> Iterator[Window]:
     """With the defaults, reading what a learner reads of every step. ``pids`` gets the workers."""
+    arguments = {"array": policy or "numpy"} | arguments
     with make_vec(env, num_envs, seed=0, **arguments) as envs:
-        envs.reset()
         if pids is not None:
             pids += envs.worker_pids
 
-        def step(actions: Any) -> object:
+        def step(actions: Any) -> Any:
             result = envs.step(actions)
-            return result.obs, result.reward, result.done
+            return (result.obs, result.reward, result.done, infos and result.info)[0]
 
-        yield timed(step, action_batches(envs.single_action_space, num_envs), num_envs)
+        obs, space = envs.reset().obs, envs.single_action_space
+        network = policy and mlp(policy, obs, space, num_envs, arguments["array"] == "numpy")
+        yield played(step, obs, network, space, num_envs)
+
+
+def like_gymnasium(
+    step: Callable[[Any], Any], obs: Any, policy: Library | None, space: Space, num_envs: int
+) -> Window:
+    """For any ``step`` that returns what Gymnasium's does. ``obs`` is that of the reset."""
+
+    def read(actions: Any) -> Any:
+        obs, _, terminated, truncated, _ = step(actions)
+        return (obs, terminated | truncated)[0]
+
+    return played(read, obs, policy and mlp(policy, obs, space, num_envs), space, num_envs)
 
 
 @contextlib.contextmanager
@@ -81,17 +106,12 @@ def gymnasium_batch(workload: Workload, asynchronous: bool) -> Iterator[Window]:
     """Gymnasium's own classes, resetting in the same step, so that every row is a transition."""
     kind = gymnasium.vector.AsyncVectorEnv if asynchronous else gymnasium.vector.SyncVectorEnv
     mode = gymnasium.vector.AutoresetMode.SAME_STEP
-    envs = kind([workload.factory] * workload.num_envs, autoreset_mode=mode)
-    try:
-        envs.reset(seed=0)
-
-        def step(actions: Any) -> object:
-            obs, reward, terminated, truncated, _ = envs.step(actions)
-            return obs, reward, terminated | truncated
-
-        yield timed(step, action_batches(envs.single_action_space, envs.num_envs), envs.num_envs)
-    finally:
-        envs.close()
+    factories = [workload.factory] * workload.num_envs
+    with contextlib.closing(kind(factories, autoreset_mode=mode)) as envs:
+        obs, _ = envs.reset(seed=0)
+        yield like_gymnasium(
+            envs.step, obs, workload.policy, envs.single_action_space, len(factories)
+        )
 
 
 def limit(workload: Workload) -> AbstractContextManager[Window]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import envloom
 from envloom._cli.bench import bench
 from envloom._cli.catalogue import info, list_
 from envloom._cli.run import run
@@ -26,6 +28,22 @@ app.command()(info)
 app.command()(bench)
 app.command()(watch)
 app.command()(serve)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"envloom {envloom.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -24,6 +24,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 EnvKwargs = Annotated[
     str, typer.Option(metavar="JSON", help="Arguments for the env's constructor.")
 ]
+Backend = Annotated[
+    str | None,
+    typer.Option(metavar="auto|serial|process|compiled|ray", help="Where the envs run."),
+]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Worker processes; by default one for each core.")
+]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes the run repeat.")]
 Policy = Annotated[
     str | None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -32,15 +32,18 @@ def run(
         str, typer.Option(metavar="mp4|gif|png", help="The format of --record.")
     ] = "mp4",
     as_json: common.AsJson = False,
+    backend: common.Backend = "auto",
+    workers: common.Workers = None,
 ) -> None:
     """Step a batch, and report its episodes, mean return and speed."""
     kwargs = common.parse_kwargs(env_kwargs)
     film = None if record is None else Record(record, format=cast("Format", record_format))
+    where: dict[str, Any] = {"backend": backend, "workers": workers}
     episodes, total = 0, 0.0
     with common.chatter_to_stderr():
         act = None if policy is None else common.load_policy(policy)
         with (
-            make_vec(env_id, num_envs, seed=seed, env_kwargs=kwargs, record=film) as envs,
+            make_vec(env_id, num_envs, seed=seed, env_kwargs=kwargs, record=film, **where) as envs,
             common.progress_bar() as bar,
         ):
             if resume is not None:
@@ -54,18 +57,20 @@ def run(
                     episodes += len(returns)
                     total += float(returns.sum())
             seconds = time.perf_counter() - start
+            where = {name: envs.describe()[name] for name in where}
             if save is not None:
                 envs.save(save)
     mean = total / episodes if episodes else None
     rate = num_envs * steps / seconds
     if as_json:
-        run = {"env": env_id, "num_envs": num_envs, "steps": steps, "seed": seed}
+        run = {"env": env_id, "num_envs": num_envs, "steps": steps, "seed": seed, **where}
         results = {"episodes": episodes, "mean_return": mean, "steps_per_second": rate}
         common.print_json({**run, "env_steps": num_envs * steps, "seconds": seconds, **results})
     else:
         common.print_fields(
             {
                 "env": f"{env_id} x {num_envs}, {steps:,} steps each",
+                "backend": f"{where['backend']}, with {where['workers'] or 'no'} workers",
                 "episodes": f"{episodes:,}",
                 "mean return": "none: no episode ended" if mean is None else f"{mean:.6g}",
                 "steps per second": f"{rate:,.0f}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from envloom._arrays import Arrays
 from envloom._errors import Misfit, UsageError
+from envloom._layout import Array
 from envloom._trees import map_leaves
 from envloom._values import as_numbers
 
@@ -21,20 +23,20 @@ class Extras:
     compiles nothing for the join, and may donate its buffers.
     """
 
-    def __init__(self, arrays: Arrays) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: Arrays, num_envs: int) -> None:
+        self._arrays, self._num_envs = arrays, num_envs
         self._tensor = sys.modules["torch"].Tensor if arrays.name == "torch" else ()
         self._kept: list[dict[str, Any]] = []
-        self._form: list[Any] = []
+        self._whose: list[tuple[int, Array]] = []  # the time and the envs of each
+        self._form: list[Any] | None = None
 
-    def keep(self, extras: dict[str, Any], count: int) -> None:
-        """Raises ``UsageError`` unless they have ``count`` rows, and the form of the first."""
-        if not (extras or self._form):
-            self._kept.append(extras)
+    def keep(self, extras: dict[str, Any], time: int, ids: Array) -> None:
+        """Raises ``UsageError`` unless they have a row for each env, and the form of the first."""
+        if not extras and self._form == []:
             return
         form: list[Any] = []
-        copies = {name: self._copy(value, (name,), count, form) for name, value in extras.items()}
-        if not self._kept:
+        copies = {key: self._copy(value, (key,), len(ids), form) for key, value in extras.items()}
+        if self._form is None:
             self._form = form
         elif form != self._form and set(form) != set(self._form):
             raise UsageError(
@@ -42,10 +44,19 @@ class Extras:
                 f"and now {_spell(form)}"
             )
         self._kept.append(copies)
+        self._whose.append((time, ids))
 
-    def joined(self, decisions: int) -> dict[str, Any]:
-        """The rows of the first so many decisions end to end, as arrays of the batch's kind."""
-        joined: dict[str, Any] = map_leaves(self._join, *self._kept[:decisions])
+    def joined(self, cells: Array) -> dict[str, Any]:
+        """The rows for these cells of a flattened ``[T, N]`` array, in the batch's library."""
+        if not self._form:
+            return self._kept[0]
+        times, ids = zip(*self._whose, strict=True)
+        own = np.repeat(times, [*map(len, ids)]) * self._num_envs + np.concatenate(ids)
+        rows = None
+        if not np.array_equal(own, cells):
+            order = own.argsort()
+            rows = order[own.searchsorted(cells, sorter=order)]
+        joined: dict[str, Any] = map_leaves(functools.partial(self._join, rows), *self._kept)
         return joined
 
     def _copy(self, value: Any, path: tuple[Any, ...], count: int, form: list[Any]) -> Any:
@@ -75,12 +86,13 @@ class Extras:
         form.append((path, type(copy), shape[1:]))
         return copy
 
-    def _join(self, *parts: Any) -> Any:
-        arrays = self._arrays
-        if isinstance(parts[0], np.ndarray):
-            return arrays.adopt(np.concatenate(parts), "an extra")
-        tensor = sys.modules["torch"].cat(parts)
-        return tensor if tensor.device == arrays.device else arrays.move(tensor)
+    def _join(self, rows: Array | None, *parts: Any) -> Any:
+        arrays, on_host = self._arrays, isinstance(parts[0], np.ndarray)
+        joined = np.concatenate(parts) if on_host else sys.modules["torch"].cat(parts)
+        joined = joined if rows is None else joined[rows]
+        if on_host:
+            return arrays.adopt(joined, "an extra")
+        return joined if joined.device == arrays.device else arrays.move(joined)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from envloom import _pickling as pickling
-from envloom._arguments import positive
-from envloom._collect.decision import Decision, Policy, check_players, meddling
+from envloom._arguments import flag, positive
+from envloom._collect.decision import Policy, check_players
 from envloom._collect.extras import Extras
+from envloom._collect.players import OverlappingPlayer, Player
 from envloom._collect.tape import Tape, bytes_per_step
 from envloom._errors import Misfit, UsageError
 from envloom._layout import OBJECT, Array
@@ -25,7 +26,9 @@ from envloom._values import as_numbers
 from envloom._vec_env import VecEnv
 
 
-def rollout(envs: VecEnv, policy: Policy, steps: int | None = None) -> Rollout:
+def rollout(
+    envs: VecEnv, policy: Policy, steps: int | None = None, *, overlap: bool = False
+) -> Rollout:
     """Plays ``policy`` from where the batch stands. It resets nothing itself.
 
     Args:
@@ -33,8 +36,11 @@ def rollout(envs: VecEnv, policy: Policy, steps: int | None = None) -> Rollout:
         policy: Takes ``step.running``, and returns actions or a ``Decision``.
         steps: The length of the time axis. With ``autoreset=False`` it may be left out, to play
             every episode to its end.
+        overlap: If true, one half of the envs steps while the policy decides for the other. That
+            pays if the policy waits, as for a GPU. The result is the same, if each action depends
+            only on its own row. A batch with no workers is played as usual.
 
-    If the policy raises, or gives what is refused, the batch stands after the last good step.
+    If the policy raises, or gives what is refused, each env stands after its last good step.
     The exception then has the steps so far, if there were any, as its attribute ``rollout``.
     """
     check_players("rollout", envs, policy)
@@ -42,36 +48,17 @@ def rollout(envs: VecEnv, policy: Policy, steps: int | None = None) -> Rollout:
         steps = positive(steps, "steps")
     elif envs._settings["autoreset"]:
         raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
-    ledger, reader = envs._ledger, envs._reader
     if steps is not None and envs._settings["autoreset"]:  # else the episodes may end far sooner
-        layouts = reader.obs_layout, reader.action_layout
+        layouts = envs._reader.obs_layout, envs._reader.action_layout
         require_rollout_memory(steps, bytes_per_step(envs.num_envs, *layouts))
-    running = envs.observe().running
-    ledger.to_step(None)  # refuses a batch whose episodes have all finished
-    tape = Tape(running._rows, envs.num_envs, reader.obs_layout.row_bytes, steps)
-    extras, none = Extras(reader.arrays), dict[str, Any]()
-    left = math.inf if steps is None else steps
-    moves, count = ledger.moves, len(running)
+    overlaps = flag(overlap, "overlap") and envs.worker_pids and envs.num_envs > 1
+    player = (OverlappingPlayer if overlaps else Player)(envs, policy, steps)
+    tape, extras = player.tape, player.extras
     try:
-        while left and count:
-            actions = policy(running)
-            if ledger.moves != moves:
-                raise meddling()
-            if isinstance(actions, Decision):
-                extras.keep(actions.extras, count)
-                actions = actions.actions
-            else:
-                extras.keep(none, count)
-            rows = envs.step(actions)._rows
-            tape.add(rows)
-            moves = ledger.moves
-            running = Step(rows.running()[0], reader)  # step.running, less three calls
-            if not ledger.all_running:
-                count = len(running)
-            left -= 1
+        player.play()
     except Exception as error:
         error.add_note(f"at step {len(tape)} of a rollout")
-        if len(tape) and ledger.moves == moves:
+        if len(tape) and player.has_every_step():
             with contextlib.suppress(UsageError, AttributeError):  # a lost batch; a frozen error
                 so_far = Rollout(tape, len(tape), extras, envs.observe())
                 error.rollout = so_far  # type: ignore[attr-defined]
@@ -128,7 +115,7 @@ class Rollout:
         """Not for users: call ``rollout``."""
         own = self.__dict__
         own.update(_tape=tape, last=last, shape=(steps, tape.num_envs))
-        own["extras"] = self._laid_out(self._reader.plainly(extras.joined, len(tape)))
+        own["extras"] = self._laid_out(self._reader.plainly(extras.joined, tape.cells))
 
     info = _field("info", "before")
     first = _field("first", "before")

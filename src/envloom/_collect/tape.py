@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from envloom._layout import Array, Layout
-from envloom._rows import FINISHED, RESTARTED, Rows
+from envloom._rows import RESTARTED, Rows
 
 _LARGE = 512  # bytes of one observation, from which memory matters more than calls do
 _PIECE_BYTES, _PIECE_STEPS = 32 * 2**20, 128  # the most that a reel allocates at a time
@@ -84,11 +84,7 @@ class Tape:
     @functools.cached_property
     def cells(self) -> Array:
         """Where each transition lies in a flattened ``[T, N]`` array."""
-        if self._whole:
-            return np.arange(self.count)
-        times = np.repeat(np.arange(len(self)), np.diff(self._starts[1:]))
-        cells: Array = times * self.num_envs + self.after.env_id
-        return cells
+        return np.arange(self.count) if self._whole else self._cells_of(slice(1, None))
 
     @functools.cached_property
     def after(self) -> Rows:
@@ -132,7 +128,14 @@ class Tape:
     @functools.cached_property
     def _sources(self) -> Array:
         """For each transition, the number of the row that came before it."""
-        return np.flatnonzero(~FINISHED.take(_Joined(self._blocks, slice(-1), None).flags))
+        return self.cells if self._whole else self._cells_of(slice(-1)).searchsorted(self.cells)
+
+    def _cells_of(self, span: slice) -> Array:
+        """Where the rows of these blocks lie in a flattened array with a line for each block."""
+        sizes = np.diff(self._starts)[span]
+        ids = _Joined(self._blocks, span, None).env_id
+        cells: Array = np.repeat(np.arange(len(sizes)), sizes) * self.num_envs + ids
+        return cells
 
     def _trim(self, block: int) -> _Finals:
         """Parts a block from its observations, of which it keeps the final ones that count."""

@@ -78,9 +78,7 @@ class RemoteBackend:
             self._land()
         self._launch()
         parts, self._ready = self._ready, []
-        rows = parts[0] if len(parts) == 1 else Rows.concat(parts)
-        order = rows.env_id.argsort()
-        return rows if (order == self._every[: len(order)]).all() else rows.take(order)
+        return Rows.merged(parts)
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         if operation == "render":

@@ -26,7 +26,7 @@ from envloom._backends.shard import Shard
 from envloom._errors import EnvError, UsageError, summary, traceback_of
 from envloom._frozen import Frozen
 from envloom._layout import Array
-from envloom._parcel import Packer, Parcel
+from envloom._parcel import pack
 from envloom._recovery import scratch_files
 from envloom._recovery.global_generators import GlobalGenerators
 from envloom._seeds import part_ways, seed_globals
@@ -53,14 +53,12 @@ class Commands:
         self._drawn_from: list[str] = []  # before that
         self._module_count = 0
         self._host: Host | None = None
-        self._packer = Packer()
         self.unsent = b""  # a reply that did not fit the mailbox
 
     def handle(self, message: bytes) -> bytes:
         try:
             if not message:
-                parcel = self._shard.step(None)
-                return b"" if parcel is None else self._packer.pack(parcel)
+                return pack(self._shard.step(None))
             command, *arguments = pickle.loads(message)
             reply: bytes = getattr(self, command)(*arguments)
             return reply
@@ -153,12 +151,12 @@ class Commands:
         ids = _array(listed)
         whole = len(seeds) == len(self._ids)
         if not (self._at_rest is None or (whole and None not in seeds)):
-            return self._packed(self._shard.reset(ids, seeds, options))
+            return pack(self._shard.reset(ids, seeds, options))
         self._drawn_from = self._global_draws()
         if whole:
             seed_globals(seeds, self._ids.start)
         try:
-            return self._packed(self._shard.reset(ids, seeds, options))
+            return pack(self._shard.reset(ids, seeds, options))
         finally:
             self._at_rest = GlobalGenerators()
 
@@ -166,7 +164,7 @@ class Commands:
         ids = _array(listed)
         for column, values in zip(self._table.objects_in, objects, strict=True):
             column[self._shard.span if ids is None else ids] = values
-        return self._packed(self._shard.step(ids))
+        return pack(self._shard.step(ids))
 
     def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
         assert self._host is not None
@@ -183,9 +181,6 @@ class Commands:
     def close(self) -> None:
         if self._host is not None:
             self._host.close()
-
-    def _packed(self, parcel: Parcel | None) -> bytes:
-        return b"" if parcel is None else self._packer.pack(parcel)
 
 
 def _array(listed: list[int] | None) -> Array | None:
