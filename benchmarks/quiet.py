@@ -2,8 +2,8 @@
 
 On a shared host, a core drops to half speed whenever a neighbour uses its other hardware thread.
 So a fixed loop is timed on every core before and after each window, and the window is repeated
-unless all those speeds agree. The window's own result plays no part in that, and all contenders
-are treated alike.
+unless all those speeds agree, and the host took no core away meanwhile. The window's own result
+plays no part in that, and all contenders are treated alike.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from envloom._bench.race import race
 
 PROBE_SECONDS = 0.01
 AGREEMENT = 0.85  # the slowest probe, as a share of the fastest
+MOST_STOLEN = 0.05  # of a window's time
 
 
 def arguments(description):
@@ -113,8 +114,10 @@ class _Gate:
             start = time.monotonic()
             before = self.speeds()
             if _agree(before) or self.patience <= 0:
+                stolen, began = psutil.cpu_times().steal, time.monotonic()
                 rate = window(seconds)
-                quiet = _agree(before + self.speeds())
+                stolen = (psutil.cpu_times().steal - stolen) / (time.monotonic() - began)
+                quiet = _agree(before + self.speeds()) and stolen < MOST_STOLEN
                 if quiet or self.patience <= 0:
                     self.windows += 1
                     self.quiet += quiet

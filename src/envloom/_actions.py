@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,8 +37,15 @@ class ActionChecker:
         self._usual = ((num_envs, *leaf.shape), leaf.dtype) if leaf and usual else None
 
     def usual(self, actions: Any) -> list[Array] | None:
-        """A short cut for a valid NumPy array for the whole batch. ``None``: ask ``batch``."""
-        if type(actions) is not np.ndarray or (actions.shape, actions.dtype) != self._usual:
+        """A short cut for a valid array or tensor for the whole batch. ``None``: ask ``batch``."""
+        if type(actions) is not np.ndarray:
+            if type(actions) is not getattr(sys.modules.get("torch"), "Tensor", None):
+                return None
+            try:
+                actions = actions.numpy()
+            except (TypeError, RuntimeError):  # it has a gradient, a device or a dtype of its own
+                return None
+        if (actions.shape, actions.dtype) != self._usual:
             return None
         if choices := self._choices[0]:
             return [actions] if _all_below(actions, choices) else None

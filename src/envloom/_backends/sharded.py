@@ -144,8 +144,8 @@ class ShardedBackend(Generic[Worker]):
         self._pool.require_owner()
         # Even if enough rows are ready, or a slow env would starve.
         self._pool.take_replies(self._deliver, wait=False)
-        while len(self._ready) < min_envs:
-            self._pool.take_replies(self._deliver)
+        if len(self._ready) < min_envs:
+            self._wait_for_rows(min_envs)
         ids, self._ready = np.array(sorted(self._ready), np.int64), []
         return self.table.read(None if len(ids) == self._plan.num_envs else ids)
 
@@ -274,6 +274,10 @@ class ShardedBackend(Generic[Worker]):
 
     def _wait(self, workers: Iterable[Worker]) -> None:
         self._pool.wait(workers, self._deliver)
+
+    def _wait_for_rows(self, count: int) -> None:
+        while len(self._ready) < count:
+            self._pool.take_replies(self._deliver)
 
     def _deliver(self, worker: Worker, about: Any, reply: bytes) -> None:
         if reply.startswith(pickle.PROTO):

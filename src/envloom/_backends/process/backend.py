@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from envloom._backends.process import mailbox
 from envloom._backends.process.handle import Worker
 from envloom._backends.process.launch import launcher_for
+from envloom._backends.process.openmp import Parking
+from envloom._backends.process.placement import Gathering
 from envloom._backends.process.pool import Pool
 from envloom._backends.sharded import ShardedBackend
 from envloom._interrupts import resumable
@@ -31,14 +33,33 @@ class ProcessBackend(ShardedBackend[Worker]):
         pool.ask_all()
         return resumable(self._collect)
 
+    def close(self) -> None:
+        super().close()
+        self._gathering = Gathering([])  # which held the mailboxes
+
     def _collect(self) -> Rows:
-        return self.table.read_all(self._pool.collect_all(self._deliver))
+        with self._parking:
+            with self._gathering:
+                parcels = self._pool.collect_all(self._deliver)
+            self._parking.wake()
+            return self.table.read_all(parcels)
+
+    def _wait(self, workers: Iterable[Worker]) -> None:
+        with self._parking, self._gathering:
+            super()._wait(workers)
+
+    def _wait_for_rows(self, count: int) -> None:
+        with self._parking, self._gathering:
+            super()._wait_for_rows(count)
 
     def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> Pool:
         threads = max(1, usable_cores() // len(shards))
         launcher = launcher_for(recipes, reach, self._plan.start, threads)
         self._payload, self._start_method = launcher.payload, launcher.name
-        return Pool(shards, self._plan.timeout, launcher, launcher.close)
+        pool = Pool(shards, self._plan.timeout, launcher, launcher.close)
+        self._parking = Parking(max(0, usable_cores() - len(shards)))
+        self._gathering = Gathering([box.words for box in pool.mailboxes])
+        return pool
 
     def _share(self, form: Format) -> Table:
         table = Table(form, self._pool.share(form.size))

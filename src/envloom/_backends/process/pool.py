@@ -77,7 +77,8 @@ class Pool:
         self._finalizer = weakref.finalize(self, _free, self.workers, self._fds, timeout, at_end)
         self._fds.append(wire.anonymous_file(len(shards) * mailbox.SIZE))
         self._fds.append(wire.anonymous_file(0))  # the table's; its size comes with the spaces
-        self._boxes = memoryview(mmap.mmap(self._fds[0], 0))
+        memory = memoryview(mmap.mmap(self._fds[0], 0))
+        self.mailboxes = [Mailbox(memory, index) for index in range(len(shards))]
         self._interval = min(_LOOK_EVERY, timeout / 4) if timeout else _LOOK_EVERY
         self._next_look = 0.0
         self._pace = Pace()
@@ -91,7 +92,7 @@ class Pool:
         for index, ids in enumerate(self._shards):
             if index < len(self.workers) and not self.workers[index].ended:
                 continue
-            box = Mailbox(self._boxes, index)
+            box = self.mailboxes[index]
             shared = self._fds[0], self._fds[1]
             started.append(
                 Worker(index, ids, box, shared, self._timeout, self._launcher, cores[index])
@@ -198,7 +199,7 @@ class Pool:
         self._finalizer()
         self.workers.clear()
         self._listen()
-        self._boxes = memoryview(b"")
+        self.mailboxes = []
 
     def _require_open(self) -> None:
         """A signal handler may close the batch in the middle of a wait."""

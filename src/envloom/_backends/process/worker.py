@@ -23,14 +23,16 @@ from envloom._backends.process.mailbox import (
     ASKED,
     ASKED_AT,
     CALLER_ASLEEP,
+    GATHER_ON,
     LENGTH,
     POSTED,
     TOO_LONG,
+    WORKED,
     WORKER_ASLEEP,
     Mailbox,
 )
 from envloom._backends.process.pace import LATE, Pace, clock
-from envloom._backends.process.placement import Home
+from envloom._backends.process.placement import Home, pin, unpin
 
 
 def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: int) -> None:
@@ -42,6 +44,7 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
     answered = posted = 0
     messages: list[bytes] = []
     while True:
+        began = time.thread_time_ns()
         # The mailbox first: the caller uses it only when no command is waiting.
         if words[ASKED] != answered:
             reply = host.handle(b"")
@@ -59,9 +62,12 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
             reply = host.handle(messages.pop(0))
             words[ANSWERED_AT] = clock()
             _write(replies, wire.frame(reply))
+        words[WORKED] += time.thread_time_ns() - began
+        allowed = pin(words[GATHER_ON] - 1) if words[GATHER_ON] else None
         start = now = clock()
         deadline = pace.deadline(now)
-        if now > home.next_look and deadline:  # on a crowded machine, the kernel knows better
+        # With no deadline the machine is crowded, and the kernel knows better.
+        if now > home.next_look and deadline and allowed is None:
             home.look()
         while words[ASKED] == answered and words[POSTED] == posted and now < deadline:
             give_way()
@@ -72,6 +78,8 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
             posted = words[POSTED]
             if poller.poll(0) or (now >= deadline and _sleep(poller, words, answered)):
                 messages = inbox.read()
+        if allowed is not None:
+            unpin(allowed)
 
 
 def _sleep(poller: select.poll, words: memoryview, answered: int) -> bool:
