@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= gymnasium_envs compiled atari procgen_speed beyond rollout sb3_ppo serving ray_speed \
-	journal saving footprint chaos
+BENCHMARKS ?= policy gymnasium_envs compiled atari procgen_speed beyond rollout overlap sb3_ppo \
+	serving ray_speed journal saving footprint chaos
 
 .PHONY: run test lint bench
 

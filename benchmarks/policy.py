@@ -84,8 +84,9 @@ if __name__ == "__main__":
     parser.add_argument("--policy", default="torch", choices=["torch", "jax", "numpy", "none"])
     parser.add_argument("--infos", action="store_true", help="read every step's infos too")
     parser.add_argument("--busy", action="store_true", help="beside a process that never sleeps")
-    parser.set_defaults(patience=0)
     options = parser.parse_args()
+    if options.busy:  # the machine is then never steady
+        options.patience = 0
     warnings.simplefilter("ignore")
     with busy_process() if options.busy else contextlib.nullcontext():
         chosen = [name for name in WORKLOADS if any(part in name for part in options.only)]

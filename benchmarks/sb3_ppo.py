@@ -62,14 +62,9 @@ def measure(name: str, count: int, options: Any) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    import torch
-
     parser = quiet.arguments(__doc__)
     parser.add_argument("--only", default="", help="part of an env's name")
-    parser.add_argument("--threads", type=int, help="torch's, in place of its default")
     parser.set_defaults(rounds=5, patience=3)
     options = parser.parse_args()
-    if options.threads:
-        torch.set_num_threads(options.threads)
     chosen = [(name, count) for name, count in WORKLOADS if options.only in name]
     quiet.print_table({f"PPO, {n} x{count}": measure(n, count, options) for n, count in chosen})

@@ -95,7 +95,6 @@ def main(argv=None):
     args = parser.parse_args(argv)
     if args.stop_after is not None and args.checkpoint is None:
         parser.error("--stop-after needs --checkpoint")
-    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 
     with envloom.make_vec(ENV, NUM_ENVS, seed=args.seed, array="torch") as envs:

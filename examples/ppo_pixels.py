@@ -86,7 +86,6 @@ def main(argv=None):
     parser.add_argument("--held-out", type=int, default=100, help="levels in each other split")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 
     with envloom.make_splits(

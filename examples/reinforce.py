@@ -43,7 +43,6 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=200_000, help="env steps to train for")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 
     with envloom.make_vec(ENV, NUM_ENVS, seed=args.seed, autoreset=False, array="torch") as envs:

@@ -116,7 +116,6 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=16_000, help="env steps to train for")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 
     # Learning takes nearly all of the time, so workers would gain nothing.

@@ -30,8 +30,9 @@ class ProcessBackend(ShardedBackend[Worker]):
             return super().step(ids, actions)
         # The whole batch is stepping, so no env is in flight and no reply is owed.
         table.write_actions(None, actions)
-        pool.ask_all()
-        return resumable(self._collect)
+        with self._gathering:
+            pool.ask_all()
+            return resumable(self._collect)
 
     def close(self) -> None:
         super().close()
@@ -39,8 +40,7 @@ class ProcessBackend(ShardedBackend[Worker]):
 
     def _collect(self) -> Rows:
         with self._parking:
-            with self._gathering:
-                parcels = self._pool.collect_all(self._deliver)
+            parcels = self._pool.collect_all(self._deliver)
             self._parking.wake()
             return self.table.read_all(parcels)
 
