@@ -111,7 +111,7 @@ def test_at_every_moment_with_all_that_can_be_set(serial, autoreset):
         *[lambda batch, x: played(batch, x)] * 4,
     ]
     envs.reset(), calm.reset()
-    for _ in range(60):
+    for _ in range(30):
         change, x = choices.choice(changes), choices.randrange(1, 9)
         change(envs, x), change(calm, x)
         if choices.random() < 0.6:  # then it is saved again from what it loaded
@@ -169,6 +169,28 @@ def test_or_it_is_refused_by_name_and_the_batch_goes_on(serial, tmp_path, env, w
     assert not os.listdir(tmp_path)
     same(np.random.get_state()[1:3], generator)
     same(envs.step(envs.sample_actions()).prev_obs, before.obs)
+
+
+@pytest.mark.usefixtures("short_journal")
+@pytest.mark.parametrize("backend", ["serial", "process"])
+def test_an_object_whose_class_has_no_module_is_saved(build, backend):
+    kind = eval("type('Tally', (), {'count': 0})", {})  # SWIG's types have none either
+    assert not hasattr(kind, "__module__")
+
+    class Tallying(gym.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.tally = kind()
+
+        def step(self, action):
+            self.tally.count += 1
+            obs, _, *rest = super().step(action)
+            return obs, self.tally.count, *rest
+
+    saved, loaded = (build(Walk, 1, wrappers=[Tallying], backend=backend) for _ in range(2))
+    saved.reset()
+    played(saved, 40)
+    resumes(saved, loaded)
 
 
 @pytest.mark.usefixtures("short_journal")

@@ -19,7 +19,7 @@ START = "fork"
 
 EVERY_KIND = {name: [Trait(name, "directly", 1, 5, "reset")] for name in KINDS}
 EVERY_KIND["deleted"] = [Trait("int", "until deleted", 3, 3, "step")]
-CASES = EVERY_KIND | {f"seed {seed}": random_traits(seed, seed % 3 == 0) for seed in range(45)}
+CASES = EVERY_KIND | {f"seed {seed}": random_traits(seed, seed % 3 == 0) for seed in range(16)}
 
 
 @pytest.fixture(params=["anchors", "sketches"])

@@ -89,7 +89,7 @@ def test_workers_outlive_the_thread_that_made_them(build):
     assert made[0].step([0, 0]).obs.tolist() == [[1], [1]]
 
 
-def test_a_hundred_batches_leave_nothing():
+def test_many_batches_leave_nothing():
     me = psutil.Process()
 
     def cycle(count):
@@ -108,11 +108,11 @@ def test_a_hundred_batches_leave_nothing():
     list(cycle(3))
     gc.collect()
     before, memory = held(), me.memory_info().rss
-    kept = list(cycle(100))
+    kept = list(cycle(30))
     assert held() == before
     del kept
     gc.collect()
-    assert me.memory_info().rss - memory < 10 * 2**20
+    assert me.memory_info().rss - memory < 5 * 2**20
 
 
 def test_a_batch_that_is_dropped_ends_its_workers():

@@ -58,6 +58,11 @@ def is_users(module: Any) -> bool:
     return os.path.isabs(path) and not installed
 
 
+def module_of(kind: type) -> str:
+    """The name of a class's module. One made by ``type()`` or in C, as by SWIG, may have none."""
+    return str(getattr(kind, "__module__", "builtins"))
+
+
 def _install() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)

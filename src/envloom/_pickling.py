@@ -56,7 +56,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         script = vars(sys.modules["__main__"])
         if isinstance(obj, type | types.FunctionType):
             name = obj.__qualname__
-            if obj.__module__ == "__main__" and script.get(name) is obj:
+            if getattr(obj, "__module__", None) == "__main__" and script.get(name) is obj:
                 self._from_script[name] = obj
             if isinstance(obj, type):
                 _complete.add(obj)

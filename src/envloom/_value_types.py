@@ -23,6 +23,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envloom._imports import module_of
+
 # Each of these is made again from its own text.
 _FROM_TEXT: dict[str, type] = {
     "Decimal": decimal.Decimal,
@@ -74,7 +76,7 @@ def taken_apart(value: Any, records: bool) -> tuple[str, Any] | None:
     if kind is Deferred:
         return "instance", value
     content = _content(value, records)
-    return None if content is None else ("instance", (kind.__module__, kind.__name__, content))
+    return None if content is None else ("instance", (module_of(kind), kind.__name__, content))
 
 
 def _content(value: Any, records: bool) -> Any:
@@ -121,7 +123,7 @@ def _loaded_class(module: str, name: str) -> type | None:
     if isinstance(found, type):
         return found
     # One that a function or another class defines. Where that ran twice, the later one counts.
-    matches = [k for k in loaded_classes() if k.__name__ == name and k.__module__ == module]
+    matches = [k for k in loaded_classes() if k.__name__ == name and module_of(k) == module]
     return matches[-1] if matches else None
 
 

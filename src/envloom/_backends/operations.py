@@ -8,6 +8,7 @@ from typing import Any
 from envloom._backends.protocol import Failure
 from envloom._errors import Misfit, summary, traceback_of
 from envloom._frozen import Frozen, freeze, freeze_result, thaw
+from envloom._imports import module_of
 from envloom._sources.layers import layers, owner
 from envloom._sources.picture import picture
 from envloom._sources.recipe import GymEnv
@@ -40,7 +41,7 @@ def _render(env: GymEnv, name: str, _: Frozen) -> Frozen:
 def _wrapped(env: GymEnv, name: str, _: Frozen) -> Frozen:
     """Whether a layer is an instance of the class with this module and qualified name."""
     kinds = (kind for layer in layers(env) for kind in type(layer).__mro__)
-    return freeze_result(any(f"{k.__module__}.{k.__qualname__}" == name for k in kinds), name)
+    return freeze_result(any(f"{module_of(k)}.{k.__qualname__}" == name for k in kinds), name)
 
 
 OPERATIONS: dict[str, Callable[[GymEnv, str, Frozen], Frozen]] = {

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from envloom import _plain as plain
+from envloom._imports import module_of
 from envloom._pickling import global_generators
 from envloom._recovery.attributes import Attributes, Baseline, Place, holds, is_mutable, links
 from envloom._recovery.walk import GENERATORS, NO_STATE, Found, Path, parts, roots, walk
@@ -105,7 +106,7 @@ class _Restorer:
     def _constants(self) -> Reach:
         """What the env's modules and classes hold."""
         kinds = [type(layer) for layer in self._layers.values()]
-        homes = [getattr(sys.modules.get(k.__module__), "__dict__", None) for k in kinds]
+        homes = [getattr(sys.modules.get(module_of(k)), "__dict__", None) for k in kinds]
         installed = [home for home in homes if home and home["__name__"] != "__main__"]
         return Reach([*kinds, *installed], self._stack)
 

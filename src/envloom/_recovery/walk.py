@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from envloom import _value_types as value_types
-from envloom._imports import is_users
+from envloom._imports import is_users, module_of
 from envloom._shared_memory import is_shared
 from envloom._sources.engine import Engine
 
@@ -151,8 +151,8 @@ def is_space(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_stateless_class(kind: type) -> bool:
-    homes = {str(base.__module__) for base in kind.__mro__}
-    installed = kind.__module__ != "__main__" and not is_users(sys.modules.get(kind.__module__))
+    homes = set(map(module_of, kind.__mro__))
+    installed = module_of(kind) != "__main__" and not is_users(sys.modules.get(module_of(kind)))
     return (
         any(home.partition(".")[0] in _STATELESS_PACKAGES for home in homes)
         or not homes.isdisjoint(("asyncio.events", "matplotlib.figure", "matplotlib.backend_bases"))
@@ -185,7 +185,7 @@ def _is_pure_python(kind: Any) -> bool:
 
 
 def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+    return module_of(kind).partition(".")[0]
 
 
 def _parts(owner: Any) -> dict[str, Any] | None:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 from envloom import _imports as imports
 from envloom import _pickling as pickling
 from envloom import _plain as plain
+from envloom._imports import module_of
 from envloom._recovery.attributes import encoded
 from envloom._recovery.fingerprint import fingerprint
 from envloom._recovery.walk import GENERATORS, has_no_state, is_space, parts
@@ -103,10 +104,10 @@ def _members(module: Any, own: Any, path: _Name) -> Iterator[tuple[_Name, Any]]:
             continue
         inner: Any = None
         if issubclass(kind, type):
-            inner = vars(value) if value.__module__ == module.__name__ else None
+            inner = vars(value) if module_of(value) == module.__name__ else None
         elif is_space(value):  # which gets a generator when it is first sampled
             inner = {k: v for k, v in (parts(value) or {}).items() if k != "_np_random"}
-        elif imports.is_users(sys.modules.get(kind.__module__)) or "Namespace" in kind.__name__:
+        elif imports.is_users(sys.modules.get(module_of(kind))) or "Namespace" in kind.__name__:
             inner = parts(value)
         if inner is None or len(path) == _DEPTH:
             yield (*path, name), value

@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium
 
-from envloom._imports import is_users
+from envloom._imports import is_users, module_of
 from envloom._pickling import nested_code
 from envloom._sources import catalogue
 from envloom._sources.recipe import Recipe
@@ -85,7 +85,7 @@ class Reach:
             return item.func, item.args, item.keywords
         if kind in (types.MethodType, classmethod, staticmethod):
             return item.__func__, getattr(item, "__self__", None)
-        own = _is_own(kind.__module__) or kind.__name__.endswith("Namespace")
+        own = _is_own(module_of(kind)) or kind.__name__.endswith("Namespace")
         return (kind, getattr(item, "__dict__", None)) if own else ()
 
     def _named(self, name: str) -> Iterable[Any]:
@@ -126,11 +126,11 @@ class Reach:
 
     def _of_class(self, kind: type) -> Iterator[Any]:
         for base in kind.__mro__:
-            if _is_own(base.__module__):
-                yield sys.modules.get(base.__module__)
+            if _is_own(module_of(base)):
+                yield sys.modules.get(module_of(base))
                 yield from vars(base).values()
             elif "step" in vars(base) and "reset" in vars(base):
-                self._add_installed(base.__module__)
+                self._add_installed(module_of(base))
 
     def _add_installed(self, name: Any) -> None:
         package = str(name).partition(".")[0]
@@ -141,11 +141,11 @@ class Reach:
 def _contents(value: Any, modules: Container[str]) -> list[tuple[Any, Any]]:
     kind = type(value)
     # Logging and multiprocessing take care of a fork themselves.
-    package = str(kind.__module__).partition(".")[0]
+    package = module_of(kind).partition(".")[0]
     if package in ("logging", "multiprocessing") or issubclass(kind, types.ModuleType):
         return []
     if issubclass(kind, type):
-        items: Any = vars(value).items() if value.__module__ in modules else ()
+        items: Any = vars(value).items() if module_of(value) in modules else ()
     elif kind in (list, tuple, dict):
         items = value.items() if kind is dict else enumerate(value)
     else:
