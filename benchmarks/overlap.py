@@ -1,8 +1,11 @@
 """`rollout(..., overlap=True)` beside a plain rollout, with a policy that waits as on a GPU."""
 
 import contextlib
+import functools
 import itertools
+import statistics
 import time
+import timeit
 
 import quiet
 
@@ -19,33 +22,31 @@ WORKLOADS = {
 }
 
 
-def sleep_for(seconds):
-    """What to ask of `time.sleep`, which overshoots, so that it takes this long."""
-    overshoot = 1 / timed(time.sleep, [seconds], 1)(0.2) - seconds
-    return max(seconds - overshoot, 0)
-
-
 def measure(env, num_envs, options):
+    overshoot = 1 / timed(time.sleep, [1e-3], 1)(0.2) - 1e-3
     with envloom.make_vec(env, num_envs, seed=0) as envs:
         envs.reset()
         batches = action_batches(envs.single_action_space, num_envs)
-        step_seconds = min(1 / timed(envs.step, batches, 1)(0.3) for _ in range(5))
-        wait, actions = sleep_for(step_seconds / 2), itertools.cycle(batches)
+        actions, step_times = itertools.cycle(batches), []
 
         def policy(step):  # it takes as long for half of the envs as for all
             rows = len(step.obs)
-            time.sleep(wait)
+            time.sleep(max(step_times[-1] / 2 - overshoot, 0))
             return next(actions)[:rows]
 
-        def collect(overlap):
-            envloom.rollout(envs, policy, STEPS, overlap=overlap)
+        def window(overlap, seconds):
+            # Anew for each window, since a shared host changes its speed.
+            times = timeit.repeat(lambda: envs.step(next(actions)), repeat=STEPS, number=1)
+            step_times.append(statistics.median(times))
+            collect = functools.partial(envloom.rollout, envs, policy, overlap=overlap)
+            return timed(collect, [STEPS], STEPS * num_envs)(seconds)
 
         windows = {
-            name: contextlib.nullcontext(timed(collect, [overlap], STEPS * num_envs))
+            name: contextlib.nullcontext(functools.partial(window, overlap))
             for name, overlap in (("plain", False), ("`overlap=True`", True))
         }
         results, _ = quiet.quiet_race(windows, options)
-    cells = {"a step of the batch, µs": f"{step_seconds * 1e6:,.0f}"}
+    cells = {"a step of the batch, µs": f"{statistics.median(step_times) * 1e6:,.0f}"}
     cells |= {f"{name}, env steps per second": f"{results.rate(name):,.0f}" for name in windows}
     return cells | {"gain": quiet.ratio(results, "`overlap=True`", "plain")}
 

@@ -37,6 +37,10 @@ class Ledger:
         self.unseen: set[int] = set()  # not reset since a fault or an interrupt
         self._latest: Rows | None = None  # a row for every env
         self._latest_is_shared = False  # with a Step, so it must be copied before it is changed
+        # Later rows of disjoint groups of envs, by their ids. Groups that take turns, as the halves
+        # of an overlapped rollout do, replace their own entry and are never copied into _latest.
+        self._groups: dict[bytes, Rows] = {}
+        self._grouped: set[int] = set()
 
     def spelled(self, ids: Array | None) -> Array:
         return self.every if ids is None else ids
@@ -107,29 +111,46 @@ class Ledger:
     def record(self, rows: Rows, ids: Array | None) -> None:
         """Takes in rows from the back end, and gives them their ``prev_obs``."""
         self.moves += 1
-        latest = self._latest
-        if ids is not None and not len(ids):
-            return
         if ids is None:
+            latest = self._whole() if self._groups else self._latest
             if latest is not None:
                 rows.prev_obs = latest.obs
             self._latest, self._latest_is_shared = rows, True
             if self.all_running and self.autoreset:
                 return
+        elif len(ids):
+            self._record_group(rows, ids)
         else:
-            if latest is None:
-                latest = rows.take(np.zeros_like(self.every))
-            elif self._latest_is_shared:
-                latest = latest.take(self.every)
-            self._latest, self._latest_is_shared = latest, False
-            rows.prev_obs = [column.take(ids, 0) for column in latest.obs]
-            for column, values in zip(latest.columns(), rows.columns(), strict=True):
-                column[ids] = values
-            latest.opening |= rows.opening
+            return
         self._status[... if ids is None else ids] = _STATUS_AFTER.take(rows.flags)
         self.all_running = not np.count_nonzero(self._status)
         if self.unseen:
             self.unseen.difference_update(rows.env_id.tolist())
+
+    def _record_group(self, rows: Rows, ids: Array) -> None:
+        key, listed = ids.tobytes(), ids.tolist()
+        if (before := self._groups.get(key)) is not None:
+            rows.prev_obs = before.obs
+        else:
+            if self._latest is None:
+                self._latest, self._latest_is_shared = rows.take(np.zeros_like(self.every)), False
+            latest = self._latest if self._grouped.isdisjoint(listed) else self._whole()
+            rows.prev_obs = [column.take(ids, 0) for column in latest.obs]
+        self._groups[key] = rows
+        self._grouped.update(listed)
+
+    def _whole(self) -> Rows:
+        """The latest row of every env, after the first call."""
+        assert self._latest is not None
+        if groups := list(self._groups.values()):
+            if self._latest_is_shared:
+                self._latest, self._latest_is_shared = self._latest.take(self.every), False
+            for rows in groups:
+                for column, values in zip(self._latest.columns(), rows.columns(), strict=True):
+                    column[rows.env_id] = values
+                self._latest.opening |= rows.opening
+            self._groups, self._grouped = {}, set()
+        return self._latest
 
     def started(self) -> Array:
         """The envs that have a latest row: those that are running or have finished."""
@@ -140,22 +161,21 @@ class Ledger:
         if ids is not None and not len(ids):
             raise UsageError("env_ids is empty: there is nothing to observe")
         self._require(ids, _FINISHED)
-        assert self._latest is not None
+        latest = self._whole()
         if ids is not None:
-            return self._latest.take(ids)
+            return latest.take(ids)
         self._latest_is_shared = True
-        return self._latest
+        return latest
 
     def awaits_action(self, env_id: int) -> bool:
         return bool(self._status[env_id] == _RUNNING)
 
     def last_row(self, env_id: int) -> Rows:
         """Of an env that has been reset, even if it is now in flight."""
-        assert self._latest is not None
-        return self._latest.take(np.array([env_id]))
+        return self._whole().take(np.array([env_id]))
 
     def seen(self, env_id: int) -> Seen | None:
-        return Seen.of(self._latest, env_id) if self.has_row(self._status[env_id]) else None
+        return Seen.of(self._whole(), env_id) if self.has_row(self._status[env_id]) else None
 
     @staticmethod
     def has_row(status: int) -> bool:
@@ -163,13 +183,14 @@ class Ledger:
 
     def state(self) -> tuple[Array, Rows | None]:
         """Where each env stands, and its latest row. Neither may be changed."""
-        return self._status, self._latest
+        return self._status, self._whole() if self._groups else self._latest
 
     def load(self, status: Array, latest: Rows | None) -> None:
         self.moves += 1
         self._status[...] = status
         self.all_running, self.unseen = not np.count_nonzero(status), set()
         self._latest, self._latest_is_shared = latest, True
+        self._groups, self._grouped = {}, set()
 
     def _require(self, ids: Array | None, worst: int) -> None:
         if self.all_running:

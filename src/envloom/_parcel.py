@@ -11,14 +11,13 @@ from __future__ import annotations
 
 import marshal
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from envloom._errors import Misfit
 from envloom._frozen import Frozen, freeze_result, thaw
-from envloom._layout import Array
 from envloom._values import is_nothing
 
 FrozenInfo: TypeAlias = dict[Any, Any] | Frozen
@@ -65,12 +64,14 @@ def pack(parcel: Parcel | None) -> bytes:
     return b"" if parcel is None else marshal.dumps(parcel)
 
 
-def unpack(parcel: Parcel | bytes, columns: list[Array]) -> None:
-    """Writes a parcel into the columns ``objects_out``."""
-    opened = marshal.loads(parcel) if isinstance(parcel, bytes) else parcel
-    for column, values in zip(columns, opened, strict=True):
-        for env_id, value in values.items():
-            column[env_id] = value
+def unpack(parcels: Sequence[Parcel | bytes], columns: int) -> Parcel:
+    """The parcels of several shards, as one."""
+    joined: Parcel = [{} for _ in range(columns)]
+    for parcel in parcels:
+        opened = marshal.loads(parcel) if isinstance(parcel, bytes) else parcel
+        for column, values in zip(joined, opened, strict=True):
+            column.update(values)
+    return joined
 
 
 class _Unusual(Exception):

@@ -93,13 +93,6 @@ class Rows:
         opening = any(part.opening for part in parts)
         return parts[0].with_columns([np.concatenate(column) for column in columns], opening)
 
-    @staticmethod
-    def merged(parts: Sequence[Rows]) -> Rows:
-        """The rows of different envs, in the order of their ids."""
-        rows = parts[0] if len(parts) == 1 else Rows.concat(parts)
-        order = rows.env_id.argsort()
-        return rows if (order[:-1] < order[1:]).all() else rows.take(order)
-
 
 class Lazy:
     """A column that is made on first use. A class with ``__getattr__`` reads all names slower."""
@@ -145,6 +138,42 @@ class _Running(LazyRows):
     final_obs = _of_source("obs")
     prev_obs = _of_source("prev_obs")
     action = _of_source("action")
+
+
+def _of_parts(name: str) -> Any:
+    return Lazy(lambda rows: rows.merge([getattr(part, name) for part in rows.parts]))
+
+
+class MergedRows(LazyRows):
+    """The rows of different envs, in the order of their ids."""
+
+    flags = _of_parts("flags")
+    reward = _of_parts("reward")
+    episode_return = _of_parts("episode_return")
+    episode_length = _of_parts("episode_length")
+    level = _of_parts("level")
+    final_level = _of_parts("final_level")
+    info = _of_parts("info")
+    final_info = _of_parts("final_info")
+    obs = _of_parts("obs")
+    final_obs = _of_parts("final_obs")
+    prev_obs = _of_parts("prev_obs")
+    action = _of_parts("action")
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.parts, self.opening = parts, any(part.opening for part in parts)
+        self.env_id = np.concatenate([part.env_id for part in parts])
+        self.env_id.sort()
+        self._places = [self.env_id.searchsorted(part.env_id) for part in parts]
+
+    def merge(self, columns: Sequence[Any]) -> Any:
+        """One column, or one list of them, from each part's."""
+        if isinstance(columns[0], list):
+            return list(map(self.merge, zip(*columns, strict=True)))
+        merged = np.empty((len(self.env_id), *columns[0].shape[1:]), columns[0].dtype)
+        for places, column in zip(self._places, columns, strict=True):
+            merged[places] = column
+        return merged
 
 
 def patched(column: Array, index: Array, other: Array) -> Array:

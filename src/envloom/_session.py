@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from envloom._backends.operations import revive
-from envloom._backends.protocol import LOST, Backend, Failure, Renewal
+from envloom._backends.protocol import LOST, Backend, Concurrent, Failure, Renewal
 from envloom._errors import CheckpointError, EnvError, UsageError
 from envloom._frozen import Frozen, thaw
 from envloom._interrupts import Guard, Waiting, resumable
@@ -113,6 +113,13 @@ class Session:
     def recv(self, min_envs: int) -> Rows:
         try:
             return self._then(self._received, self.backend.recv, min_envs)
+        except BaseException as error:
+            self._fail(error)
+
+    def recv_only(self, ids: Array) -> Rows:
+        """Only for a back end with workers."""
+        try:
+            return self._then(self._received, cast(Concurrent, self.backend).recv_only, ids)
         except BaseException as error:
             self._fail(error)
 

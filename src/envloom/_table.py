@@ -74,20 +74,15 @@ class Table:
         self.episode_length = self._column(form.episode_length)
         self.level = self._column(form.level)
         self.final_level = self._column(form.final_level)
-        self.info = self._column(form.info)
-        self.final_info = self._column(form.final_info)
         self.obs = list(map(self._column, form.obs))
         self.final_obs = list(map(self._column, form.final_obs))
         self.action = list(map(self._column, form.action))
-        # What shared memory cannot carry, toward the envs and back.
+        # What shared memory cannot carry toward the envs. The way back is by parcel.
         self.objects_in = [column for column in self.action if column.dtype == OBJECT]
-        self.objects_out = [self.info, self.final_info]
-        self.objects_out += [c for c in self.obs + self.final_obs if c.dtype == OBJECT]
-        self._filled = False
         self._copiers = list(map(copier, self.obs))
         self._rest = self._bytes[form.rest_start :]
         self._without_final = self._bytes[form.rest_start : form.size_without_final]
-        self._shapeless = len(self.objects_out) > 2
+        self._shapeless = form.objects_out > 2
         numeric = all(column.dtype != OBJECT for column in self.final_obs)
         self._large_finals = numeric and form.size - form.size_without_final > _WORTH_PICKING
         self._flag_bytes, self._no_flags = self.flags.data, self.flags.size * b"\0"
@@ -103,43 +98,37 @@ class Table:
         for index, column in enumerate(self.action):
             column[where] = actions[index]
 
-    def fill(self, where: slice | list[int] | Array, parcel: Parcel | bytes | None) -> None:
-        """Takes in a shard's parcel for these rows, for ``read``."""
-        if self._filled:
-            self.info[where] = self.final_info[where] = None
-        if parcel:
-            self._filled = True
-            unpack(parcel, self.objects_out)
+    def read(self, ids: Array | None, parcels: Sequence[Parcel | bytes]) -> Rows:
+        """A copy of these envs' rows (``None``: all), with ``prev_obs`` left to the ledger.
 
-    def read(self, ids: Array | None) -> Rows:
-        """A copy of these envs' rows (``None``: all), with ``prev_obs`` left to the ledger."""
-        index = self.form.env_id if ids is None else ids
-        flags = self.flags.take(index)
-        level = final_level = self.level.take(index)
-        info = final_info = self.info.take(index)
-        obs = final_obs = [column.take(index, 0) for column in self.obs]
-        if np.count_nonzero(flags):
-            final_level = self.final_level.take(index)
-            final_info = self.final_info.take(index)
-            final_obs = [column.take(index, 0) for column in self.final_obs]
-        return Rows(
-            index,
-            flags,
-            self.reward.take(index),
-            self.episode_return.take(index),
-            self.episode_length.take(index),
-            level,
-            final_level,
-            info,
-            final_info,
-            obs,
-            final_obs,
-            obs,
-            [column.take(index, 0) for column in self.action],
-        )
+        Args:
+            parcels: Those of the same call. They are opened only if an info is read.
+        """
+        if ids is None and not self.objects_in:
+            return self.read_all(parcels)
+        rows = PickedRows.__new__(PickedRows)
+        rows.form = form = self.form
+        rows.env_id = index = form.env_id if ids is None else ids
+        rows.opening, rows.parcels, rows.objects = False, parcels, None
+
+        def picked(columns: list[Array], places: list[_Place]) -> list[Array]:
+            pairs = zip(columns, places, strict=True)
+            return [rows.unpacked(p) if p[1].hasobject else c.take(index, 0) for c, p in pairs]
+
+        rows.flags = self.flags.take(index)
+        rows.reward = self.reward.take(index)
+        rows.episode_return = self.episode_return.take(index)
+        rows.episode_length = self.episode_length.take(index)
+        rows.level = rows.final_level = self.level.take(index)
+        rows.obs = rows.final_obs = rows.prev_obs = picked(self.obs, form.obs)
+        rows.action = [column.take(index, 0) for column in self.action]
+        if np.count_nonzero(rows.flags):
+            rows.final_level = self.final_level.take(index)
+            rows.final_obs = picked(self.final_obs, form.final_obs)
+        return rows
 
     def read_all(self, parcels: Sequence[Parcel | bytes]) -> Rows:
-        """A copy of every row. The parcels are opened only if an info is read."""
+        """As ``read``, for every row, if no action is an object."""
         rows = _Snapshot.__new__(_Snapshot)
         rows.form = form = self.form
         rows.env_id, rows.opening, rows.parcels = form.env_id, False, parcels
@@ -168,22 +157,39 @@ def _from_bytes(name: str) -> Any:
     return Lazy(lambda rows: rows.column(getattr(rows.form, name)))
 
 
-class _Snapshot(LazyRows):
+class _Packed(LazyRows):
+    """Rows whose object columns stay in their parcels until one is read."""
+
+    __slots__ = ("form", "objects", "parcels")
+    form: Format
+    parcels: Sequence[Parcel | bytes]
+    objects: Parcel | None  # once the parcels have been opened
+
+    info: Any = Lazy(lambda rows: rows.unpacked(rows.form.info))
+    final_info: Any = Lazy(lambda rows: rows.unpacked(rows.form.final_info))
+
+    def unpacked(self, place: _Place) -> Array:
+        if self.objects is None:
+            self.objects = unpack(self.parcels, self.form.objects_out)
+        cells = map(self.objects[place[2]].get, self.env_id.tolist())
+        return np.fromiter(cells, OBJECT, len(self.env_id))
+
+
+class PickedRows(_Packed):
+    """Some rows of a table, whose other columns have been copied one by one."""
+
+
+class _Snapshot(_Packed):
     """Rows whose less wanted columns are made on first use, from one copy of the table's bytes."""
 
-    __slots__ = ("finals", "form", "objects", "parcels", "rest")
-    form: Format
+    __slots__ = ("finals", "rest")
     rest: bytearray  # from form.rest_start on, less final_obs if that is unneeded or in finals
     finals: tuple[Array, list[Array]] | None  # some rows of final_obs, and their index
-    parcels: Sequence[Parcel | bytes]
-    objects: list[Array] | None  # objects_out, once the parcels have been opened
 
     episode_return = _from_bytes("episode_return")
     episode_length = _from_bytes("episode_length")
     level = _from_bytes("level")
     final_level = _from_bytes("final_level")
-    info = _from_bytes("info")
-    final_info = _from_bytes("final_info")
     action: Any = Lazy(lambda rows: list(map(rows.column, rows.form.action)))
     final_obs: Any = Lazy(lambda rows: rows._final_obs())
 
@@ -200,10 +206,6 @@ class _Snapshot(LazyRows):
 
     def column(self, place: _Place) -> Array:
         shape, dtype, offset = place
-        if not dtype.hasobject:
-            return np.ndarray(shape, dtype, self.rest, offset - self.form.rest_start)
-        if self.objects is None:
-            self.objects = [np.full(shape, None, OBJECT) for _ in range(self.form.objects_out)]
-            for parcel in self.parcels:
-                unpack(parcel, self.objects)
-        return self.objects[offset]
+        if dtype.hasobject:
+            return self.unpacked(place)
+        return np.ndarray(shape, dtype, self.rest, offset - self.form.rest_start)

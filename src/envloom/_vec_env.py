@@ -278,7 +278,7 @@ class VecEnv:
         self._settings["autoreset"] = False
         return True
 
-    def _move(self, call: Callable[..., Step], *arguments: Any) -> Step:
+    def _move(self, call: Callable[..., _T], *arguments: Any) -> _T:
         """As ``_guarded``. If an interrupt costs the user the rows, the envs then need a reset."""
         moves = self._ledger.moves
         try:

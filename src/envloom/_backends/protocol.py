@@ -192,3 +192,10 @@ class Backend(Protocol):
         """Drops all that is under way, and returns the envs that had to be built again."""
 
     def close(self) -> None: ...
+
+
+class Concurrent(Backend, Protocol):
+    """A back end whose envs step while the caller does something else."""
+
+    def recv_only(self, ids: Array) -> Rows:
+        """The rows of these envs, which are in flight and in id order. Others stay in flight."""

@@ -8,12 +8,15 @@ import mmap
 from collections.abc import Container, Iterator
 from typing import Any
 
+import numpy as np
+
 from envloom._backends import anchors
 from envloom._backends.protocol import Plan
 from envloom._backends.shard import Shard
 from envloom._backends.slot import Slot
 from envloom._backends.watch import PHASES, Phase
 from envloom._errors import EnvError, summary
+from envloom._parcel import Parcel
 from envloom._recovery import global_generators
 from envloom._recovery.compare import changed_constants
 from envloom._recovery.fingerprint import alike
@@ -80,7 +83,7 @@ class Replayer:
                 _require(slot, digests, anchor.drawn)
                 digests = {}
             with untouched_globals(slot):
-                last = self._play(slot, history, digests)
+                last, parcel = self._play(slot, history, digests)
         except Inexact:
             raise
         except EnvError as error:
@@ -88,13 +91,15 @@ class Replayer:
         except Exception as error:
             raise Diverged(f"a new instance did not take its state ({summary(error)})") from error
         if seen is not None and last is not None:
-            shown = Seen.of(self._table, slot.id)
+            shown = Seen.of(self._table.read(np.array([slot.id]), [parcel] if parcel else []), 0)
             for name in Seen._fields if last == "step" else ("obs", "level"):
                 if not alike(getattr(shown, name), getattr(seen, name)):
                     raise Diverged(f"a replay of its episode gives another {name}")
 
-    def _play(self, slot: Slot, history: History, digests: dict[Path, bytes]) -> str | None:
-        """Returns the last move, ``"reset"`` or ``"step"``, whose row is then in the table."""
+    def _play(
+        self, slot: Slot, history: History, digests: dict[Path, bytes]
+    ) -> tuple[str | None, Parcel | None]:
+        """The last move, ``"reset"`` or ``"step"``, and its parcel. Its row is in the table."""
         table, i, anchor = self._table, slot.id, history.anchor
         shard = Shard(range(i, i + 1), self._plan, table, self._mark)
         shard.adopt(slot, anchor.level)
@@ -115,8 +120,7 @@ class Replayer:
                 restore(layers(slot.env), value, slot.baseline)
             elif kind:
                 slot.apply(kind, value)
-        table.fill([i], parcel)
-        return last
+        return last, parcel
 
     def busy(self, slot: Slot, phase: Phase = Phase.LOAD) -> None:
         """Sets the mark. Work that is no env call is given as long as loading is."""

@@ -57,7 +57,8 @@ class SerialBackend:
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
         self.table.write_actions(ids, actions)
-        return self._read(ids, self.shard.step(ids))
+        parcel = self.shard.step(ids)
+        return self.table.read(ids, [parcel] if parcel else [])
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
         # The envs step in recv, so that a fault comes from the same call on every back end.
@@ -82,10 +83,7 @@ class SerialBackend:
         self._finalizer()
 
     def _read(self, ids: Array | None, parcel: Parcel | None) -> Rows:
-        if ids is None and not self.table.objects_in:
-            return self.table.read_all([parcel] if parcel else [])
-        self.table.fill(slice(None) if ids is None else ids, parcel)
-        return self.table.read(ids)
+        return self.table.read(ids, [parcel] if parcel else [])
 
 
 def _trial_process(

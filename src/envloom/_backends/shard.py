@@ -36,7 +36,7 @@ class Shard:
     """Steps its envs one after another. Every back end that runs Python envs uses this class.
 
     ``ids`` holds ids of the whole batch, or is ``None`` for all envs of the shard. Numbers go into
-    the table. Infos and shapeless leaves come back as a parcel for ``Table.fill``, or ``None``
+    the table. Infos and shapeless leaves come back as a parcel for ``Table.read``, or ``None``
     if there are none. A fault raises ``EnvError``, and leaves the rows of the call unfit to read;
     or, with ``Plan.restart``, gives its env a row with ``FAULT``, and the others go on.
     """
@@ -48,7 +48,7 @@ class Shard:
         self._idle = ids.start * PHASES + _IDLE
         layout = table.obs_layout
         # What this call has put in each of the table's objects_out, by env id.
-        self._objects: Parcel = [{} for _ in table.objects_out]
+        self._objects: Parcel = [{} for _ in range(table.form.objects_out)]
         self._info, self._final_info, *leaves = self._objects
         self._obs = ObsWriter(layout, table.obs, leaves[: len(leaves) // 2], ids, plan.check_nan)
         self._final_obs = ObsWriter(

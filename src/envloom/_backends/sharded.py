@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import pickle
 import warnings
 import weakref
@@ -76,9 +78,6 @@ class About(NamedTuple):
     later: bool = False  # the rows are for recv
 
 
-_WHOLE, _WHOLE_LATER = About(None), About(None, True)
-
-
 class ShardedBackend(Generic[Worker]):
     """A subclass opens the pool, and says how its workers start and where the table lives."""
 
@@ -90,8 +89,9 @@ class ShardedBackend(Generic[Worker]):
     ) -> None:
         self._plan, self._seeds = plan, seeds
         ranges = shards(plan.num_envs, workers)
-        self._worker_of = [index for index, ids in enumerate(ranges) for _ in ids]
-        self._ready: list[int] = []
+        self._ranges = tuple(ranges)
+        self._ready: set[int] = set()
+        self._parcels: dict[int, bytes] = {}  # of rows that have not been read, by their first env
         self._losses: list[Loss] = []
         self._short = False  # of a worker, which is started before the next call
         self._sources: dict[str, bytes] = {}
@@ -140,14 +140,25 @@ class ShardedBackend(Generic[Worker]):
     def recv(self, min_envs: int) -> Rows:
         return resumable(lambda: self._receive(min_envs))
 
+    def recv_only(self, ids: Array) -> Rows:
+        return resumable(lambda: self._receive_only(ids.tolist()))
+
     def _receive(self, min_envs: int) -> Rows:
         self._pool.require_owner()
         # Even if enough rows are ready, or a slow env would starve.
         self._pool.take_replies(self._deliver, wait=False)
-        if len(self._ready) < min_envs:
-            self._wait_for_rows(min_envs)
-        ids, self._ready = np.array(sorted(self._ready), np.int64), []
-        return self.table.read(None if len(ids) == self._plan.num_envs else ids)
+        self._wait_until(lambda: len(self._ready) >= min_envs)
+        return self._take(sorted(self._ready))
+
+    def _receive_only(self, listed: list[int]) -> Rows:
+        self._pool.take_replies(self._deliver, wait=False)
+        self._wait_until(lambda: self._ready.issuperset(listed))
+        return self._take(listed)
+
+    def _take(self, listed: list[int]) -> Rows:
+        self._ready.difference_update(listed)
+        whole = len(listed) == self._plan.num_envs
+        return self._read(None if whole else np.array(listed, np.int64))
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         shares = self._split(ids)
@@ -159,7 +170,12 @@ class ShardedBackend(Generic[Worker]):
 
     def _rows(self, workers: list[Worker], ids: Array | None) -> Rows:
         self._wait(workers)
-        return self.table.read(ids)
+        return self._read(ids)
+
+    def _read(self, ids: Array | None) -> Rows:
+        unread = self._parcels
+        firsts = list(unread) if ids is None else unread.keys() & ids.tolist()
+        return self.table.read(ids, [unread.pop(env_id) for env_id in firsts])
 
     def _results(self, shares: list[_Share[Worker]]) -> list[Any]:
         self._wait(share[0] for share in shares)
@@ -174,7 +190,7 @@ class ShardedBackend(Generic[Worker]):
 
     def recover(self) -> list[int]:
         self._pool.settle()
-        self._ready, self._losses = [], []
+        self._ready, self._parcels, self._losses = set(), {}, []
         if self._plan.restart:
             self._short = True
             return []
@@ -240,43 +256,25 @@ class ShardedBackend(Generic[Worker]):
         pool, table = self._pool, self.table
         self._ready_for_calls()
         table.write_actions(ids, actions)
-        if ids is None and not table.objects_in:
-            about = _WHOLE_LATER if later else _WHOLE
-            for worker in pool.workers:
-                pool.post(worker, wire.EMPTY, about)
-            return pool.workers
-        shares = self._split(ids)
-        for worker, own, _ in shares:
-            where = worker.span if own is None else own
-            objects = [column[where].tolist() for column in table.objects_in]
-            message = wire.EMPTY if own is None and not objects else command("step", own, objects)
+        parts = _parts(self._ranges, None if ids is None else ids.tobytes())
+        workers = [pool.workers[part.worker] for part in parts]
+        for worker, (_, own, _, message) in zip(workers, parts, strict=True):
+            if table.objects_in:
+                where = worker.span if own is None else own
+                message = command("step", own, [c[where].tolist() for c in table.objects_in])
             pool.post(worker, message, About(own, later))
-        return [share[0] for share in shares]
+        return workers
 
     def _split(self, ids: Array | None) -> list[_Share[Worker]]:
         self._ready_for_calls()
-        workers = self._pool.workers
-        if ids is None:
-            return [(worker, None, worker.ids) for worker in workers]
-        listed = ids.tolist()
-        rows_of: dict[int, list[int]] = {}
-        # In id order within a worker, whose envs may share a global generator.
-        for row in sorted(range(len(listed)), key=listed.__getitem__):
-            rows_of.setdefault(self._worker_of[listed[row]], []).append(row)
-        return [
-            (
-                workers[k],
-                None if len(rows) == len(workers[k].ids) else [listed[r] for r in rows],
-                rows,
-            )
-            for k, rows in rows_of.items()
-        ]
+        parts = _parts(self._ranges, None if ids is None else ids.tobytes())
+        return [(self._pool.workers[index], own, rows) for index, own, rows, _ in parts]
 
     def _wait(self, workers: Iterable[Worker]) -> None:
         self._pool.wait(workers, self._deliver)
 
-    def _wait_for_rows(self, count: int) -> None:
-        while len(self._ready) < count:
+    def _wait_until(self, enough: Callable[[], bool]) -> None:
+        while not enough():
             self._pool.take_replies(self._deliver)
 
     def _deliver(self, worker: Worker, about: Any, reply: bytes) -> None:
@@ -288,18 +286,46 @@ class ShardedBackend(Generic[Worker]):
                 raise error from (cause and revive(cause))
         elif about is not None:
             own, later = about
-            self.table.fill(worker.span if own is None else own, reply)
+            if reply:
+                self._parcels[(own or worker.ids)[0]] = reply
             if later:
-                self._ready.extend(worker.ids if own is None else own)
+                self._ready.update(worker.ids if own is None else own)
 
     def _on_loss(self, worker: Worker, loss: Loss | None, owed: list[Any]) -> None:
         self._short = True
         if loss is not None:
             self._losses.append(loss)
         for about in filter(None, owed):
-            about = _WHOLE if about is WHOLE_STEP else about
+            about = About(None) if about is WHOLE_STEP else about
             self.table.flags[worker.span if about.own is None else about.own] = FAULT
             self._deliver(worker, about, b"")
+
+
+class _Part(NamedTuple):
+    """A ``_Share`` by its worker's index, with the command that steps it."""
+
+    worker: int
+    own: list[int] | None
+    rows: Sequence[int]
+    step: bytes
+
+
+@functools.lru_cache(maxsize=8)  # the same groups of envs are often sent again and again
+def _parts(ranges: tuple[range, ...], ids: bytes | None) -> list[_Part]:
+    if ids is None:
+        return [_Part(index, None, own, wire.EMPTY) for index, own in enumerate(ranges)]
+    listed, parts = np.frombuffer(ids, np.int64).tolist(), []
+    # In id order within a worker, whose envs may share a global generator.
+    order = sorted(range(len(listed)), key=listed.__getitem__)
+    ordered, start = sorted(listed), 0
+    for index, shard in enumerate(ranges):
+        stop = bisect.bisect_left(ordered, shard.stop, start)
+        own, rows, start = ordered[start:stop], order[start:stop], stop
+        if len(own) == len(shard):
+            parts.append(_Part(index, None, rows, wire.EMPTY))
+        elif own:
+            parts.append(_Part(index, own, rows, command("step", own, [])))
+    return parts
 
 
 def _joined(known: Survey | None, reports: list[Report]) -> Survey:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import Any
+from collections import deque
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from envloom._collect.decision import Decision, Policy, meddling
 from envloom._collect.extras import Extras
 from envloom._collect.tape import Tape
 from envloom._layout import Array
-from envloom._rows import Rows
+from envloom._rows import MergedRows, Rows
 from envloom._step import Step
 from envloom._vec_env import VecEnv
 
 _NO_EXTRAS: dict[str, Any] = {}
+
+_Move: TypeAlias = tuple[int, Array, list[Array]]  # a step, the envs of one half, and their actions
 
 
 class Player:
@@ -61,52 +63,53 @@ class OverlappingPlayer(Player):
     """
 
     def play(self) -> None:
-        self._received: list[Rows] = []  # of the step under way
+        self._flying: deque[tuple[int, Array]] = deque()  # each half's step and ids, oldest first
+        self._received: dict[int, list[Rows]] = {}  # by step, until they go on the tape
         try:
             self._take_turns()
         finally:  # if the policy has failed, the first half may be one step ahead
-            if self.has_every_step() and self._ledger.in_flight():
-                self._receive()
-            self._record()
+            while self._flying and self.has_every_step() and self._ledger.in_flight():
+                self._envs._move(self._turn, None)
+            self._record(list(self._received))
 
     def _take_turns(self) -> None:
         envs, start = self._envs, self._start
         is_early = _early(envs.num_envs, len(envs.worker_pids))[start.env_id]
-        early, late = (start.take(np.flatnonzero(mask)) for mask in (is_early, ~is_early))
         # With no env in flight yet, there is nothing to gain from two calls of the policy.
         _, opening = envs._checked(self._decide(start, 0), None)
-        self._send(early, [column[is_early] for column in opening])
-        actions: list[Array] | None = [column[~is_early] for column in opening]
-        for time in itertools.count(1):
-            early = self._receive() if len(early.env_id) else early
-            self._send(late, actions)
-            actions = self._actions(early, time)
-            late = self._receive() if len(late.env_id) else late
-            self._send(early, actions)
-            self._record()
-            if time == self._steps or not (len(early.env_id) or len(late.env_id)):
-                return
-            actions = self._actions(late, time)
+        for half in (is_early, ~is_early):
+            if half.any():
+                envs._guard.run(self._send, 0, start.env_id[half], [c[half] for c in opening])
+        move: _Move | None = None
+        while self._flying or move:
+            time, running = envs._move(self._turn, move)
+            # Small rows wait for the end, when the caller no longer takes a core from a worker.
+            if self.tape.has_large_rows:
+                self._record([step for step in self._received if step < time - 1])
+            move = None
+            if time != self._steps and len(ids := running.env_id):
+                move = time, ids, envs._checker.batch(self._decide(running, time), ids)
 
-    def _actions(self, running: Rows, time: int) -> list[Array] | None:
-        if time == self._steps or not len(running.env_id):
-            return None
-        return self._envs._checker.batch(self._decide(running, time), running.env_id)
+    def _turn(self, move: _Move | None) -> tuple[int, Rows]:
+        """Returns the next step of the half that was sent first, and its running rows.
 
-    def _send(self, running: Rows, actions: list[Array] | None) -> None:
-        if actions is not None and len(ids := running.env_id):
-            self._envs._guard.run(self._envs._session.send, ids, actions)
-
-    def _receive(self) -> Rows:
-        rows = self._envs.recv()._rows
-        self._received.append(rows)
+        The other half is sent before the wait, so that a worker goes on to it without a pause.
+        """
+        if move is not None:
+            self._send(*move)
+        time, ids = self._flying.popleft()
+        rows = self._envs._session.recv_only(ids)
+        self._received.setdefault(time, []).append(rows)
         self._moves = self._ledger.moves
-        return rows.running()[0]
+        return time + 1, rows.running()[0]
 
-    def _record(self) -> None:
-        parts, self._received = self._received, []
-        if parts:
-            self.tape.add(Rows.merged(parts))
+    def _send(self, time: int, ids: Array, actions: list[Array]) -> None:
+        self._flying.append((time, ids))
+        self._envs._session.send(ids, actions)
+
+    def _record(self, steps: list[int]) -> None:
+        for step in steps:
+            self.tape.add(MergedRows(self._received.pop(step)))
 
 
 def _early(num_envs: int, workers: int) -> Array:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from envloom._layout import Array, Layout
-from envloom._rows import RESTARTED, Rows
+from envloom._rows import RESTARTED, MergedRows, Rows
+from envloom._table import PickedRows
 
 _LARGE = 512  # bytes of one observation, from which memory matters more than calls do
 _PIECE_BYTES, _PIECE_STEPS = 32 * 2**20, 128  # the most that a reel allocates at a time
@@ -47,6 +48,10 @@ class Tape:
     def __len__(self) -> int:
         return len(self._blocks) - 1
 
+    @property
+    def has_large_rows(self) -> bool:
+        return self._large
+
     def add(self, rows: Rows) -> None:
         blocks, frames = self._blocks, self._frames
         blocks.append(rows)
@@ -54,9 +59,9 @@ class Tape:
             frames.append(rows.obs)
             return
         frames.append(self._reel.copy(rows.obs))
-        # A subclass makes its columns on first use, and trimming would make them all. It trades
+        # A snapshot makes its columns on first use, and trimming would make them all. It trades
         # its frames for their copies instead, once the ledger has let go of them.
-        if type(rows) is Rows:
+        if type(rows) in (Rows, PickedRows, MergedRows):
             self._trim(len(blocks) - 1)
         if len(blocks) > 2 and (old := blocks[-3]).obs:
             if blocks[-2].prev_obs is old.obs:

@@ -13,7 +13,7 @@ from envloom._frozen import Frozen, thaw
 from envloom._layout import OBJECT, Array
 from envloom._recovery.attributes import Attributes
 from envloom._recovery.walk import Path
-from envloom._rows import RESTARTED
+from envloom._rows import RESTARTED, Rows
 
 CHANGES = frozenset({"options", "autoreset", "level", "set", "call"})  # journalled operations
 
@@ -115,9 +115,7 @@ class Seen(NamedTuple):
     level: int
 
     @staticmethod
-    def of(rows: Any, row: int) -> Seen:
-        """From ``Rows`` or a ``Table``."""
-
+    def of(rows: Rows, row: int) -> Seen:
         def cells(columns: list[Array]) -> list[Any]:
             return [thaw(c[row]) if c.dtype == OBJECT else np.array(c[row]) for c in columns]
 

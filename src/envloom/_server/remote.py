@@ -16,7 +16,7 @@ from envloom._backends.protocol import Loss, Survey
 from envloom._errors import EnvError, Misfit, UsageError
 from envloom._frozen import Frozen, freeze_result, thaw
 from envloom._layout import Array
-from envloom._rows import Rows
+from envloom._rows import MergedRows, Rows
 from envloom._server.messages import JSON, TENSORS, to_json
 from envloom._server.reading import FIELDS, Codec
 from envloom._server.transport import Refused, Request, Response, Transport
@@ -78,7 +78,7 @@ class RemoteBackend:
             self._land()
         self._launch()
         parts, self._ready = self._ready, []
-        return Rows.merged(parts)
+        return MergedRows(parts)
 
     def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
         if operation == "render":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from envloom._backends.process import mailbox
 from envloom._backends.process.handle import Worker
@@ -48,9 +48,10 @@ class ProcessBackend(ShardedBackend[Worker]):
         with self._parking, self._gathering:
             super()._wait(workers)
 
-    def _wait_for_rows(self, count: int) -> None:
-        with self._parking, self._gathering:
-            super()._wait_for_rows(count)
+    def _wait_until(self, enough: Callable[[], bool]) -> None:
+        if not enough():
+            with self._parking, self._gathering:
+                super()._wait_until(enough)
 
     def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> Pool:
         threads = max(1, usable_cores() // len(shards))

@@ -62,6 +62,8 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
             reply = host.handle(messages.pop(0))
             words[ANSWERED_AT] = clock()
             _write(replies, wire.frame(reply))
+            if words[POSTED] != posted or messages:  # the caller may be waiting behind this worker
+                give_way()
         words[WORKED] += time.thread_time_ns() - began
         allowed = pin(words[GATHER_ON] - 1) if words[GATHER_ON] else None
         start = now = clock()

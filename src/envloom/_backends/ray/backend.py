@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import pickle
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 from envloom._backends.protocol import Plan
 from envloom._backends.ray import resources
@@ -18,9 +16,6 @@ from envloom._backends.ray.options import RayOptions
 from envloom._backends.ray.pool import RayPool
 from envloom._backends.sharded import ShardedBackend
 from envloom._errors import UsageError
-from envloom._interrupts import resumable
-from envloom._layout import Array
-from envloom._rows import Rows
 from envloom._sources.payload import Payloads
 from envloom._sources.reach import Reach
 from envloom._sources.recipe import Recipe
@@ -47,25 +42,6 @@ class RayBackend(ShardedBackend[Remote]):
             if isinstance(error, NoActor):
                 raise UsageError(str(error)) from None
             raise
-
-    def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
-        if ids is not None or self.table.objects_in:
-            return super().step(ids, actions)
-        # No env is in flight, so every reply is of this step, and its parcel can stay unopened.
-        parcels: list[bytes] = []
-
-        def deliver(worker: Remote, about: Any, reply: bytes) -> None:
-            if reply.startswith(pickle.PROTO):
-                self._deliver(worker, about, reply)
-            elif reply:
-                parcels.append(reply)
-
-        def collect() -> Rows:
-            self._pool.wait(workers, deliver)
-            return self.table.read_all(parcels)
-
-        workers = self._start(None, actions, False)
-        return resumable(collect)
 
     def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> RayPool:
         self._payload, self._start_method = Payloads(recipes, reach, local=False), "fresh"
