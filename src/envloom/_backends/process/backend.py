@@ -8,7 +8,6 @@ from envloom._backends.process import mailbox
 from envloom._backends.process.handle import Worker
 from envloom._backends.process.launch import launcher_for
 from envloom._backends.process.openmp import Parking
-from envloom._backends.process.placement import Gathering
 from envloom._backends.process.pool import Pool
 from envloom._backends.sharded import ShardedBackend
 from envloom._interrupts import resumable
@@ -30,13 +29,8 @@ class ProcessBackend(ShardedBackend[Worker]):
             return super().step(ids, actions)
         # The whole batch is stepping, so no env is in flight and no reply is owed.
         table.write_actions(None, actions)
-        with self._gathering:
-            pool.ask_all()
-            return resumable(self._collect)
-
-    def close(self) -> None:
-        super().close()
-        self._gathering = Gathering([])  # which held the mailboxes
+        pool.ask_all()
+        return resumable(self._collect)
 
     def _collect(self) -> Rows:
         with self._parking:
@@ -45,12 +39,12 @@ class ProcessBackend(ShardedBackend[Worker]):
             return self.table.read_all(parcels)
 
     def _wait(self, workers: Iterable[Worker]) -> None:
-        with self._parking, self._gathering:
+        with self._parking:
             super()._wait(workers)
 
     def _wait_until(self, enough: Callable[[], bool]) -> None:
         if not enough():
-            with self._parking, self._gathering:
+            with self._parking:
                 super()._wait_until(enough)
 
     def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> Pool:
@@ -59,7 +53,6 @@ class ProcessBackend(ShardedBackend[Worker]):
         self._payload, self._start_method = launcher.payload, launcher.name
         pool = Pool(shards, self._plan.timeout, launcher, launcher.close)
         self._parking = Parking(max(0, usable_cores() - len(shards)))
-        self._gathering = Gathering([box.words for box in pool.mailboxes])
         return pool
 
     def _share(self, form: Format) -> Table:

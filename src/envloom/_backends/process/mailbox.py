@@ -18,12 +18,10 @@ ASKED = 0  # steps asked for so far
 CALLER_ASLEEP = 1  # the worker must nudge the caller through the pipe
 POSTED = 2  # commands put in the pipe so far, so that a spinning worker need not poll it
 ASKED_AT = 3  # the time of the last step or command asked for
-GATHER_ON = 4  # one more than the core on which the worker is to wait, or 0 for any
 ANSWERED = 8  # steps done so far
 WORKER_ASLEEP = 9
 LENGTH = 10  # of the reply in Mailbox.reply, or TOO_LONG
 ANSWERED_AT = 11  # the time of the last reply, by either way
-WORKED = 12  # nanoseconds of processor time that the worker has spent on steps and commands
 
 TOO_LONG = -1  # the caller must fetch the reply through the pipes
 

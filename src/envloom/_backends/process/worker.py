@@ -23,16 +23,14 @@ from envloom._backends.process.mailbox import (
     ASKED,
     ASKED_AT,
     CALLER_ASLEEP,
-    GATHER_ON,
     LENGTH,
     POSTED,
     TOO_LONG,
-    WORKED,
     WORKER_ASLEEP,
     Mailbox,
 )
 from envloom._backends.process.pace import LATE, Pace, clock
-from envloom._backends.process.placement import Home, pin, unpin
+from envloom._backends.process.placement import Home
 
 
 def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: int) -> None:
@@ -44,7 +42,6 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
     answered = posted = 0
     messages: list[bytes] = []
     while True:
-        began = time.thread_time_ns()
         # The mailbox first: the caller uses it only when no command is waiting.
         if words[ASKED] != answered:
             reply = host.handle(b"")
@@ -64,12 +61,10 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
             _write(replies, wire.frame(reply))
             if words[POSTED] != posted or messages:  # the caller may be waiting behind this worker
                 give_way()
-        words[WORKED] += time.thread_time_ns() - began
-        allowed = pin(words[GATHER_ON] - 1) if words[GATHER_ON] else None
         start = now = clock()
         deadline = pace.deadline(now)
         # With no deadline the machine is crowded, and the kernel knows better.
-        if now > home.next_look and deadline and allowed is None:
+        if now > home.next_look and deadline:
             home.look()
         while words[ASKED] == answered and words[POSTED] == posted and now < deadline:
             give_way()
@@ -80,8 +75,6 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
             posted = words[POSTED]
             if poller.poll(0) or (now >= deadline and _sleep(poller, words, answered)):
                 messages = inbox.read()
-        if allowed is not None:
-            unpin(allowed)
 
 
 def _sleep(poller: select.poll, words: memoryview, answered: int) -> bool:
