@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,39 +33,61 @@ def sb3_envs(name: str, count: int, parallel: bool) -> Any:
     return make_vec_env(factory, count, vec_env_cls=SubprocVecEnv, vec_env_kwargs=arguments)
 
 
+def spent(owner: Any, method: str) -> list[float]:
+    """From now on, each call of the method adds its seconds to this list."""
+    call, seconds = getattr(owner, method), []
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = call(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    setattr(owner, method, timed)
+    return seconds
+
+
 @contextlib.contextmanager
-def training(make: Callable[[], Any]) -> Iterator[Window]:
-    """A window is one rollout and its update, however long that takes."""
+def training(make: Callable[[], Any], parts: dict[str, list[float]]) -> Iterator[Window]:
+    """A window is one rollout and its update. ``parts`` gets the seconds that each window spent."""
     from stable_baselines3 import PPO
 
     with contextlib.closing(make()) as envs:
         steps = ROLLOUT // envs.num_envs
         model = PPO("MlpPolicy", envs, n_steps=steps, batch_size=MINIBATCH, seed=0, device="cpu")
+        stepping, parts["the update"] = spent(envs, "step"), spent(model, "train")
+        parts["the envs"] = []
 
         def window(seconds: float) -> float:
             start = time.perf_counter()
             model.learn(ROLLOUT, reset_num_timesteps=False)
+            parts["the envs"].append(sum(stepping[-steps:]))
             return ROLLOUT / (time.perf_counter() - start)
 
         yield window
 
 
 def measure(name: str, count: int, options: Any) -> dict[str, str]:
-    peers = {
-        "SB3 `SubprocVecEnv`": training(lambda: sb3_envs(name, count, parallel=True)),
-        "SB3 `DummyVecEnv`": training(lambda: sb3_envs(name, count, parallel=False)),
+    makers = {
+        "envloom": lambda: envloom.adapters.to_sb3(envloom.make_vec(name, count)),
+        "SB3 `SubprocVecEnv`": lambda: sb3_envs(name, count, parallel=True),
+        "SB3 `DummyVecEnv`": lambda: sb3_envs(name, count, parallel=False),
     }
-    ours = training(lambda: envloom.adapters.to_sb3(envloom.make_vec(name, count)))
-    results, note = quiet.quiet_race(peers | {"envloom": ours}, options)
-    cells = {contender: f"{results.rate(contender):,.0f}" for contender in ("envloom", *peers)}
-    cells |= {f"envloom / {peer}": quiet.ratio(results, "envloom", peer) for peer in peers}
+    parts: dict[str, dict[str, list[float]]] = {who: {} for who in makers}
+    field = {who: training(makers[who], parts[who]) for who in reversed(makers)}
+    results, note = quiet.quiet_race(field, options)
+    cells = {who: f"{results.rate(who):,.0f}" for who in makers}
+    cells |= {f"envloom / {who}": quiet.ratio(results, "envloom", who) for who in list(makers)[1:]}
+    for part in ("the envs", "the update"):
+        both = (statistics.median(parts[who][part]) for who in ("envloom", "SB3 `DummyVecEnv`"))
+        cells[f"ms in {part}: envloom, `DummyVecEnv`"] = ", ".join(f"{x * 1e3:.0f}" for x in both)
     return cells | {"steady windows": note}
 
 
 if __name__ == "__main__":
     parser = quiet.arguments(__doc__)
     parser.add_argument("--only", default="", help="part of an env's name")
-    parser.set_defaults(rounds=5, patience=3)
+    parser.set_defaults(patience=10)
     options = parser.parse_args()
     chosen = [(name, count) for name, count in WORKLOADS if options.only in name]
     quiet.print_table({f"PPO, {n} x{count}": measure(n, count, options) for n, count in chosen})

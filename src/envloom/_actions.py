@@ -24,6 +24,8 @@ from envloom._trees import Objects
 from envloom._values import arrays_within, as_numbers, fit, has_nan, refuse_nan, refuse_out_of_range
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_FEW = 32
+_BELOW = [frozenset(range(count)) for count in range(_FEW + 1)]
 
 
 class ActionChecker:
@@ -91,6 +93,8 @@ def _choices(space: Space) -> int:
 
 
 def _all_below(array: Array, choices: int) -> bool:
+    if array.size <= _FEW and choices <= _FEW:  # in a fifth of NumPy's time, for one env
+        return _BELOW[choices].issuperset(array.tolist())
     unsigned = array.view(_UINT64)  # a negative action is now a huge one
     return bool(unsigned.item(unsigned.argmax()) < choices)
 
