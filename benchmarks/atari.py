@@ -11,8 +11,15 @@ import gymnasium
 import numpy as np
 import quiet
 
-from envloom._bench.contenders import Window, Workload, action_batches, envloom_batch, limit, timed
-from envloom._machine import usable_cores
+from envloom._cli.bench.contenders import (
+    Window,
+    Workload,
+    action_batches,
+    envloom_batch,
+    limit,
+    timed,
+)
+from envloom._util.machine import usable_cores
 
 NUM_ENVS = 16
 

@@ -10,7 +10,7 @@ import numpy as np
 import quiet
 
 import envloom
-from envloom._bench import contenders
+from envloom._cli.bench import contenders
 
 # Each id, which EnvPool has too, and the size of the batch.
 REWRITTEN = {

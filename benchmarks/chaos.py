@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 import envloom
-from envloom._backends.watch import Phase
-from envloom._recovery import journal
+from envloom._runner.watchdog import Phase
+from envloom._state import journal
 
 NUM_ENVS = 4
 WORKLOADS = {
@@ -136,7 +136,7 @@ def survive(env, kills, seed, **arguments):
 def measure(name, kills, seed):
     if name in WORKLOADS:
         return survive(name, kills, seed, **WORKLOADS[name])
-    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
     from generated_envs import Generated, random_traits
 
     # As late in a run. A replay from the very start would rebuild any attribute, and prove little.

@@ -10,7 +10,7 @@ import gymnasium as gym
 import quiet
 
 import envloom
-from envloom._bench import contenders
+from envloom._cli.bench import contenders
 
 ENVS = ("CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1")
 SIZES = (64, 4096)

@@ -9,7 +9,7 @@ import psutil
 import quiet
 
 import envloom
-from envloom._bench import contenders
+from envloom._cli.bench import contenders
 
 SIZES = (64, 160, 320, 640)
 

@@ -7,8 +7,8 @@ import warnings
 import gymnasium as gym
 import quiet
 
-from envloom._bench import contenders
-from envloom._bench.contenders import Workload, action_batches, timed
+from envloom._cli.bench import contenders
+from envloom._cli.bench.contenders import Workload, action_batches, timed
 
 
 def minigrid_image():

@@ -10,7 +10,7 @@ import quiet
 from gymnasium_envs import WORKLOADS
 
 import envloom
-from envloom._bench.contenders import action_batches, timed
+from envloom._cli.bench.contenders import action_batches, timed
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import timeit
 import quiet
 
 import envloom
-from envloom._bench.contenders import action_batches, timed
+from envloom._cli.bench.contenders import action_batches, timed
 
 STEPS = 64  # of one rollout
 WORKLOADS = {

@@ -11,7 +11,7 @@ import numpy as np
 import quiet
 from gymnasium_envs import minigrid_image
 
-from envloom._bench.contenders import Workload, envloom_batch, gymnasium_batch
+from envloom._cli.bench.contenders import Workload, envloom_batch, gymnasium_batch
 
 
 class Idle(gym.Env):

@@ -7,11 +7,11 @@ import numpy as np
 import quiet
 from gymnasium.spaces import Discrete
 
-from envloom._bench.contenders import action_batches, envloom_batch, side_by_side, timed
-from envloom._machine import usable_cores
-from envloom._sources.procgen.binding import NUM_ACTIONS, Handle
-from envloom._sources.procgen.locate import engine_folder
-from envloom._sources.procgen.options import checked
+from envloom._cli.bench.contenders import action_batches, envloom_batch, side_by_side, timed
+from envloom._envs.procgen.binding import NUM_ACTIONS, Handle
+from envloom._envs.procgen.locate import engine_folder
+from envloom._envs.procgen.options import checked
+from envloom._util.machine import usable_cores
 
 NUM_ENVS = 32
 

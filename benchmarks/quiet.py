@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from envloom._bench.race import race
+from envloom._cli.bench.race import race
 
 PROBE_SECONDS = 0.01
 AGREEMENT = 0.85  # the slowest probe, as a share of the fastest

@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 import quiet
 
-from envloom._bench.contenders import envloom_batch
+from envloom._cli.bench.contenders import envloom_batch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support"))
 import ray_sandbox
 
 WORKERS = 2

@@ -11,7 +11,7 @@ import numpy as np
 import quiet
 
 import envloom
-from envloom._bench.contenders import action_batches, timed
+from envloom._cli.bench.contenders import action_batches, timed
 
 STEPS = 128  # of one rollout
 KEPT = ("action", "reward", "terminated", "done")

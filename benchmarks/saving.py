@@ -12,7 +12,7 @@ import numpy as np
 import quiet
 
 import envloom
-from envloom._bench.contenders import action_batches, timed
+from envloom._cli.bench.contenders import action_batches, timed
 
 NUM_ENVS = 64
 LAYOUTS = {

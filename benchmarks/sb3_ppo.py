@@ -13,7 +13,7 @@ import gymnasium
 import quiet
 
 import envloom
-from envloom._bench.contenders import Window
+from envloom._cli.bench.contenders import Window
 
 # PPO's defaults, but for the size of a rollout and of a minibatch. The defaults of those two suit
 # one env: with 16, a round would take a minute and be almost all gradient steps.

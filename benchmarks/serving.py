@@ -14,11 +14,11 @@ from typing import Any
 import quiet
 
 import envloom
-from envloom._bench.contenders import Window, action_batches, envloom_batch, timed
-from envloom._server import tensors
-from envloom._server.messages import JSON, TENSORS
-from envloom._server.spaces import rebuilt
-from envloom._server.transport import Request, Transport
+from envloom._cli.bench.contenders import Window, action_batches, envloom_batch, timed
+from envloom._http.client.transport import Request, Transport
+from envloom._http.wire import tensors
+from envloom._http.wire.messages import JSON, TENSORS
+from envloom._http.wire.spaces import rebuilt
 
 # What the other benchmarks read of every step, and what a learner needs beside it.
 FIELDS = "obs,reward,terminated,truncated,final_obs"

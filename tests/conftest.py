@@ -5,12 +5,12 @@ import pytest
 import serving
 
 import envloom
-from envloom._recovery import journal
+from envloom._state import journal
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("conformance", "oracle")
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -6,23 +6,23 @@ The names in ``__all__`` are the public interface. Every module with an undersco
 import importlib
 from typing import TYPE_CHECKING
 
+from envloom._util.version import __version__
+
 if TYPE_CHECKING:
     from envloom import adapters, compiled
+    from envloom._batch.env import Env
+    from envloom._batch.make import make, make_vec
+    from envloom._batch.vec_env import VecEnv
     from envloom._collect.decision import Decision
     from envloom._collect.evaluate import Evaluation, evaluate
     from envloom._collect.gap import SplitsEvaluation
     from envloom._collect.rollout import Rollout, rollout
-    from envloom._env import Env
-    from envloom._errors import CheckpointError, EnvError, UsageError
-    from envloom._make import make, make_vec
-    from envloom._server.connect import connect
-    from envloom._sources.catalogue import list_envs, register
-    from envloom._splits import Splits, make_splits
-    from envloom._step import Step
-    from envloom._vec_env import VecEnv
-    from envloom._viewing.recording import Record
-
-__version__ = "0.1.0"
+    from envloom._collect.splits import Splits, make_splits
+    from envloom._data.step import Step
+    from envloom._envs.catalogue import list_envs, register
+    from envloom._http.client.connect import connect
+    from envloom._render.recording import Record
+    from envloom._util.errors import CheckpointError, EnvError, UsageError
 
 __all__ = [
     "CheckpointError",
@@ -56,15 +56,15 @@ _HOMES = {
     "_collect.evaluate": ("Evaluation", "evaluate"),
     "_collect.gap": ("SplitsEvaluation",),
     "_collect.rollout": ("Rollout", "rollout"),
-    "_env": ("Env",),
-    "_errors": ("CheckpointError", "EnvError", "UsageError"),
-    "_make": ("make", "make_vec"),
-    "_server.connect": ("connect",),
-    "_sources.catalogue": ("list_envs", "register"),
-    "_splits": ("Splits", "make_splits"),
-    "_step": ("Step",),
-    "_vec_env": ("VecEnv",),
-    "_viewing.recording": ("Record",),
+    "_batch.env": ("Env",),
+    "_util.errors": ("CheckpointError", "EnvError", "UsageError"),
+    "_batch.make": ("make", "make_vec"),
+    "_http.client.connect": ("connect",),
+    "_envs.catalogue": ("list_envs", "register"),
+    "_collect.splits": ("Splits", "make_splits"),
+    "_data.step": ("Step",),
+    "_batch.vec_env": ("VecEnv",),
+    "_render.recording": ("Record",),
 }
 
 if not TYPE_CHECKING:  # or a checker would take any misspelt name

@@ -12,12 +12,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envloom._backends.compiled.env import Factory, KernelEnv
-from envloom._backends.compiled.kernel import NO_LIMIT, Kernel
-from envloom._errors import Misfit, UsageError
-from envloom._layout import ARRAY_SPACES, Array
-from envloom._sources import catalogue
-from envloom._values import as_numbers
+from envloom._data.layout import ARRAY_SPACES, Array
+from envloom._data.values import as_numbers
+from envloom._envs import catalogue
+from envloom._kernels.env import Factory, KernelEnv
+from envloom._kernels.kernel import NO_LIMIT, Kernel
+from envloom._util.errors import BadValue, UsageError
 
 __all__ = ["register"]
 
@@ -119,7 +119,7 @@ def _fields(given: Any, kind: str, taken: set[str]) -> dict[str, Array]:
             raise UsageError(f"{kind} cannot have the name {name!r}, which is taken")
         try:
             array = as_numbers(value, f"{kind}[{name!r}]")
-        except Misfit as error:
+        except BadValue as error:
             raise UsageError(str(error)) from None
         if not array.size or not _has_machine_type(array.dtype):
             raise UsageError(

@@ -7,16 +7,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
-from envloom._arguments import one_of, positive
 from envloom._backends.compiled.choice import choose
 from envloom._backends.protocol import Backend, Plan
 from envloom._backends.ray.options import checked_options
 from envloom._backends.serial import SerialBackend
-from envloom._errors import UsageError
-from envloom._machine import available_memory, usable_cores
-from envloom._recovery.global_generators import GlobalGenerators
-from envloom._seeds import for_constructors
-from envloom._sources.recipe import Recipe
+from envloom._data.seeds import for_constructors
+from envloom._envs.recipe import Recipe
+from envloom._state.global_generators import GlobalGenerators
+from envloom._util.arguments import one_of, positive
+from envloom._util.errors import UsageError
+from envloom._util.machine import available_memory, usable_cores
 
 BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled", "ray"]
 

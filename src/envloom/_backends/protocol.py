@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
-from envloom._errors import EnvError, UsageError
-from envloom._frozen import Frozen
-from envloom._layout import Array, Layout, Space, same_space
-from envloom._recovery.attributes import Attributes
-from envloom._rows import Rows
-from envloom._sources.payload import Payload
-from envloom._spaces import widest
-from envloom._table import Format
-from envloom._viewing.recording import Record
+from envloom._backends.process.payload import Payload
+from envloom._data.layout import Array, Layout, Space, same_space
+from envloom._data.rows import Rows
+from envloom._data.spaces import widest
+from envloom._data.table import Format
+from envloom._render.recording import Record
+from envloom._state.attributes import Attributes
+from envloom._util.errors import EnvError, UsageError
+from envloom._util.frozen import Frozen
 
 Start: TypeAlias = Literal["auto", "fork", "fresh"]
 
@@ -73,13 +73,13 @@ class Report(NamedTuple):
         drawn_from: The global generators that the constructors drew from.
     """
 
-    survey: bytes
+    spec: bytes
     unmatched: list[str]
     drawn_from: list[str]
 
 
 @dataclass(frozen=True)
-class Survey:
+class BatchSpec:
     """What an env turned out to be, once built."""
 
     env_id: int
@@ -94,7 +94,7 @@ class Survey:
         obs, action = self.layouts()
         return Format(obs, action, num_envs)
 
-    def joined(self, env_id: int, observation_space: Space, action_space: Space) -> Survey:
+    def joined(self, env_id: int, observation_space: Space, action_space: Space) -> BatchSpec:
         """With another env's spaces, which may differ only in the bounds of observations."""
         space = widest(self.observation_space, observation_space)
         for kind, ours, theirs, fit in (
@@ -159,7 +159,7 @@ class Backend(Protocol):
     """
 
     name: str
-    survey: Survey
+    spec: BatchSpec
 
     @property
     def worker_pids(self) -> list[int]: ...

@@ -13,17 +13,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from envloom._backends import watch
-from envloom._backends.building import initialise
-from envloom._backends.host import Elsewhere, Host
-from envloom._backends.protocol import Loss, Order, Plan, Start, Survey
-from envloom._frozen import Frozen
-from envloom._layout import Array
-from envloom._parcel import Parcel
-from envloom._rows import Rows
-from envloom._sources.reach import Reach
-from envloom._sources.recipe import Recipe, recipes_of
-from envloom._table import Table
+from envloom._backends.protocol import BatchSpec, Loss, Order, Plan, Start
+from envloom._data.infos import ObjectCells
+from envloom._data.layout import Array
+from envloom._data.rows import Rows
+from envloom._data.table import Table
+from envloom._envs.recipe import Recipe, recipes_of
+from envloom._envs.references import References
+from envloom._runner import watchdog
+from envloom._runner.building import initialise
+from envloom._runner.runner import Elsewhere, Runner
+from envloom._util.frozen import Frozen
 
 
 class SerialBackend:
@@ -31,15 +31,15 @@ class SerialBackend:
 
     def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:
         ids = range(plan.num_envs)
-        mark = watch.marks(bytearray(watch.MARK_BYTES))
+        mark = watchdog.marks(bytearray(watchdog.MARK_BYTES))
         elsewhere = functools.partial(_trial_process, recipes, plan)
-        self._host = host = Host(ids, recipes_of(recipes, ids), plan, mark, elsewhere)
+        self._host = host = Runner(ids, recipes_of(recipes, ids), plan, mark, elsewhere)
         self._finalizer = weakref.finalize(self, _shut_down, host, _Watchdog(mark), os.getpid())
         try:
             initialise(recipes[0], 0)
-            self.survey = host.build()
-            self.table = Table(self.survey.table_format(plan.num_envs))
-            host.attach(self.survey, self.table)
+            self.spec = host.build()
+            self.table = Table(self.spec.table_format(plan.num_envs))
+            host.attach(self.spec, self.table)
         except BaseException:
             self.close()
             raise
@@ -82,12 +82,12 @@ class SerialBackend:
     def close(self) -> None:
         self._finalizer()
 
-    def _read(self, ids: Array | None, parcel: Parcel | None) -> Rows:
+    def _read(self, ids: Array | None, parcel: ObjectCells | None) -> Rows:
         return self.table.read(ids, [parcel] if parcel else [])
 
 
 def _trial_process(
-    recipes: Sequence[Recipe], plan: Plan, survey: Survey, tick: Callable[[], None]
+    recipes: Sequence[Recipe], plan: Plan, spec: BatchSpec, tick: Callable[[], None]
 ) -> Elsewhere:
     """These envs live in the program as it is now, so there is no template until one is needed."""
     from envloom._backends.process.launch import Launcher, launcher_for  # POSIX only
@@ -95,7 +95,7 @@ def _trial_process(
 
     def launcher(start: Start) -> contextlib.closing[Launcher]:
         return contextlib.closing(
-            launcher_for(recipes, Reach(recipes), start, None, for_trial=True)
+            launcher_for(recipes, References(recipes), start, None, for_trial=True)
         )
 
     # A fork is safe after all, unless the env itself uses what has spoken against it.
@@ -103,7 +103,7 @@ def _trial_process(
         [plan.start, "fork"] if plan.start == "auto" and sys.platform == "linux" else [plan.start]
     )
     launchers = [functools.partial(launcher, cast(Start, start)) for start in starts]
-    return TrialProcess(launchers, Order(range(plan.num_envs), plan), survey, tick)
+    return TrialProcess(launchers, Order(range(plan.num_envs), plan), spec, tick)
 
 
 class _Watchdog(threading.Thread):
@@ -111,17 +111,17 @@ class _Watchdog(threading.Thread):
 
     def __init__(self, mark: memoryview) -> None:
         super().__init__(name="envloom-watchdog", daemon=True)
-        self._watch = watch.Watch(mark, None)
+        self._watch = watchdog.CallTimer(mark, None)
         self.stopped = threading.Event()
         self.start()
 
     def run(self) -> None:
-        while not self.stopped.wait(watch.WARN_AFTER / 20):
-            if self._watch.look()[1] is not watch.Phase.IDLE:
+        while not self.stopped.wait(watchdog.WARN_AFTER / 20):
+            if self._watch.look()[1] is not watchdog.Phase.IDLE:
                 self._watch.overdue()
 
 
-def _shut_down(host: Host, watchdog: _Watchdog, owner: int) -> None:
+def _shut_down(host: Runner, watchdog: _Watchdog, owner: int) -> None:
     if os.getpid() != owner:  # a forked child must not close its parent's files and simulators
         return
     try:

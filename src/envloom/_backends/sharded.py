@@ -12,21 +12,21 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from envloom import _pickling as pickling
-from envloom._backends.operations import revive
 from envloom._backends.process import wire
+from envloom._backends.process.payload import Payload
 from envloom._backends.process.pool import WHOLE_STEP, command
-from envloom._backends.protocol import LOST, Loss, Order, Plan, Report, Survey, shards
-from envloom._frozen import Frozen
-from envloom._interrupts import resumable
-from envloom._layout import Array
-from envloom._recovery.global_generators import GlobalGenerators
-from envloom._recovery.walk import GENERATORS
-from envloom._rows import FAULT, Rows
-from envloom._sources.payload import Payload
-from envloom._sources.reach import Reach
-from envloom._sources.recipe import Recipe
-from envloom._table import Format, Table
+from envloom._backends.protocol import LOST, BatchSpec, Loss, Order, Plan, Report, shards
+from envloom._data.layout import Array
+from envloom._data.rows import FAULT, Rows
+from envloom._data.table import Format, Table
+from envloom._envs.recipe import Recipe
+from envloom._envs.references import References
+from envloom._runner.operations import revive
+from envloom._state.global_generators import GlobalGenerators
+from envloom._state.walk import GENERATORS
+from envloom._util import pickling
+from envloom._util.frozen import Frozen
+from envloom._util.interrupts import resumable
 
 
 class Member(Protocol):
@@ -95,19 +95,19 @@ class ShardedBackend(Generic[Worker]):
         self._losses: list[Loss] = []
         self._short = False  # of a worker, which is started before the next call
         self._sources: dict[str, bytes] = {}
-        reach, generators = Reach(recipes), GlobalGenerators()
-        _warn_of_copied_generators(recipes[0].name, reach, workers)
-        self._pool = self._open(ranges, recipes, reach)
+        references, generators = References(recipes), GlobalGenerators()
+        _warn_of_copied_generators(recipes[0].name, references, workers)
+        self._pool = self._open(ranges, recipes, references)
         try:
             workers_started = self._pool.start_missing()
             reports = self._build(workers_started, generators.entropy() if None in seeds else ())
             if None in seeds:
                 generators.advance({name for report in reports for name in report.drawn_from})
             _warn_of_differences(reports)
-            self.survey = _joined(None, reports)
-            self.survey.settings["start"] = self._start_method
-            self._pickled_survey = pickling.dumps(self.survey)
-            self.table = self._share(self.survey.table_format(plan.num_envs))
+            self.spec = _joined(None, reports)
+            self.spec.settings["start"] = self._start_method
+            self._pickled_spec = pickling.dumps(self.spec)
+            self.table = self._share(self.spec.table_format(plan.num_envs))
             self._attach(workers_started)
             if plan.restart:
                 # Weakly, or a batch that is dropped unclosed would wait for the collector.
@@ -197,7 +197,7 @@ class ShardedBackend(Generic[Worker]):
         started = self._pool.start_missing()
         try:
             if started:
-                _joined(self.survey, self._build(started))
+                _joined(self.spec, self._build(started))
                 self._attach(started)
         except BaseException:
             for worker in started:
@@ -211,7 +211,7 @@ class ShardedBackend(Generic[Worker]):
         vars(self).pop("table", None)  # the last hold on the shared memory
 
     def _open(
-        self, shards: list[range], recipes: Sequence[Recipe], reach: Reach
+        self, shards: list[range], recipes: Sequence[Recipe], references: References
     ) -> Carrier[Worker]:
         raise NotImplementedError
 
@@ -248,7 +248,7 @@ class ShardedBackend(Generic[Worker]):
 
     def _attach(self, workers: Sequence[Worker]) -> None:
         for worker in workers:
-            self._pool.post(worker, command("attach", self._pickled_survey), None)
+            self._pool.post(worker, command("attach", self._pickled_spec), None)
         self._wait(workers)
 
     def _start(self, ids: Array | None, actions: Sequence[Array], later: bool) -> list[Worker]:
@@ -328,16 +328,16 @@ def _parts(ranges: tuple[range, ...], ids: bytes | None) -> list[_Part]:
     return parts
 
 
-def _joined(known: Survey | None, reports: list[Report]) -> Survey:
+def _joined(known: BatchSpec | None, reports: list[Report]) -> BatchSpec:
     for report in reports:
-        own: Survey = pickling.loads(report.survey)
+        own: BatchSpec = pickling.loads(report.spec)
         known = (known or own).joined(own.env_id, own.observation_space, own.action_space)
     assert known is not None
     return known
 
 
-def _warn_of_copied_generators(env: str, reach: Reach, workers: int) -> None:
-    for name, value in reach.script.items() if workers > 1 else ():
+def _warn_of_copied_generators(env: str, references: References, workers: int) -> None:
+    for name, value in references.script.items() if workers > 1 else ():
         if issubclass(type(value), GENERATORS) and value not in pickling.global_generators():
             warnings.warn(
                 f"{env} uses the script's generator {name!r}, and every worker gets a copy that "

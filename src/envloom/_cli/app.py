@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 
 import envloom
-from envloom._cli.bench import bench
+from envloom._cli.bench.command import bench
 from envloom._cli.catalogue import info, list_
 from envloom._cli.run import run
 from envloom._cli.serve import serve
 from envloom._cli.watch import watch
-from envloom._errors import CheckpointError, EnvError, UsageError
+from envloom._util.errors import CheckpointError, EnvError, UsageError
 
 app = typer.Typer(
     help="Reinforcement-learning environments as batches of tensors.",

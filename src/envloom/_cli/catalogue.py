@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from envloom._batch.make import make_vec
 from envloom._cli import common
-from envloom._errors import UsageError
-from envloom._machine import installed
-from envloom._make import make_vec
-from envloom._sources.catalogue import list_envs
+from envloom._envs.catalogue import list_envs
+from envloom._util.errors import UsageError
+from envloom._util.machine import installed
 
 
 def list_(

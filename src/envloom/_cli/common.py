@@ -15,8 +15,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from envloom._errors import UsageError, summary
-from envloom._step import Step
+from envloom._data.step import Step
+from envloom._util.errors import UsageError, summary
 
 EnvId = Annotated[str, typer.Argument(metavar="ID", help="An env's name; see `envloom list`.")]
 NumEnvs = Annotated[int, typer.Option(min=1, help="Envs in the batch.")]

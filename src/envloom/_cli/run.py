@@ -7,9 +7,9 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from envloom._batch.make import make_vec
 from envloom._cli import common
-from envloom._make import make_vec
-from envloom._viewing.recording import Format, Record
+from envloom._render.recording import Format, Record
 
 
 def run(

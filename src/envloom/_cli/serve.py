@@ -8,9 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
-from envloom._errors import UsageError
-from envloom._machine import installed
-from envloom._server.config import Config
+from envloom._http.server.config import Config
+from envloom._util.errors import UsageError
+from envloom._util.machine import installed
 
 _NEEDS = ("starlette", "uvicorn", "httptools", "PIL")
 _TOKEN = "ENVLOOM_TOKEN"
@@ -53,7 +53,7 @@ def serve(
     for flag, seconds in (("--lease", lease), ("--timeout", timeout)):
         if not 0 < seconds < math.inf:
             raise UsageError(f"{flag} must be a number of seconds above 0, got {seconds}")
-    from envloom._server.run import run
+    from envloom._http.server.run import run
 
     os.environ.pop(_TOKEN, None)  # envs have no need of it
     config = Config(

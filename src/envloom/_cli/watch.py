@@ -12,14 +12,14 @@ from typing import Annotated, Any
 
 import typer
 
+from envloom._batch.make import make_vec
+from envloom._batch.vec_env import VecEnv
 from envloom._cli import common
-from envloom._errors import UsageError
-from envloom._make import make_vec
-from envloom._sources.picture import rate_in
-from envloom._step import Step
-from envloom._vec_env import VecEnv
-from envloom._viewing import terminal
-from envloom._viewing.screen import Screen
+from envloom._data.step import Step
+from envloom._render import terminal
+from envloom._render.picture import rate_in
+from envloom._render.screen import Screen
+from envloom._util.errors import UsageError
 
 
 def watch(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from envloom._errors import UsageError
-from envloom._step import Step
-from envloom._vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv
+from envloom._data.step import Step
+from envloom._util.errors import UsageError
 
 Policy: TypeAlias = Callable[[Step], Any]
 
@@ -21,7 +21,6 @@ class Decision:
             log-probabilities, values, a recurrent state. They are copied, without gradients.
     """
 
-    __module__ = "envloom"
     __slots__ = ("actions", "extras")
 
     def __init__(self, actions: Any, **extras: Any) -> None:

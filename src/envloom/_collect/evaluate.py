@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from envloom import _seeds as seeding
-from envloom._arguments import positive
+from envloom._batch.vec_env import VecEnv
 from envloom._collect.decision import Decision, Policy, check_players, meddling
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
 from envloom._collect.repeats import episodes_repeat, fingerprint
-from envloom._errors import EnvError, UsageError
-from envloom._layout import Array
-from envloom._rows import FAULT, FINISHED, IS_SET, OVER, Rows
-from envloom._seeds import Seeds
-from envloom._step import Step
-from envloom._vec_env import VecEnv
+from envloom._data import seeds as seeding
+from envloom._data.layout import Array
+from envloom._data.rows import FAULT, FINISHED, IS_SET, OVER, Rows
+from envloom._data.seeds import Seeds
+from envloom._data.step import Step
+from envloom._util.arguments import positive
+from envloom._util.errors import EnvError, UsageError
 
 _USUAL_EPISODES = 100
 _MOST_LEVELS = 1_000_000  # that are played unasked; a larger range stands for "any level"
@@ -47,7 +47,6 @@ class Evaluation:
         stopped: bool. ``max_steps`` ended the episode, whose return is that of the steps it had.
     """
 
-    __module__ = "envloom"
     returns: Array
     lengths: Array
     seeds: Array

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from envloom._arrays import Arrays
-from envloom._errors import Misfit, UsageError
-from envloom._layout import Array
-from envloom._trees import map_leaves
-from envloom._values import as_numbers
+from envloom._data.arrays import Arrays
+from envloom._data.layout import Array
+from envloom._data.trees import map_leaves
+from envloom._data.values import as_numbers
+from envloom._util.errors import BadValue, UsageError
 
 
 class Extras:
@@ -73,7 +73,7 @@ class Extras:
         else:
             try:
                 copy = as_numbers(value, _name(path)).copy()
-            except Misfit as error:
+            except BadValue as error:
                 raise UsageError(str(error)) from None
             if self._arrays.name == "jax" and hasattr(value, "at"):
                 copy = copy.astype(value.dtype, copy=False)  # bfloat16 has been widened

@@ -5,20 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from envloom._batch.vec_env import VecEnv
 from envloom._collect.decision import Policy, check_policy
 from envloom._collect.evaluate import Evaluation, play
 from envloom._collect.intervals import interval, spread_of_difference
-from envloom._vec_env import VecEnv
 
 if TYPE_CHECKING:
-    from envloom._splits import Splits
+    from envloom._collect.splits import Splits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SplitsEvaluation:
     """An ``Evaluation`` for each split."""
 
-    __module__ = "envloom"
     train: Evaluation
     valid: Evaluation
     test: Evaluation

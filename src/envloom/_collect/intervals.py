@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from envloom._layout import Array
+from envloom._data.layout import Array
 
 
 class Spread(NamedTuple):

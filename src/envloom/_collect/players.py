@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from envloom._backends.protocol import shards
+from envloom._batch.vec_env import VecEnv
+from envloom._collect.buffer import RolloutBuffer
 from envloom._collect.decision import Decision, Policy, meddling
 from envloom._collect.extras import Extras
-from envloom._collect.tape import Tape
-from envloom._layout import Array
-from envloom._rows import MergedRows, Rows
-from envloom._step import Step
-from envloom._vec_env import VecEnv
+from envloom._data.layout import Array
+from envloom._data.rows import MergedRows, Rows
+from envloom._data.step import Step
 
 _NO_EXTRAS: dict[str, Any] = {}
 
@@ -29,7 +29,9 @@ class Player:
         self._ledger, self._reader = envs._ledger, envs._reader
         self._start = envs.observe().running._rows
         self._ledger.to_step(None)  # refuses a batch whose episodes have all finished
-        self.tape = Tape(self._start, envs.num_envs, self._reader.obs_layout.row_bytes, steps)
+        self.tape = RolloutBuffer(
+            self._start, envs.num_envs, self._reader.obs_layout.row_bytes, steps
+        )
         self.extras = Extras(self._reader.arrays, envs.num_envs)
         self._moves = self._ledger.moves
 

@@ -6,7 +6,7 @@ import collections
 import math
 from collections.abc import Callable, Hashable, Sequence
 
-from envloom._layout import OBJECT, Array
+from envloom._data.layout import OBJECT, Array
 
 _CHANCE = 1e-4  # below which a pattern is not put down to luck
 _LEAST_REPEATS = 3  # fewer happen easily in an env that has few outcomes

@@ -10,20 +10,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envloom import _pickling as pickling
-from envloom._arguments import flag, positive
+from envloom._batch.vec_env import VecEnv
+from envloom._collect.buffer import RolloutBuffer, bytes_per_step
 from envloom._collect.decision import Policy, check_players
 from envloom._collect.extras import Extras
 from envloom._collect.players import OverlappingPlayer, Player
-from envloom._collect.tape import Tape, bytes_per_step
-from envloom._errors import Misfit, UsageError
-from envloom._layout import OBJECT, Array
-from envloom._machine import require_rollout_memory
-from envloom._rows import FAULT, IS_SET
-from envloom._step import Step
-from envloom._trees import is_array, map_leaves
-from envloom._values import as_numbers
-from envloom._vec_env import VecEnv
+from envloom._data import pickles
+from envloom._data.layout import OBJECT, Array
+from envloom._data.rows import FAULT, IS_SET
+from envloom._data.step import Step
+from envloom._data.trees import is_array, map_leaves
+from envloom._data.values import as_numbers
+from envloom._util import pickling
+from envloom._util.arguments import flag, positive
+from envloom._util.errors import BadValue, UsageError
+from envloom._util.machine import require_rollout_memory
 
 
 def rollout(
@@ -105,13 +106,12 @@ class Rollout:
         shape: ``(T, N)``.
     """
 
-    __module__ = "envloom"
-    _tape: Tape
+    _tape: RolloutBuffer
     extras: dict[str, Any]
     last: Step
     shape: tuple[int, int]
 
-    def __init__(self, tape: Tape, steps: int, extras: Extras, last: Step) -> None:
+    def __init__(self, tape: RolloutBuffer, steps: int, extras: Extras, last: Step) -> None:
         """Not for users: call ``rollout``."""
         own = self.__dict__
         own.update(_tape=tape, last=last, shape=(steps, tape.num_envs))
@@ -251,11 +251,11 @@ def _on_host(index: Any) -> Any:
         return tuple(map(_on_host, index))
     try:
         return as_numbers(index, "the index of a Rollout") if is_array(index) else index
-    except Misfit as error:
+    except BadValue as error:
         raise TypeError(str(error)) from None
 
 
 def _unpickle(data: bytes) -> Rollout:
     made = Rollout.__new__(Rollout)
-    made.__dict__.update(pickling.loads(data))
+    made.__dict__.update(pickles.loads(data))
     return made

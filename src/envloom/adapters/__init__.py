@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from envloom._errors import UsageError
-from envloom._machine import installed
+from envloom._util.errors import UsageError
+from envloom._util.machine import installed
 
 if TYPE_CHECKING:
     from gymnasium import Space
     from gymnasium.vector import AutoresetMode
 
-    from envloom._vec_env import VecEnv
+    from envloom._batch.vec_env import VecEnv
     from envloom.adapters._gymnasium import GymnasiumAdapter
     from envloom.adapters._sb3 import SB3Adapter
     from envloom.adapters._torchrl import TorchRLAdapter

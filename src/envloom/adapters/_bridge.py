@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from envloom._errors import Misfit, UsageError
-from envloom._frozen import freeze_result, thaw
-from envloom._layout import UNROUNDED_ACTION, Array, Layout, Space, is_integer_box
-from envloom._parcel import thaw_info
-from envloom._rows import FINISHED, RESTARTED, Rows
-from envloom._step import Step
-from envloom._trees import is_array
-from envloom._values import as_numbers
-from envloom._vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv
+from envloom._data.infos import thaw_info
+from envloom._data.layout import UNROUNDED_ACTION, Array, Layout, Space, is_integer_box
+from envloom._data.rows import FINISHED, RESTARTED, Rows
+from envloom._data.step import Step
+from envloom._data.trees import is_array
+from envloom._data.values import as_numbers
+from envloom._util.errors import BadValue, UsageError
+from envloom._util.frozen import freeze_result, thaw
 from envloom.adapters._observations import Observations
 
 
@@ -89,7 +89,7 @@ class Bridge:
             return actions
         try:
             given = as_numbers(actions, "action")
-        except Misfit:
+        except BadValue:
             return actions  # for the batch to refuse
         if given.dtype.kind != "f":
             return actions
@@ -109,9 +109,9 @@ class Bridge:
                 rows = part if leaf.shapeless else as_numbers(part, leaf.name)
                 shape = (len(rows),) if isinstance(rows, list | tuple) else np.shape(rows)
                 if shape[:1] != (count,):
-                    raise Misfit(f"{leaf.name} must have {count} rows, one per env, got {shape}")
+                    raise BadValue(f"{leaf.name} must have {count} rows, one per env, got {shape}")
                 picked.append(rows[ids] if is_array(rows) else [rows[i] for i in ids])
-        except Misfit as error:
+        except BadValue as error:
             raise UsageError(str(error)) from None
         return layout.join(picked)
 

@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envloom import _seeds as seeding
-from envloom._errors import UsageError
-from envloom._layout import Array, Space
-from envloom._vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv
+from envloom._data import seeds as seeding
+from envloom._data.layout import Array, Space
+from envloom._util.errors import UsageError
 from envloom.adapters._bridge import Bridge
 from envloom.adapters._infos import merge
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envloom._layout import Array
+from envloom._data.layout import Array
 
 
 def merge(infos: Iterable[tuple[int, Mapping[Any, Any]]], num_envs: int) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envloom._errors import Misfit, UsageError
-from envloom._layout import Array, Layout, Space, children
-from envloom._reader import Reader
-from envloom._trees import Objects, is_array, map_leaves
-from envloom._values import discrete_bounds, integer_range
+from envloom._data.layout import Array, Layout, Space, children
+from envloom._data.reader import Reader
+from envloom._data.trees import Objects, is_array, map_leaves
+from envloom._data.values import discrete_bounds, integer_range
+from envloom._util.errors import BadValue, UsageError
 
 
 class Observations:
@@ -117,6 +117,6 @@ def _require_fit(space: Any, example: Any) -> None:
                 continue
             if not is_array(part) or (part.dtype, part.shape[1:]) != (leaf.dtype, leaf.shape):
                 found = f"{part.dtype} {part.shape[1:]}" if is_array(part) else type(part).__name__
-                raise Misfit(f"{leaf.name} must be {leaf.dtype} {leaf.shape}, got {found}")
-    except Misfit as error:
+                raise BadValue(f"{leaf.name} must be {leaf.dtype} {leaf.shape}, got {found}")
+    except BadValue as error:
         raise UsageError(f"observation_space does not fit the observations: {error}") from None

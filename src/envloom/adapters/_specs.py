@@ -11,8 +11,8 @@ from gymnasium import spaces
 from tensordict import NonTensorData, NonTensorStack
 from torchrl import data as specs
 
-from envloom._errors import UsageError
-from envloom._layout import Layout, Leaf, Space, children
+from envloom._data.layout import Layout, Leaf, Space, children
+from envloom._util.errors import UsageError
 
 Key = tuple[str, ...]
 

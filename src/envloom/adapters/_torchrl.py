@@ -12,10 +12,10 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from envloom import _seeds as seeding
-from envloom._errors import UsageError
-from envloom._layout import Array, Layout, Space
-from envloom._vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv
+from envloom._data import seeds as seeding
+from envloom._data.layout import Array, Layout, Space
+from envloom._util.errors import UsageError
 from envloom.adapters._bridge import Bridge
 from envloom.adapters._specs import Codec, Key, codecs_of, keys_of
 

@@ -1,1 +1,1 @@
-"""The compiled back end. Only ``jit``, ``native`` and ``stores`` import Numba."""
+"""The compiled back end: a kernel steps all the envs, in the caller's process."""

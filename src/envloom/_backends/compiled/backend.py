@@ -10,28 +10,28 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envloom._backends.building import fault
-from envloom._backends.compiled import loop
-from envloom._backends.compiled.bank import Bank
-from envloom._backends.compiled.classic.stock import Unfit
-from envloom._backends.compiled.crew import Crew, Watchdog
-from envloom._backends.compiled.filming import Filming
-from envloom._backends.compiled.kernel import row_bytes
+from envloom._backends.compiled.recording import Filming
+from envloom._backends.compiled.reference_envs import Twins, close_slots
 from envloom._backends.compiled.saving import Saving
-from envloom._backends.compiled.ties import StockTie, Tie
-from envloom._backends.compiled.twins import Twins, close_slots
-from envloom._backends.operations import failure
-from envloom._backends.protocol import Loss, Plan, Survey
+from envloom._backends.protocol import BatchSpec, Loss, Plan
 from envloom._backends.serial import SerialBackend
-from envloom._backends.slot import Slot
-from envloom._errors import EnvError, UsageError
-from envloom._frozen import Frozen
-from envloom._layout import Array
-from envloom._machine import require_memory
-from envloom._recovery.history import Refusal
-from envloom._rows import FIRST, Rows
-from envloom._sources.layers import layers, settings
-from envloom._sources.recipe import Recipe
+from envloom._data.layout import Array
+from envloom._data.rows import FIRST, Rows
+from envloom._envs.layers import layers, settings
+from envloom._envs.recipe import Recipe
+from envloom._kernels import loop
+from envloom._kernels.bindings import StockTie, Tie
+from envloom._kernels.classic.stock import Unfit
+from envloom._kernels.kernel import row_bytes
+from envloom._kernels.state_arrays import Bank
+from envloom._kernels.thread_pool import Crew, Watchdog
+from envloom._runner.building import fault
+from envloom._runner.env_state import EnvState
+from envloom._runner.operations import failure
+from envloom._state.history import Refusal
+from envloom._util.errors import EnvError, UsageError
+from envloom._util.frozen import Frozen
+from envloom._util.machine import require_memory
 
 _log = logging.getLogger("envloom")
 
@@ -54,12 +54,12 @@ class CompiledBackend:
         env, kernel, first = tie.template, tie.kernel, tie.kernel.blank()
         rows = _COPIES * (row_bytes(kernel.observation_space) + row_bytes(kernel.action_space))
         require_memory(plan.num_envs, first.nbytes + rows + _GENERATOR_BYTES, plan.memory)
-        self.survey = Survey(0, env.observation_space, env.action_space, settings(env))
+        self.spec = BatchSpec(0, env.observation_space, env.action_space, settings(env))
         tie.read(env, first)
         self._bank = bank = Bank(kernel, first, plan.num_envs, plan.check_nan, threads)
         self._twins = Twins(tie, bank, plan)
         self._filming = Filming(self._twins, plan, env)
-        self._saving = Saving(tie, self._twins, plan, self.survey)
+        self._saving = Saving(tie, self._twins, plan, self.spec)
         self._serial: SerialBackend | None = None
         self._sent: list[tuple[Array, Array]] = []
         self._choose_mode()
@@ -229,17 +229,17 @@ class CompiledBackend:
             'backend="process"'
         )
 
-    def _turn_serial(self, slots: list[tuple[Slot, int]], env_id: int, why: Unfit) -> None:
+    def _turn_serial(self, slots: list[tuple[EnvState, int]], env_id: int, why: Unfit) -> None:
         """Hands every env, with its level, to the loop that steps Python envs."""
         _log.warning("%s; this batch goes on serially", self._cannot_follow(env_id, why))
-        cameras = self._filming.give_up()
+        recorders = self._filming.give_up()
         self._finalizer()
         serial = SerialBackend([Recipe(self._name, self._tie.build)], self._plan)
         close_slots(serial.shard.slots)
         for slot, level in slots:
             serial.shard.adopt(slot, level)
-            if slot.id in cameras:  # in place of a new one, so that the episode stays one file
-                slot.camera = cameras[slot.id]
+            if slot.id in recorders:  # in place of a new one, so that the episode stays one file
+                slot.recorder = recorders[slot.id]
                 slot.leave_short_cut()
         for ids, actions in self._sent:
             serial.send(ids, [actions])
@@ -255,7 +255,7 @@ class CompiledBackend:
         ]
 
 
-def _undoing(slot: Slot) -> Callable[[], None]:
+def _undoing(slot: EnvState) -> Callable[[], None]:
     """What takes back a ``set_attr`` that follows."""
     dicts: list[Any] = [slot.given, *map(vars, layers(slot.env))]
     kept = [(own, dict(own)) for own in dicts]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from envloom._backends.protocol import Backend, Plan
-from envloom._errors import UsageError
-from envloom._machine import usable_cores
-from envloom._sources.recipe import Recipe
+from envloom._envs.recipe import Recipe
+from envloom._util.errors import UsageError
+from envloom._util.machine import usable_cores
 
 if TYPE_CHECKING:
-    from envloom._backends.compiled.ties import Tie
+    from envloom._kernels.bindings import Tie
 
 _log = logging.getLogger("envloom")
 
@@ -83,19 +84,19 @@ def _is_stock(recipe: Recipe) -> bool:
 
 
 def _kernel_of(recipe: Recipe) -> Any:
-    ours = type(recipe.factory).__module__ == f"{__package__}.env"
-    return recipe.factory.kernel if ours else None  # type: ignore[attr-defined]
+    """The user's kernel, if the recipe is for a name given to ``envloom.compiled.register``."""
+    return inspect.getattr_static(recipe.factory, "envloom_kernel", None)
 
 
 def _tie(recipe: Recipe, demanded: bool) -> Tie | str:
     """The tie of a kernel that does all that the recipe's env would, or why there is none."""
-    from envloom._backends.building import fault
-    from envloom._backends.compiled import classic, probe
-    from envloom._backends.compiled.classic.stock import Unfit
-    from envloom._backends.compiled.kernel import why_no_numba
-    from envloom._backends.compiled.ties import StockTie, Tie
-    from envloom._backends.compiled.twins import mark_of
-    from envloom._backends.watch import Phase
+    from envloom._backends.compiled.reference_envs import mark_of
+    from envloom._kernels import classic, probe
+    from envloom._kernels.bindings import StockTie, Tie
+    from envloom._kernels.classic.stock import Unfit
+    from envloom._kernels.kernel import why_no_numba
+    from envloom._runner.building import fault
+    from envloom._runner.watchdog import Phase
 
     stock = classic.STOCK[recipe.name] if _is_stock(recipe) else None
     if stock is not None:

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from envloom._backends import anchors
-from envloom._backends.compiled.classic.stock import Unfit
-from envloom._backends.compiled.kernel import row_shape
-from envloom._backends.compiled.ties import Tie
-from envloom._backends.compiled.twins import Twins, close_slots, mark_of
-from envloom._backends.protocol import Plan, Survey
-from envloom._backends.replay import Inexact, Replayer
-from envloom._backends.slot import Slot
-from envloom._backends.watch import Phase
-from envloom._errors import summary
-from envloom._recovery.global_generators import GlobalGenerators
-from envloom._recovery.history import History, Refusal
+from envloom._backends.compiled.reference_envs import Twins, close_slots, mark_of
+from envloom._backends.protocol import BatchSpec, Plan
+from envloom._kernels.bindings import Tie
+from envloom._kernels.classic.stock import Unfit
+from envloom._kernels.kernel import row_shape
+from envloom._runner import restore_points
+from envloom._runner.env_state import EnvState
+from envloom._runner.replay import Inexact, Replayer
+from envloom._runner.watchdog import Phase
+from envloom._state.global_generators import GlobalGenerators
+from envloom._state.history import History, Refusal
+from envloom._util.errors import summary
 
 
 class Saving:
@@ -29,12 +29,10 @@ class Saving:
         misfit: A staged env that the kernel cannot follow, and why.
     """
 
-    def __init__(self, tie: Tie, twins: Twins, plan: Plan, survey: Survey) -> None:
-        self._tie, self._twins, self._plan, self._survey = tie, twins, plan, survey
-        self._no_actions = [
-            np.zeros((0, *row_shape(survey.action_space)), survey.action_space.dtype)
-        ]
-        self.staged: list[tuple[Slot, int]] = []
+    def __init__(self, tie: Tie, twins: Twins, plan: Plan, spec: BatchSpec) -> None:
+        self._tie, self._twins, self._plan, self._spec = tie, twins, plan, spec
+        self._no_actions = [np.zeros((0, *row_shape(spec.action_space)), spec.action_space.dtype)]
+        self.staged: list[tuple[EnvState, int]] = []
         self.misfit: tuple[int, Unfit] | None = None
 
     def history(self, env_id: int) -> History | Refusal:
@@ -46,15 +44,15 @@ class Saving:
         twins.take_generator(slot)
         return history
 
-    def history_of(self, slot: Slot, level: int) -> History:
-        anchor = anchors.as_it_stands(slot, level)
+    def history_of(self, slot: EnvState, level: int) -> History:
+        point = restore_points.as_it_stands(slot, level)
         slot.leave_short_cut()
-        return History(anchor, self._no_actions, [], 0)
+        return History(point, self._no_actions, [], 0)
 
     def stage(self, values: Sequence[Any]) -> list[Refusal | None]:
         """Brings a second instance of each env to its ``(History, Seen)``."""
         self.discard()
-        form = self._survey.table_format(self._plan.num_envs)
+        form = self._spec.table_format(self._plan.num_envs)
         replayer = Replayer(self._plan, form, mark_of(0, Phase.LOAD))
         with GlobalGenerators():
             return [self._stage(replayer, env_id, *value) for env_id, value in enumerate(values)]

@@ -10,13 +10,13 @@ from envloom._backends.process.launch import launcher_for
 from envloom._backends.process.openmp import Parking
 from envloom._backends.process.pool import Pool
 from envloom._backends.sharded import ShardedBackend
-from envloom._interrupts import resumable
-from envloom._layout import Array
-from envloom._machine import usable_cores
-from envloom._rows import Rows
-from envloom._sources.reach import Reach
-from envloom._sources.recipe import Recipe
-from envloom._table import Format, Table
+from envloom._data.layout import Array
+from envloom._data.rows import Rows
+from envloom._data.table import Format, Table
+from envloom._envs.recipe import Recipe
+from envloom._envs.references import References
+from envloom._util.interrupts import resumable
+from envloom._util.machine import usable_cores
 
 
 class ProcessBackend(ShardedBackend[Worker]):
@@ -47,9 +47,9 @@ class ProcessBackend(ShardedBackend[Worker]):
             with self._parking:
                 super()._wait_until(enough)
 
-    def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> Pool:
+    def _open(self, shards: list[range], recipes: Sequence[Recipe], references: References) -> Pool:
         threads = max(1, usable_cores() // len(shards))
-        launcher = launcher_for(recipes, reach, self._plan.start, threads)
+        launcher = launcher_for(recipes, references, self._plan.start, threads)
         self._payload, self._start_method = launcher.payload, launcher.name
         pool = Pool(shards, self._plan.timeout, launcher, launcher.close)
         self._parking = Parking(max(0, usable_cores() - len(shards)))

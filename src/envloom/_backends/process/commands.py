@@ -13,27 +13,25 @@ from typing import Any
 
 import numpy as np
 
-from envloom import _imports as imports
-from envloom import _pickling as pickling
-from envloom._backends.building import initialise
-from envloom._backends.host import Host
-from envloom._backends.operations import failure
-from envloom._backends.process import inheritance
+from envloom._backends.process import inheritance, registry
 from envloom._backends.process.launch import Forks, Fresh, Launcher
 from envloom._backends.process.trial_process import TrialProcess
-from envloom._backends.protocol import Order, Plan, Report, Survey
-from envloom._backends.shard import Shard
-from envloom._errors import EnvError, UsageError, summary, traceback_of
-from envloom._frozen import Frozen
-from envloom._layout import Array
-from envloom._parcel import pack
-from envloom._recovery import scratch_files
-from envloom._recovery.global_generators import GlobalGenerators
-from envloom._seeds import part_ways, seed_globals
-from envloom._shared_memory import make_private
-from envloom._sources import registry
-from envloom._sources.recipe import Recipe, recipes_of
-from envloom._table import Table
+from envloom._backends.protocol import BatchSpec, Order, Plan, Report
+from envloom._data.infos import pack
+from envloom._data.layout import Array
+from envloom._data.seeds import part_ways, seed_globals
+from envloom._data.table import Table
+from envloom._envs.recipe import Recipe, recipes_of
+from envloom._runner.building import initialise
+from envloom._runner.loop import StepLoop
+from envloom._runner.operations import failure
+from envloom._runner.runner import Runner
+from envloom._state import scratch_files
+from envloom._state.global_generators import GlobalGenerators
+from envloom._util import imports, pickling
+from envloom._util.errors import EnvError, UsageError, summary, traceback_of
+from envloom._util.frozen import Frozen
+from envloom._util.shared_memory import make_private
 
 
 class Commands:
@@ -45,14 +43,14 @@ class Commands:
     _ids: range
     _plan: Plan
     _table: Table
-    _shard: Shard
+    _shard: StepLoop
 
     def __init__(self, mark: memoryview, table_fd: int, forks: Forks | None) -> None:
         self._mark, self._table_fd, self._forks = mark, table_fd, forks
         self._at_rest: GlobalGenerators | None = None  # since the last reset that seeded them
         self._drawn_from: list[str] = []  # before that
         self._module_count = 0
-        self._host: Host | None = None
+        self._host: Runner | None = None
         self.unsent = b""  # a reply that did not fit the mailbox
 
     def handle(self, message: bytes) -> bytes:
@@ -92,13 +90,13 @@ class Commands:
             [lambda: contextlib.nullcontext(launcher)],
             Order(ids, order.plan, sources=self._sources),
         )
-        self._host = Host(ids, recipes, order.plan, self._mark, trials, before_each)
+        self._host = Runner(ids, recipes, order.plan, self._mark, trials, before_each)
         self._host.drawn_from = self._global_draws
         if order.seeds is None:
             return b""
-        survey = self._host.build()
+        spec = self._host.build()
         try:
-            pickled = pickling.dumps(survey)
+            pickled = pickling.dumps(spec)
         except Exception as error:
             raise EnvError(ids.start, f"has spaces that cannot be pickled: {error}") from error
         report = Report(pickled, self._unmatched(), seeded[0].moved())
@@ -138,12 +136,12 @@ class Commands:
     def _global_draws(self) -> list[str]:
         return self._drawn_from or (self._at_rest.moved() if self._at_rest else [])
 
-    def attach(self, pickled_survey: bytes) -> bytes:
-        survey: Survey = pickling.loads(pickled_survey)  # env 0's, whose key order is the batch's
+    def attach(self, pickled_spec: bytes) -> bytes:
+        spec: BatchSpec = pickling.loads(pickled_spec)  # env 0's, whose key order is the batch's
         memory = mmap.mmap(self._table_fd, 0)
-        self._table = Table(survey.table_format(self._plan.num_envs), memory)
+        self._table = Table(spec.table_format(self._plan.num_envs), memory)
         assert self._host is not None
-        self._host.attach(survey, self._table)
+        self._host.attach(spec, self._table)
         self._shard = self._host.shard
         return b""
 

@@ -20,8 +20,8 @@ from envloom._backends.process.launch import Launcher
 from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, POSTED, Mailbox
 from envloom._backends.process.pace import clock
 from envloom._backends.protocol import Loss
-from envloom._backends.watch import PHASES, Phase, Watch
-from envloom._errors import EnvError
+from envloom._runner.watchdog import PHASES, CallTimer, Phase
+from envloom._util.errors import EnvError
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in .*$', re.MULTILINE)  # as faulthandler writes it
@@ -46,7 +46,7 @@ class Worker:
     ) -> None:
         self.ids = ids
         self.span = slice(ids.start, ids.stop)
-        self.watch = Watch(mailbox.mark, timeout)
+        self.watch = CallTimer(mailbox.mark, timeout)
         self.words, self.reply = mailbox.words, mailbox.reply
         self.pending: deque[Any] = deque()  # what each reply that is due will be about
         self.result: Any = None

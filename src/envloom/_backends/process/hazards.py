@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from envloom._backends.process.inheritance import descriptors
-from envloom._sources.reach import Reach
+from envloom._envs.references import References
 
 _PLAIN_DEVICES = {1, 4, 5, *range(136, 144)}  # the major numbers of /dev/null and of terminals
 # Libraries that start threads of their own as soon as they are used, or loaded.
@@ -38,7 +38,7 @@ _STARTED: dict[str, tuple[str, Callable[[Any], Any]]] = {
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
-def why_not_fork(reach: Reach) -> str | None:
+def why_not_fork(references: References) -> str | None:
     """Why a worker that runs this code must be a fresh interpreter, or ``None``."""
     if sys.platform != "linux":
         return "only on Linux is a fork safe"
@@ -51,7 +51,7 @@ def why_not_fork(reach: Reach) -> str | None:
     started += [name for name, question in _STARTED.items() if _has_started(*question)]
     if started:
         return f"this process has started {started[0]}"
-    for name, value in reach.held(by_script_too=True):
+    for name, value in references.held(by_script_too=True):
         if what := _lost_in_a_fork(value):
             return f"{name} is {what}, which a fork could not use"
     return None

@@ -14,12 +14,12 @@ from typing import Any, Protocol
 
 from envloom._backends.process.hazards import why_not_fork
 from envloom._backends.process.inheritance import thread_limits
+from envloom._backends.process.payload import Payload, Payloads, can_be_pickled
 from envloom._backends.process.template import Template
 from envloom._backends.protocol import Start
-from envloom._recovery.walk import GENERATORS
-from envloom._sources.payload import Payload, Payloads, can_be_pickled
-from envloom._sources.reach import Reach
-from envloom._sources.recipe import Recipe
+from envloom._envs.recipe import Recipe
+from envloom._envs.references import References
+from envloom._state.walk import GENERATORS
 
 _log = logging.getLogger("envloom")
 
@@ -60,7 +60,7 @@ class Launcher(Protocol):
 
 def launcher_for(
     recipes: Sequence[Recipe],
-    reach: Reach,
+    references: References,
     start: Start,
     threads: int | None,
     for_trial: bool = False,
@@ -71,7 +71,7 @@ def launcher_for(
         threads: The size of the workers' thread pools; ``None`` leaves it as it is here.
         for_trial: The live envs are in this process, where ``worker_init`` has therefore run.
     """
-    why = why_not_fork(reach) if start == "auto" else None
+    why = why_not_fork(references) if start == "auto" else None
     if why is not None and sys.platform == "linux" and not can_be_pickled(recipes):
         if not for_trial:
             warnings.warn(
@@ -82,12 +82,12 @@ def launcher_for(
             )
     elif why is not None or start == "fresh":
         _log.info("%s starts in fresh interpreters: %s", recipes[0].name, why or "as was asked")
-        return Fresh(Payloads(recipes, reach), threads)
+        return Fresh(Payloads(recipes, references), threads)
     from envloom._backends.process import worker  # which imports this module, for its trials
 
     if for_trial:
         recipes = [dataclasses.replace(recipe, worker_init=None) for recipe in recipes]
-    generators = [value for _, value in reach.held() if issubclass(type(value), GENERATORS)]
+    generators = [value for _, value in references.held() if issubclass(type(value), GENERATORS)]
 
     def main(numbers: list[int], fds: list[int], line: Template) -> None:
         worker.serve(numbers, fds, Forks(line, recipes, generators, None))
@@ -155,7 +155,9 @@ class Forks:
             except OSError:
                 self._template.close()
             _log.warning("the template process was lost: new workers see the program as it is now")
-            self._successor = launcher_for(self.recipes, Reach(self.recipes), "auto", self._threads)
+            self._successor = launcher_for(
+                self.recipes, References(self.recipes), "auto", self._threads
+            )
         return self._successor.spawn(numbers, fds)
 
     def payload(self, ids: range) -> Payload | None:

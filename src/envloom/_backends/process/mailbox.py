@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import platform
 
-from envloom._backends import watch
+from envloom._runner import watchdog
 
 # Plain stores publish the rows only where the processor keeps stores in order. Elsewhere every
 # message goes through the pipes, whose system calls are barriers.
@@ -35,8 +35,8 @@ class Mailbox:
     def __init__(self, memory: memoryview, index: int) -> None:
         block = memory[index * SIZE : (index + 1) * SIZE]
         self.words = block[:_WORDS_BYTES].cast("q")
-        self.mark = watch.marks(block[_WORDS_BYTES : _WORDS_BYTES + watch.MARK_BYTES])
-        self.reply = block[_WORDS_BYTES + watch.MARK_BYTES :]
+        self.mark = watchdog.marks(block[_WORDS_BYTES : _WORDS_BYTES + watchdog.MARK_BYTES])
+        self.reply = block[_WORDS_BYTES + watchdog.MARK_BYTES :]
 
     def clear(self) -> None:
         for index in range(len(self.words)):

@@ -12,7 +12,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from envloom import _interrupts as interrupts
 from envloom._backends.process import mailbox, wire
 from envloom._backends.process.handle import Worker, shut_down
 from envloom._backends.process.launch import Launcher
@@ -30,7 +29,8 @@ from envloom._backends.process.mailbox import (
 from envloom._backends.process.pace import LATE, Pace, clock
 from envloom._backends.process.placement import homes
 from envloom._backends.protocol import Loss
-from envloom._errors import EnvError, UsageError
+from envloom._util import interrupts
+from envloom._util.errors import EnvError, UsageError
 
 _LOOK_EVERY = 0.05  # seconds between looks at the workers that owe a reply
 _SUSPENDED = 2.0  # a sleep that overran by this much means that the whole job was stopped

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from envloom import _pickling as pickling
 from envloom._backends.process.handle import Worker
 from envloom._backends.process.launch import Launcher
 from envloom._backends.process.pool import Pool, command
-from envloom._backends.protocol import Order, Plan, Survey
-from envloom._backends.replay import Inexact
-from envloom._errors import EnvError, UsageError
-from envloom._recovery.history import Refusal
+from envloom._backends.protocol import BatchSpec, Order, Plan
+from envloom._runner.replay import Inexact
+from envloom._state.history import Refusal
+from envloom._util import pickling
+from envloom._util.errors import EnvError, UsageError
 
 _MOST_IDLE = 60.0  # seconds in which a trial does no work, after which it is taken to be stuck
 
@@ -38,10 +38,10 @@ class TrialProcess:
         self,
         launchers: Sequence[Callable[[], contextlib.AbstractContextManager[Launcher]]],
         order: Order,
-        survey: Survey,
+        spec: BatchSpec,
         tick: Callable[[], None],
     ) -> None:
-        self._launchers, self._order, self._survey, self._tick = launchers, order, survey, tick
+        self._launchers, self._order, self._spec, self._tick = launchers, order, spec, tick
         self._closing = contextlib.ExitStack()
         self._pool: Pool | None = None
 
@@ -81,8 +81,8 @@ class TrialProcess:
         plan: Plan = dataclasses.replace(order.plan, record=None, restart=False)
         own = order._replace(plan=plan, payload=launcher.payload(order.ids), scratch=folder)
         self._ask(command("build", own._replace(seeds=None)))
-        pool.share(self._survey.table_format(plan.num_envs).size).close()
-        self._ask(command("attach", pickling.dumps(self._survey)))
+        pool.share(self._spec.table_format(plan.num_envs).size).close()
+        self._ask(command("attach", pickling.dumps(self._spec)))
 
     def _ask(self, message: bytes) -> Any:
         assert self._pool is not None

@@ -15,14 +15,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-import envloom
-from envloom import _interrupts as interrupts
 from envloom._backends.ray import links, resources
 from envloom._backends.ray.cluster import Membership
 from envloom._backends.ray.links import CallLink, DirectLink
 from envloom._backends.ray.options import RayOptions
 from envloom._backends.ray.relay import Relay, Status, Surroundings
-from envloom._errors import EnvError, UsageError, summary
+from envloom._util import interrupts
+from envloom._util.errors import EnvError, UsageError, summary
+from envloom._util.version import __version__
 
 _log = logging.getLogger("envloom")
 
@@ -148,10 +148,10 @@ class Actors:
         for remote, status in zip(remotes, _results(calls, seconds), strict=True):
             if isinstance(status, Exception):
                 failures[remote] = status
-            elif status.version != envloom.__version__:
+            elif status.version != __version__:
                 raise UsageError(
                     f"the node {status.host} has envloom {status.version}, and the caller "
-                    f"{envloom.__version__}: install the same release on both"
+                    f"{__version__}: install the same release on both"
                 )
             elif status.pid is not None:
                 remote.pid, remote.host, remote.memory = status.pid, status.host, status.memory

@@ -7,6 +7,7 @@ import logging
 import socket
 from collections.abc import Sequence
 
+from envloom._backends.process.payload import Payloads
 from envloom._backends.protocol import Plan
 from envloom._backends.ray import resources
 from envloom._backends.ray.actors import Actors, NoActor, Remote
@@ -15,11 +16,10 @@ from envloom._backends.ray.cluster import Membership
 from envloom._backends.ray.options import RayOptions
 from envloom._backends.ray.pool import RayPool
 from envloom._backends.sharded import ShardedBackend
-from envloom._errors import UsageError
-from envloom._sources.payload import Payloads
-from envloom._sources.reach import Reach
-from envloom._sources.recipe import Recipe
-from envloom._table import Format, Table
+from envloom._data.table import Format, Table
+from envloom._envs.recipe import Recipe
+from envloom._envs.references import References
+from envloom._util.errors import UsageError
 
 _log = logging.getLogger("envloom")
 
@@ -43,8 +43,10 @@ class RayBackend(ShardedBackend[Remote]):
                 raise UsageError(str(error)) from None
             raise
 
-    def _open(self, shards: list[range], recipes: Sequence[Recipe], reach: Reach) -> RayPool:
-        self._payload, self._start_method = Payloads(recipes, reach, local=False), "fresh"
+    def _open(
+        self, shards: list[range], recipes: Sequence[Recipe], references: References
+    ) -> RayPool:
+        self._payload, self._start_method = Payloads(recipes, references, local=False), "fresh"
         for ids in shards:  # so that what cannot be pickled is refused before an actor starts
             self._payload(ids)
         return RayPool(Actors(shards, self._plan.timeout, self._options, self._hold))

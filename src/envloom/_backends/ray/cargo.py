@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from envloom._layout import Array
-from envloom._rows import RESTARTED
-from envloom._table import Format
+from envloom._data.layout import Array
+from envloom._data.rows import RESTARTED
+from envloom._data.table import Format
 
 Where: TypeAlias = slice | list[int]
 _Places: TypeAlias = list[tuple[int, int]]  # each column's offset, and the bytes of one row

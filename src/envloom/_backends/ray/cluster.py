@@ -20,8 +20,8 @@ from typing import Any
 import ray
 from ray._private import ray_constants, services
 
-from envloom._errors import UsageError, summary
-from envloom._machine import environment, usable_cores
+from envloom._util.errors import UsageError, summary
+from envloom._util.machine import environment, usable_cores
 
 _lock = threading.RLock()
 _local: _Local | None = None

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envloom._errors import UsageError
-from envloom._machine import installed
+from envloom._util.errors import UsageError
+from envloom._util.machine import installed
 
 # Ray's options that say where an actor runs and with what. The others would break its protocol.
 _FOR_ACTORS = (

@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 from ray.exceptions import RayError
 
-from envloom import _interrupts as interrupts
 from envloom._backends.protocol import Loss
 from envloom._backends.ray import cargo, links
 from envloom._backends.ray.actors import Actors, Remote
 from envloom._backends.ray.cargo import Columns, Where
 from envloom._backends.sharded import About
-from envloom._errors import EnvError, UsageError, summary
+from envloom._util import interrupts
+from envloom._util.errors import EnvError, UsageError, summary
 
 _LOOK_EVERY = 0.25  # seconds
 _ANY_NEWS = cargo.pack((None, None, None))

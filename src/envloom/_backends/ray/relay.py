@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import ray
 
-import envloom
 from envloom._backends.process.handle import Worker
 from envloom._backends.process.launch import Fresh
 from envloom._backends.process.pool import Pool
@@ -26,7 +25,8 @@ from envloom._backends.protocol import Loss
 from envloom._backends.ray import cargo, links
 from envloom._backends.ray.cargo import Columns, Where
 from envloom._backends.ray.links import Invitation
-from envloom._machine import available_memory, usable_cores
+from envloom._util.machine import available_memory, usable_cores
+from envloom._util.version import __version__
 
 _ANSWER_WITHIN = 0.2  # seconds, so that the caller can tell a slow env from a lost node
 
@@ -79,7 +79,7 @@ class Relay:
             with contextlib.suppress(OSError):
                 self._listen()
         pid = next((worker.pid for worker in self._pool.workers if not worker.ended), None)
-        node = socket.gethostname(), available_memory(), envloom.__version__
+        node = socket.gethostname(), available_memory(), __version__
         return Status(pid, self._invitation, *node)
 
     def serve(self) -> None:

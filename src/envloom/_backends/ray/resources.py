@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from envloom._backends.ray.options import RayOptions
-from envloom._errors import UsageError
+from envloom._util.errors import UsageError
 
 
 def actor_options(options: RayOptions, local: bool) -> dict[str, Any]:

@@ -1,0 +1,110 @@
+"""Carries the caller's env names to a worker, so that each means the same there.
+
+A fresh worker does not run the script, and so misses what the script registered or imported.
+Each entry is unpickled on first use, since doing so may import something heavy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import warnings
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, parse_env_id
+
+from envloom._envs import catalogue
+from envloom._util import imports, pickling
+from envloom._util.errors import summary
+
+# Gymnasium's ids, old Gym's, and envloom's names, each with its pickle or why it has none.
+_Names: TypeAlias = dict[str, bytes | str]
+Packed: TypeAlias = tuple[_Names, _Names, _Names]
+
+_KNOWN_WHILE_SEALED = frozenset({"id", "namespace", "name", "version", "__dict__", "__class__"})
+
+_callers: dict[str, EnvSpec] = {}
+
+
+def pack() -> Packed:
+    specs = list(gymnasium.registry.items())
+    old = _old_gym_specs(sys.modules["gym"]) if "gym.envs" in sys.modules else {}
+    return (
+        {env_id: _sealed((vars(spec), _from_script(spec))) for env_id, spec in specs},
+        {env_id: _sealed((spec, _from_script(spec))) for env_id, spec in old.items()},
+        {name: _sealed(factory) for name, factory in catalogue.factories().items()},
+    )
+
+
+def unpack(packed: Packed) -> None:
+    specs, old, factories = packed
+    for name, data in factories.items():
+        catalogue.register(name, functools.partial(_call_sealed, name, data))
+    # A package that a worker imports later registers its ids once more.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    _callers.update({env_id: _Sealed(env_id, data) for env_id, data in specs.items()})
+    reassert()
+    imports.after_import("gym", functools.partial(_register_in_old_gym, old))
+
+
+def reassert() -> None:
+    """Gives Gymnasium's ids the caller's meaning again, which an import may have replaced."""
+    gymnasium.registry.update(_callers)
+
+
+def _old_gym_specs(gym: Any) -> Any:
+    registry = gym.envs.registration.registry
+    return getattr(registry, "env_specs", registry)  # a plain dict from gym 0.24 on
+
+
+def _register_in_old_gym(packed: _Names, gym: Any) -> None:
+    for env_id, data in packed.items():
+        with contextlib.suppress(Exception):  # gym.make will say so, if this id is ever wanted
+            spec, from_script = _opened(env_id, data)
+            vars(sys.modules["__main__"]).update(from_script)
+            _old_gym_specs(gym)[env_id] = spec
+
+
+def _sealed(value: Any) -> bytes | str:
+    try:
+        return pickling.dumps(value)
+    except Exception as error:
+        return summary(error)
+
+
+def _opened(name: str, data: bytes | str) -> Any:
+    if isinstance(data, str):
+        raise TypeError(f"{name} cannot be sent to a worker process: {data}")
+    return pickling.adopt(data)
+
+
+def _call_sealed(name: str, data: bytes | str, /, **kwargs: Any) -> Any:
+    return _opened(name, data)(**kwargs)
+
+
+class _Sealed(EnvSpec):
+    def __init__(self, env_id: str, data: bytes | str) -> None:
+        namespace, name, version = parse_env_id(env_id)
+        vars(self).update(id=env_id, namespace=namespace, name=name, version=version, data=data)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _KNOWN_WHILE_SEALED:
+            own = vars(self)
+            fields, from_script = _opened(self.id, own["data"])
+            vars(sys.modules["__main__"]).update(from_script)
+            own.clear()
+            own.update(fields)
+            self.__class__ = EnvSpec  # type: ignore[assignment]
+        return object.__getattribute__(self, name)
+
+
+def _from_script(spec: EnvSpec) -> dict[str, Any]:
+    """The objects behind entry points such as ``"__main__:MyEnv"``."""
+    points = [x.entry_point for x in (spec, *getattr(spec, "additional_wrappers", ()))]
+    names = [
+        p.partition(":")[2] for p in points if isinstance(p, str) and p.startswith("__main__:")
+    ]
+    script = vars(sys.modules["__main__"])
+    return {name: script[name] for name in names if name in script}

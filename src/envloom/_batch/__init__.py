@@ -1,0 +1,1 @@
+"""``make_vec``, ``VecEnv`` and ``Env``, and what the caller keeps about each env."""

@@ -1,0 +1,166 @@
+"""Histories and rows as the plain data of a checkpoint, and back.
+
+What the user or an env gave as Python objects is pickled while it is in memory. It is stored as
+plain data instead, so that loading runs no code.
+
+Format version 2 only adds entries to version 1. Each is read with a default that means what
+version 1 meant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envloom._data.infos import thaw_info
+from envloom._data.layout import OBJECT, Array
+from envloom._data.rows import FIRST, OPENING, RESTARTED, Rows
+from envloom._state.attributes import Attributes
+from envloom._state.history import Event, History, RestorePoint
+from envloom._util import plain, value_types
+from envloom._util.errors import CheckpointError
+from envloom._util.frozen import Frozen, freeze, thaw
+
+_NUMBERS = ("env_id", "flags", "reward", "episode_return", "episode_length", "level")
+_GROUPS = ("obs", "final_obs", "prev_obs", "action")
+_SIMPLE = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level", "total", "length")
+_SINCE_VERSION_2 = ("bare_engine", "drawn", "build_seed", "generators")
+
+
+def opened(frozen: Frozen, env_id: int, what: str) -> Any:
+    """Raises ``CheckpointError`` unless the value is plain data."""
+    return _required(thaw(frozen), env_id, what)
+
+
+def closed(value: Any) -> Frozen:
+    return freeze(value, "a saved value")
+
+
+def is_deferred(frozen: Frozen) -> bool:
+    """Whether a loaded value holds an object whose class this process does not have."""
+    return isinstance(frozen, bytes) and value_types.__name__.encode() in frozen
+
+
+def store_attributes(attributes: Attributes) -> dict[str, Any]:
+    names = ("values", "links", "views", "originals", "deleted", "homes")
+    return {name: getattr(attributes, name) for name in names}
+
+
+def load_attributes(stored: dict[str, Any]) -> Attributes:
+    later = {name: stored[name] for name in ("originals", "deleted", "homes") if name in stored}
+    return Attributes(stored["values"], stored["links"], stored["views"], **later)
+
+
+def store_history(history: History, env_id: int) -> dict[str, Any]:
+    def convert(frozen: Frozen, what: str) -> Any:
+        return opened(frozen, env_id, what)
+
+    point = history.point
+    return {
+        **{name: getattr(point, name) for name in (*_SIMPLE, *_SINCE_VERSION_2)},
+        "attributes": store_attributes(point.attributes),
+        "given": {name: convert(v, f"the attribute {name!r}") for name, v in point.given.items()},
+        "options": convert(point.options, "its options"),
+        "steps": history.steps,
+        "actions": [_cells(c, lambda x: convert(x, "an action")) for c in history.actions],
+        "events": [_event(*event, convert, store_attributes) for event in history.events],
+    }
+
+
+def load_history(stored: dict[str, Any]) -> History:
+    point = RestorePoint(
+        attributes=load_attributes(stored["attributes"]),
+        given={name: closed(value) for name, value in stored["given"].items()},
+        options=closed(stored["options"]),
+        **{name: stored[name] for name in _SIMPLE},
+        **{name: stored[name] for name in _SINCE_VERSION_2 if name in stored},
+    )
+    events = [
+        Event(*_event(after, kind, value, lambda x, _: closed(x), load_attributes))
+        for after, kind, value in stored["events"]
+    ]
+    names = [*point.given, *(event.value[0] for event in events if event.kind in ("set", "call"))]
+    if any(name.startswith("__") for name in names):
+        raise CheckpointError("a checkpoint may not call or set a name that begins with __")
+    return History(point, [_cells(c, closed) for c in stored["actions"]], events, stored["steps"])
+
+
+def store_rows(rows: Rows) -> dict[str, Any]:
+    """Cells that do not count are blanked: they hold whatever an earlier step left there."""
+    restarted, opening = RESTARTED.take(rows.flags), OPENING.take(rows.flags)
+    ids = rows.env_id.tolist()
+
+    def column(cells: Array, counts: Any, what: str) -> Array:
+        kept = cells.copy()
+        kept[~counts] = None if cells.dtype == OBJECT else 0
+        for row in np.flatnonzero(counts).tolist() if cells.dtype == OBJECT else ():
+            value = thaw_info(kept[row], ids[row]) if "info" in what else thaw(kept[row])
+            kept[row] = _required(value, ids[row], f"its {what}")
+        return kept
+
+    every = np.ones(len(ids), bool)
+    counts = {"obs": every, "final_obs": restarted, "prev_obs": ~opening, "action": ~opening}
+    return {
+        **{name: getattr(rows, name) for name in ("env_id", "flags", "level")},
+        **{name: column(getattr(rows, name), ~opening, name) for name in _NUMBERS[2:5]},
+        "final_level": column(rows.final_level, restarted, "level"),
+        "info": column(rows.info, every, "info"),
+        "final_info": column(rows.final_info, restarted, "final_info"),
+        **{name: [column(c, counts[name], name) for c in getattr(rows, name)] for name in _GROUPS},
+    }
+
+
+def load_rows(stored: dict[str, Any]) -> Rows:
+    columns = {name: stored[name] for name in (*_NUMBERS, "final_level")}
+    columns |= {name: _cells(stored[name], closed) for name in ("info", "final_info")}
+    columns |= {name: [_cells(column, closed) for column in stored[name]] for name in _GROUPS}
+    return Rows(**columns, opening=bool((stored["flags"] & FIRST).any()))
+
+
+def _event(
+    after: int,
+    kind: str,
+    value: Any,
+    convert: Callable[[Any, str], Any],
+    convert_patch: Callable[[Any], Any],
+) -> tuple[int, str, Any]:
+    if kind == "patch":
+        value = convert_patch(value)
+    elif kind == "options":
+        value = convert(value, "its options")
+    elif kind == "reset":
+        value = value[0], convert(value[1], "its options")
+    elif kind in ("set", "call"):
+        value = value[0], convert(value[1], f"what {kind} gave to {value[0]!r}")
+    elif kind not in ("level", "autoreset"):
+        raise ValueError(f"unknown event {kind!r}")
+    return after, kind, value
+
+
+def _cells(column: Array, convert: Callable[[Any], Any]) -> Array:
+    if column.dtype != OBJECT:
+        return column
+    return np.fromiter(map(convert, column.tolist()), OBJECT, len(column))
+
+
+def _required(value: Any, env_id: int, what: str) -> Any:
+    try:
+        plain.dumps(value, scope=plain.Scope.RECORDS)
+    except plain.NotPlain as error:
+        keys = [key for key in value if not _is_plain(value[key])] if type(value) is dict else []
+        where = f"{what}, under {keys[0]!r}," if keys else what
+        raise CheckpointError(
+            f"env {env_id} cannot be saved: {where} holds {error}, and a checkpoint takes only "
+            "numbers, text, arrays, enums, paths, dataclasses and the like, and their nestings"
+        ) from None
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        plain.dumps(value, scope=plain.Scope.RECORDS)
+    except plain.NotPlain:
+        return False
+    return True

@@ -1,1 +1,0 @@
-"""Measures envloom beside other ways to step the same envs."""

@@ -1,0 +1,1 @@
+"""``envloom bench``, and the timing code that it shares with ``benchmarks/``."""

@@ -1,0 +1,51 @@
+"""Copies of one large array, step after step, in memory that is used again."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from envloom._data.layout import Array
+
+_LARGE = 64 * 1024  # bytes
+_BLOCKS = 4  # this step's rows, those of the Step that the user still has, their prev_obs, a spare
+_PAGE = 4096
+
+
+def copier(source: Array) -> Callable[[], Array]:
+    """A function that does what ``source.copy`` does."""
+    return source.copy if source.nbytes < _LARGE or source.dtype.hasobject else _Blocks(source).copy
+
+
+class _Blocks:
+    """A block is used again once no array refers to it. With none free, a copy is a plain one.
+
+    New memory is slow in two ways. malloc gives large blocks back to the system, so that each page
+    faults again. And it puts equal blocks of whole pages, such as Procgen's, 16 bytes further into
+    a page each; glibc takes ten times as long to copy between those on AMD's Zen 3.
+    """
+
+    def __init__(self, source: Array) -> None:
+        self._source = source
+        self._blocks: list[tuple[bytearray, int]] = []
+        self._users: list[Callable[[], Array | None]] = []
+
+    def copy(self) -> Array:
+        source, users, index = self._source, self._users, 0
+        for user in users:
+            if user() is None:
+                break
+            index += 1
+        else:
+            if index == _BLOCKS:
+                return source.copy()
+            block = bytearray(source.nbytes + _PAGE)
+            address = np.frombuffer(block, np.uint8).ctypes.data
+            self._blocks[index:] = [(block, (_PAGE // 2 - address) % _PAGE)]
+        # As a bytearray is no ndarray, every view of this array has it as its base, and keeps it.
+        array: Array = np.ndarray(source.shape, source.dtype, *self._blocks[index])
+        users[index : index + 1] = [weakref.ref(array)]
+        array[...] = source
+        return array

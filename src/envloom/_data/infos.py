@@ -1,0 +1,147 @@
+"""What a call to a shard gives besides numbers in the table: infos and shapeless leaves.
+
+An env may reuse its info, so it is frozen at once. Pickle needs 2.5 us for a NumPy scalar and 6 us
+for an array, which is more than Gymnasium spends on them. So an info is frozen as a copy that holds
+only Python's own types, in which a tuple of a tag and some parts stands for a NumPy value, a list
+or a tuple. Pickles of a ``Step`` hold such copies, so a tag may be added but never changed. An info
+with any other object in it is pickled whole.
+"""
+
+from __future__ import annotations
+
+import marshal
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from envloom._data.values import is_nothing
+from envloom._util.errors import BadValue
+from envloom._util.frozen import Frozen, freeze_result, thaw
+
+FrozenInfo: TypeAlias = dict[Any, Any] | Frozen
+
+# For each of the table's objects_out, the frozen values by env id.
+ObjectCells: TypeAlias = list[dict[int, Any]]
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+_DEEPEST = 16  # levels of nesting, beyond which an info may well hold itself
+_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQefd"}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NUMBERS = {name: np.dtype(name).type for name in _DTYPES}
+_AS_PYTHON: dict[type, tuple[str, Callable[[Any], Any]]] = {
+    kind: (name, type(kind(0).item())) for name, kind in _NUMBERS.items()
+}
+_FLOAT64, _ARRAY = np.float64, np.ndarray
+
+
+def freeze_info(info: Any) -> FrozenInfo:
+    """Raises ``BadValue`` for what is no dict, or holds something that cannot be pickled."""
+    if type(info) is dict:
+        try:
+            return _frozen_dict(info, _DEEPEST)
+        except _Unusual:
+            pass
+    if isinstance(info, Mapping):
+        return freeze_result(info, "info")
+    if not is_nothing(info):
+        raise BadValue(f"info must be a dict, got {type(info).__name__}")
+    return None  # which is read as an empty dict
+
+
+def thaw_info(cell: FrozenInfo | _Scalars, env_id: int) -> Any:
+    """A new dict from a cell of an info column."""
+    if isinstance(cell, dict):
+        return _thawed_dict(cell)
+    if cell is None:
+        return {}
+    return cell.info(env_id) if isinstance(cell, _Scalars) else thaw(cell)
+
+
+def pack(parcel: ObjectCells | None) -> bytes:
+    """A parcel as a worker's reply, which never begins as a pickle does."""
+    return b"" if parcel is None else marshal.dumps(parcel)
+
+
+def unpack(parcels: Sequence[ObjectCells | bytes], columns: int) -> ObjectCells:
+    """The parcels of several shards, as one."""
+    joined: ObjectCells = [{} for _ in range(columns)]
+    for parcel in parcels:
+        opened = marshal.loads(parcel) if isinstance(parcel, bytes) else parcel
+        for column, values in zip(joined, opened, strict=True):
+            column.update(values)
+    return joined
+
+
+class _Unusual(Exception):
+    """The info must be pickled whole."""
+
+
+def _frozen_dict(info: dict[Any, Any], depth: int) -> dict[Any, Any]:
+    frozen = info.copy()
+    for key, value in info.items():
+        if type(key) is not str and type(key) not in _IMMUTABLE:
+            raise _Unusual
+        kind = type(value)
+        if kind is _FLOAT64:  # most of MuJoCo's, so it is spared a call
+            frozen[key] = "float64", float(value)
+        elif kind not in _IMMUTABLE:
+            frozen[key] = _frozen(value, kind, depth)
+    return frozen
+
+
+def _frozen(value: Any, kind: type, depth: int) -> Any:
+    if kind is _ARRAY and (name := _DTYPE_NAMES.get(value.dtype)):
+        return "array", name, value.shape, value.tobytes()
+    if kind in _AS_PYTHON:
+        name, cast = _AS_PYTHON[kind]
+        return name, cast(value)
+    if not depth or not (kind is dict or kind is list or kind is tuple):
+        raise _Unusual
+    if kind is dict:
+        return _frozen_dict(value, depth - 1)
+    if _IMMUTABLE.issuperset(map(type, value)):
+        return "flat", value[:]
+    items = [x if type(x) in _IMMUTABLE else _frozen(x, type(x), depth - 1) for x in value]
+    return kind.__name__, items
+
+
+def _thawed_dict(frozen: dict[Any, Any]) -> dict[Any, Any]:
+    info = frozen.copy()
+    for key, value in frozen.items():
+        if type(value) is tuple:
+            number = _NUMBERS.get(value[0])
+            info[key] = _thawed(value) if number is None else number(value[1])
+        elif type(value) is dict:
+            info[key] = _thawed_dict(value)
+    return info
+
+
+def _thawed(frozen: Any) -> Any:
+    if type(frozen) is not tuple:
+        return _thawed_dict(frozen) if type(frozen) is dict else frozen
+    tag, content = frozen[0], frozen[1]
+    if tag == "array":
+        return _ARRAY(frozen[2], _DTYPES[content], frozen[3]).copy()
+    if tag == "flat":
+        return content[:]
+    if tag in _NUMBERS:
+        return _NUMBERS[tag](content)
+    return (list if tag == "list" else tuple)(map(_thawed, content))
+
+
+class _Scalars:
+    """Only in pickles of format version 1, where it holds the infos of numbers of several envs."""
+
+    _TYPES = (float, int, bool, np.float64, np.float32, np.bool_, np.int64, np.int32, np.uint8)
+    _infos: dict[int, dict[Any, Any]] | None
+    _packed: tuple[dict[int, list[str]], bytes, bytes]  # each env's keys, the types, the values
+
+    def info(self, env_id: int) -> dict[Any, Any]:
+        if self._infos is None:
+            keys, codes, data = self._packed
+            numbers = struct.unpack("<" + "".join("dq?dd?qqq"[code] for code in codes), data)
+            values = (self._TYPES[code](x) for code, x in zip(codes, numbers, strict=True))
+            self._infos = {i: dict(zip(own, values, strict=False)) for i, own in keys.items()}
+        return self._infos[env_id].copy()

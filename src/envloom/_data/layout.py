@@ -1,0 +1,152 @@
+"""A space as a flat list of leaves, each of which is one column of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from envloom._util.errors import BadValue
+
+Array: TypeAlias = NDArray[Any]
+Space: TypeAlias = spaces.Space[Any]
+
+OBJECT = np.dtype(object)
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+# The column of an integer Box cannot hold an action with a fraction, which other libraries hand to
+# the env. An adapter sends it ahead as a setting of this name, and the next step uses that up. As a
+# setting it is in the journal and the anchors, so restarts and checkpoints stay exact.
+UNROUNDED_ACTION = "<unrounded action>"
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """One part of a space. A part with no fixed shape has shape ``()`` and dtype object."""
+
+    name: str  # as an error spells it: obs['image']
+    space: Space
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    shapeless: bool
+
+
+class Layout:
+    """Takes the values of a space apart into leaves, and puts them together again."""
+
+    def __init__(self, space: Space, name: str) -> None:
+        self.space = space
+        self.name = name
+        self.leaves = list(_leaves(space, name))
+        self.nested = isinstance(space, spaces.Dict | spaces.Tuple)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in self.leaves)
+
+    def split(self, value: Any, *, loosely: bool = False) -> list[Any]:
+        """The leaves of one value, in order. Raises ``BadValue`` if it is nested otherwise.
+
+        Args:
+            loosely: A Dict's value may be anything that has its keys. Other keys are left out.
+        """
+        found: list[Any] = []
+        _split(self.space, value, self.name, found, loosely)
+        return found
+
+    def join(self, leaves: Sequence[Any]) -> Any:
+        """Dicts and tuples around the given leaves, be they single values or batches."""
+        return _join(self.space, iter(leaves)) if self.nested else leaves[0]
+
+
+def children(space: Space) -> Sequence[tuple[Any, Space]] | None:
+    """The keys and sub-spaces of a Dict or Tuple; ``None`` for a leaf."""
+    # Exact types first: isinstance on these abstract classes is slow, and this runs per step.
+    kind = type(space)
+    if kind in ARRAY_SPACES:
+        return None
+    if isinstance(space, spaces.Dict):
+        return list(space.spaces.items())
+    if isinstance(space, spaces.Tuple):
+        return list(enumerate(space.spaces))
+    return None
+
+
+def is_integer_box(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu"
+
+
+def check_nesting(space: Space, value: Any, name: str) -> None:
+    """Raises ``BadValue`` unless ``value`` has this Dict's keys, or this Tuple's length."""
+    if isinstance(space, spaces.Dict):
+        if not (type(value) is dict or isinstance(value, Mapping)):
+            raise BadValue(f"{name} must be a dict, got {type(value).__name__}")
+        if value.keys() != space.spaces.keys():
+            raise BadValue(f"{name} must have the keys {list(space.spaces)}, got {list(value)}")
+    elif isinstance(space, spaces.Tuple):
+        if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
+            raise BadValue(f"{name} must be a tuple, got {type(value).__name__}")
+        if len(value) != len(space.spaces):
+            raise BadValue(f"{name} must have {len(space.spaces)} parts, got {len(value)}")
+
+
+def same_space(a: Space, b: Space) -> bool:
+    """Equality, but a user's space class that defines none equals others of its name."""
+    parts, others = children(a), children(b)
+    if parts is not None and others is not None:
+        by_key = dict(others)
+        return dict(parts).keys() == by_key.keys() and all(
+            same_space(part, by_key[key]) for key, part in parts
+        )
+    if type(a).__eq__ is object.__eq__:
+        return type(a).__qualname__ == type(b).__qualname__
+    return a is b or bool(a == b)
+
+
+def _leaves(space: Space, name: str) -> Iterator[Leaf]:
+    parts = children(space)
+    if parts is not None:
+        for key, part in parts:
+            yield from _leaves(part, f"{name}[{key!r}]")
+    elif isinstance(space, ARRAY_SPACES):
+        shape = tuple(int(n) for n in space.shape or ())
+        # By name, since an unpickled dtype is a new object, which NumPy compares slowly.
+        yield Leaf(name, space, shape, np.dtype(np.dtype(space.dtype).name), shapeless=False)
+    else:
+        yield Leaf(name, space, (), OBJECT, shapeless=True)
+
+
+def _split(space: Space, value: Any, name: str, found: list[Any], loosely: bool) -> None:
+    parts = children(space)
+    if parts is None:
+        found.append(value)
+        return
+    try:
+        check_nesting(space, value, name)
+    except BadValue:
+        if not (loosely and isinstance(space, spaces.Dict) and _has_keys(value, space)):
+            raise
+    for key, part in parts:
+        _split(part, value[key], f"{name}[{key!r}]", found, loosely)
+
+
+def _has_keys(value: Any, space: spaces.Dict) -> bool:
+    """For a mapping, something like one such as a pandas row, or a NumPy record."""
+    if callable(getattr(value, "keys", None)):
+        keys = value.keys()
+    else:
+        keys = getattr(getattr(value, "dtype", None), "names", None) or ()
+    return all(key in keys for key in space.spaces)
+
+
+def _join(space: Space, leaves: Iterator[Any]) -> Any:
+    parts = children(space)
+    if parts is None:
+        return next(leaves)
+    if isinstance(space, spaces.Dict):
+        return {key: _join(part, leaves) for key, part in parts}
+    return tuple(_join(part, leaves) for _, part in parts)

@@ -1,0 +1,319 @@
+"""``Step``: what a call to ``reset``, ``step``, ``recv`` or ``observe`` gives back."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from envloom._data import pickles, trees
+from envloom._data.layout import Array
+from envloom._data.reader import Reader, since_reset
+from envloom._data.rows import RESTARTED, Rows
+from envloom._data.values import as_numbers
+from envloom._util import pickling
+from envloom._util.errors import BadValue, UsageError
+
+_T = TypeVar("_T")
+
+_OBSERVATIONS = frozenset({"prev_obs", "final_obs", "obs"})
+_INFOS = frozenset({"final_info", "info"})
+# After a reset, each of these repeats another field.
+_ECHOES = {"prev_obs": "obs", "final_obs": "obs", "final_info": "info"}
+
+
+class _Field(Generic[_T]):
+    """Makes a value on first use, and leaves it in the instance's dict, where it is found next."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+        self._read: Any = getattr(Reader, name, None)
+
+    def __get__(self, step: Step | None, owner: type) -> _T:
+        if step is None:
+            return self  # type: ignore[return-value]
+        own = step.__dict__
+        if type(step) is Step and (read := self._read) is not None:
+            value: _T = read(own["_reader"], own["_rows"])
+        else:
+            value = step._make(self._name)
+        own[self._name] = value
+        return value
+
+
+class Step:
+    """One row for each env that took part in a call. Immutable; every array in it is yours.
+
+    Attributes:
+        env_id: int64. Whose row this is.
+        prev_obs: What the env showed before the action. After a reset, ``obs``.
+        action: What the env was told. After a reset, zeros (``None`` in a shapeless leaf).
+        reward: float32.
+        terminated: bool. The episode reached an end of its own.
+        truncated: bool. The episode was cut short, so a learner bootstraps from ``final_obs``.
+        done: bool. Either of the two.
+        final_obs: What the action led to, before any reset.
+        final_info: The info that came with ``final_obs``.
+        obs: What to act on next. It differs from ``final_obs`` where an env was reset.
+        info: A tuple with each env's own dict for ``obs``.
+        first: bool. ``obs`` opens an episode.
+        episode_return: float64. The total up to ``final_obs``.
+        episode_length: int64. The steps up to ``final_obs``.
+        episode_over: bool. Those totals are final.
+        level: int64. The level of ``final_obs``, or -1.
+        fault: bool. The episode was cut by a fault, and this row is no transition.
+        running: The rows that await an action, as a policy should see them: finished envs are
+            gone, or look as after a reset if they have started anew.
+    """
+
+    _rows: Rows
+    _reader: Reader
+    # The fields whose value in __dict__ cannot be made again from the rows.
+    _replaced: frozenset[str] = frozenset()
+
+    env_id: _Field[Any] = _Field()
+    prev_obs: _Field[Any] = _Field()
+    action: _Field[Any] = _Field()
+    reward: _Field[Any] = _Field()
+    terminated: _Field[Any] = _Field()
+    truncated: _Field[Any] = _Field()
+    done: _Field[Any] = _Field()
+    final_obs: _Field[Any] = _Field()
+    final_info: _Field[Any] = _Field()
+    obs: _Field[Any] = _Field()
+    info: _Field[Any] = _Field()
+    first: _Field[Any] = _Field()
+    episode_return: _Field[Any] = _Field()
+    episode_length: _Field[Any] = _Field()
+    episode_over: _Field[Any] = _Field()
+    level: _Field[Any] = _Field()
+    fault: _Field[Any] = _Field()
+    running: _Field[Step] = _Field()
+
+    def __init__(self, rows: Rows, reader: Reader) -> None:
+        """Not for users: steps come from a ``VecEnv`` or an ``Env``."""
+        own = self.__dict__
+        own["_rows"] = rows
+        own["_reader"] = reader
+
+    def __len__(self) -> int:
+        return len(self._rows.flags)
+
+    def __getitem__(self, rows: Any) -> Step:
+        """A copy of some rows, by slice, mask or indices. An int gives a ``Step`` of one row."""
+        step = self._batched()
+        index = _positions(rows, len(step))
+        values = step._derived(step._made(), lambda name, value: trees.take(value, index))
+        return _assemble(Step, step._rows.take(index), step._reader, step._replaced, values)
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with other values in some fields. ``done`` follows a new flag unless given."""
+        unknown = sorted(fields.keys() - set(FIELDS))
+        if unknown:
+            raise UsageError(f"cannot replace {unknown}: the fields of a Step are {list(FIELDS)}")
+        kept = {name: value for name, value in self._made().items() if name not in fields}
+        values = self._derived(kept, lambda name, value: self._copy(value))
+        values.update({name: self._admit(name, value) for name, value in fields.items()})
+        replaced = self._replaced | fields.keys()
+        if "done" not in fields and fields.keys() & {"terminated", "truncated"}:
+            ended, cut = (fields.get(n, getattr(self, n)) for n in ("terminated", "truncated"))
+            flags = {"terminated": ended, "truncated": cut}
+            values["done"] = self._reader.plainly(operator.or_, ended, cut, given=flags)
+            replaced |= {"done"}
+        return _assemble(type(self), self._rows, self._reader, replaced, values)
+
+    def to(self, device: Any) -> Self:
+        """A copy with every array on ``device``."""
+        reader = self._reader.on(device)
+        # A transform may work on its own device only.
+        replaced = self._replaced | (frozenset() if reader.transform is None else _OBSERVATIONS)
+
+        def moved(name: str, value: Any) -> Any:
+            return copy.deepcopy(value) if name in _INFOS else trees.move(value, reader.arrays)
+
+        names = replaced | self._made().keys()
+        values = self._derived({name: getattr(self, name) for name in names}, moved)
+        return _assemble(type(self), self._rows, reader, replaced, values)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every field but ``running``, by name."""
+        return {name: getattr(self, name) for name in FIELDS}
+
+    @staticmethod
+    def concat(steps: Iterable[Step]) -> Step:
+        """The rows of all these steps, in order. They need equal shapes, arrays and devices."""
+        given = list(steps)
+        if not given or not all(isinstance(step, Step) for step in given):
+            raise UsageError("Step.concat needs a list of one or more Steps")
+        parts = [step._batched() for step in given]
+        reader = parts[0]._reader
+        replaced = frozenset().union(*(part._replaced for part in parts))
+        for other in {id(part._reader): part._reader for part in parts}.values():
+            if other is not reader and _form(other) != _form(reader):
+                raise UsageError(f"cannot join Steps of {_form(reader)} and of {_form(other)}")
+            if (other.transform, other.obs_dtype) != (reader.transform, reader.obs_dtype):
+                replaced |= _OBSERVATIONS
+        values = {}
+        for name in replaced.union(*(part._made() for part in parts)):
+            each = [getattr(part, name) for part in parts]
+            own = dict(enumerate(each)) if name in replaced else None
+            values[name] = reader.plainly(trees.concat, each, reader.arrays, given=own)
+        rows = Rows.concat([part._rows for part in parts])
+        return _assemble(Step, rows, reader, replaced, values)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"a Step is immutable; use step.replace({name}=...)")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("a Step is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = (type(self), self._rows, self._reader, self._replaced, self._made())
+        return _unpickle, (pickling.dumps(state),)  # a transform is often a lambda
+
+    def __repr__(self) -> str:
+        ids = np.array2string(self._rows.env_id, separator=", ", threshold=8)
+        return f"Step(rows={len(self)}, env_id={ids}, array={self._reader.arrays.name!r})"
+
+    def _make(self, name: str) -> Any:
+        if name == "running":
+            return self._running()
+        return getattr(self._reader, name)(self._rows)
+
+    def _made(self) -> dict[str, Any]:
+        """The fields handed out so far. A copy starts from these, as the user may edit them."""
+        return {name: value for name, value in self.__dict__.items() if name in FIELDS}
+
+    def _derived(self, fields: dict[str, Any], make: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """``make`` of each field, for a copy. Its fields are alike whether made here or later."""
+        plainly, replaced = self._reader.plainly, self._replaced
+        return {
+            name: plainly(make, name, value, given=value if name in replaced else None)
+            for name, value in fields.items()
+        }
+
+    def _batched(self) -> Step:
+        return self
+
+    def _copy(self, value: Any) -> Any:
+        return trees.take(value, np.arange(len(self)))
+
+    def _admit(self, name: str, value: Any) -> Any:
+        def check(leaf: Any) -> None:
+            rows = leaf.shape[:1] if trees.is_array(leaf) else None
+            if isinstance(leaf, Sequence):
+                rows = (len(leaf),)
+            if rows != (len(self),):
+                raise UsageError(f"{name} must have {len(self)} rows, got {leaf!r:.80}")
+
+        if name in _INFOS and isinstance(value, Sequence):
+            value = trees.Objects(value)
+        trees.map_leaves(check, value)
+        return value
+
+    def _running(self) -> Step:
+        rows, kept = self._rows.running()
+        running = Step(rows, self._reader)
+        if not self._replaced:
+            return running
+        kept = np.arange(len(self)) if kept is None else kept
+        given = {name: getattr(self, name) for name in self._replaced}
+        values = self._reader.plainly(self._carried_over, running, kept, given=given)
+        return _assemble(Step, rows, self._reader, self._replaced, values)
+
+    def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
+        """The replaced values for ``running``, except where a row must look as after a reset."""
+        restarted = RESTARTED.take(self._rows.flags)[kept]
+        mixed = np.where(restarted, len(self) + np.arange(len(kept)), kept)
+        values: dict[str, Any] = {}
+        for name in sorted(self._replaced, key=lambda name: name in _ECHOES):
+            value = getattr(self, name)
+            if name in ("env_id", "obs", "info") or not restarted.any():
+                values[name] = trees.take(value, kept)
+            else:
+                source = _ECHOES.get(name, name)
+                fresh = values[source] if source in values else running._make(source)
+                values[name] = trees.take(trees.concat([value, fresh], self._reader.arrays), mixed)
+        return values
+
+
+FIELDS = tuple(n for n, v in vars(Step).items() if isinstance(v, _Field) and n != "running")
+
+
+class SingleStep(Step):
+    """The ``Step`` of an ``Env``: no batch axis, and Python scalars but for what a space shapes.
+
+    Indexing and ``Step.concat`` give batched steps of what the env returned.
+    """
+
+    def _make(self, name: str) -> Any:
+        rows, reader = self._rows, self._reader
+        if name == "running":
+            live, kept = rows.running()
+            if kept is not None:
+                return Step(live, reader)  # no rows
+            given = {name: getattr(self, name) for name in self._replaced}
+            values = self._derived(given, lambda name, value: self._copy(value))
+            return _assemble(SingleStep, live, reader, self._replaced, values)
+        if name == "reward":
+            return since_reset(rows, rows.reward).item()
+        if name in _OBSERVATIONS or name in _INFOS or name == "action":
+            return reader.plainly(trees.map_leaves, operator.itemgetter(0), super()._make(name))
+        return getattr(reader.on_host, name)(rows).item()
+
+    def _batched(self) -> Step:
+        if self._replaced:
+            raise UsageError(
+                f"{sorted(self._replaced)} were replaced on the Step of a single Env, which has no "
+                "batch axis; index or join the steps first, then replace"
+            )
+        return Step(self._rows, self._reader)
+
+    def _copy(self, value: Any) -> Any:
+        return copy.deepcopy(value)
+
+    def _admit(self, name: str, value: Any) -> Any:
+        return value
+
+    def __repr__(self) -> str:
+        return (
+            f"Step(reward={self.reward}, terminated={self.terminated}, "
+            f"truncated={self.truncated}, episode_length={self.episode_length})"
+        )
+
+
+_S = TypeVar("_S", bound=Step)
+
+
+def _assemble(
+    kind: type[_S], rows: Rows, reader: Reader, replaced: frozenset[str], values: dict[str, Any]
+) -> _S:
+    step = kind(rows, reader)
+    step.__dict__.update(values, _replaced=replaced)
+    return step
+
+
+def _unpickle(data: bytes) -> Any:
+    return _assemble(*pickles.loads(data))
+
+
+def _form(reader: Reader) -> str:
+    leaves = reader.obs_layout.leaves + reader.action_layout.leaves
+    shapes = ", ".join(f"{leaf.name} {leaf.dtype}{list(leaf.shape)}" for leaf in leaves)
+    return f"{shapes} in {reader.arrays.name} on {reader.arrays.device or 'the default device'}"
+
+
+def _positions(rows: Any, length: int) -> Array:
+    positions = np.arange(length)
+    if isinstance(rows, slice):
+        return positions[rows]
+    try:
+        index = as_numbers(rows, "the index of a Step")
+    except BadValue as error:
+        raise TypeError(str(error)) from None
+    if index.ndim > 1 or (index.dtype.kind == "b" and index.shape != (length,)):
+        raise IndexError(f"a Step of {length} rows cannot be indexed with shape {index.shape}")
+    return np.atleast_1d(positions[index]) if index.size else positions[:0]

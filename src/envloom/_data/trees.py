@@ -1,0 +1,77 @@
+"""Row operations on the values of a ``Step``: arrays, in dicts and tuples."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from envloom._data.arrays import Arrays
+from envloom._data.layout import Array
+
+
+class Objects(tuple[Any, ...]):
+    """A tuple with a Python object per row, as opposed to the parts of a Tuple space."""
+
+    __slots__ = ()
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "shape")
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Calls ``function`` on the matching arrays, or sequences of rows, of equally nested trees."""
+    tree = trees[0]
+    if isinstance(tree, Mapping) and not is_array(tree):
+        return {key: map_leaves(function, *(t[key] for t in trees)) for key in tree}
+    if _is_parts(tree):
+        parts = [map_leaves(function, *parts) for parts in zip(*trees, strict=True)]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else tuple(parts)
+    return function(*trees)
+
+
+class Leaves:
+    """The leaves of a tree. They are looked for only if somebody iterates over this."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+
+    def __iter__(self) -> Iterator[Any]:
+        found: list[Any] = []
+        map_leaves(found.append, self._tree)
+        return iter(found)
+
+
+def take(tree: Any, index: Array) -> Any:
+    """A copy of the given rows."""
+
+    def rows(leaf: Any) -> Any:
+        if is_array(leaf):
+            return leaf[index]
+        return Objects(copy.deepcopy(leaf[i]) for i in index.tolist())
+
+    return map_leaves(rows, tree)
+
+
+def concat(trees: list[Any], arrays: Arrays) -> Any:
+    def rows(*leaves: Any) -> Any:
+        if is_array(leaves[0]):
+            return arrays.concat(list(leaves))
+        return Objects(copy.deepcopy(row) for leaf in leaves for row in leaf)
+
+    return map_leaves(rows, *trees)
+
+
+def move(tree: Any, arrays: Arrays) -> Any:
+    """A copy on the device of ``arrays``."""
+    return map_leaves(lambda x: arrays.move(x) if is_array(x) else copy.deepcopy(x), tree)
+
+
+def _is_parts(tree: Any) -> bool:
+    if not isinstance(tree, tuple) or isinstance(tree, Objects):
+        return False
+    # A user's own tuple of strings or numbers can only be rows.
+    return all(
+        isinstance(part, Mapping | tuple | list) or getattr(part, "ndim", 0) for part in tree
+    )

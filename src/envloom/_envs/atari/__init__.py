@@ -1,0 +1,40 @@
+"""``atari/<Game>``: the games of ale-py, with the usual preprocessing built in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from envloom._envs.atari import games
+from envloom._envs.atari.settings import Settings, settle
+from envloom._envs.engine import Engine
+from envloom._envs.recipe import Recipe
+from envloom._util.errors import UsageError
+from envloom._util.machine import installed
+
+_NEEDS = {"ale_py": "ale-py", "cv2": "OpenCV"}
+
+
+def names() -> list[str]:
+    """Such as ``atari/SpaceInvaders``; none if ale-py is not installed."""
+    return [f"atari/{games.title(rom)}" for rom in games.roms()]
+
+
+def recipe(
+    game: str, kwargs: Mapping[str, Any], autoreset: bool, levels: Sequence[int] | None
+) -> Recipe:
+    """The recipe holds ``kwargs`` already. A level is a reset seed, which the loop passes."""
+    for module, package in _NEEDS.items():
+        if not installed(module):
+            raise UsageError(f"atari/{game} needs {package}; install the extra envloom[atari]")
+    rom = games.find(game)
+    factory = functools.partial(_build, rom, settle(kwargs, autoreset))
+    return Recipe(f"atari/{games.title(rom)}", factory, (f"{__name__}.env",))
+
+
+def _build(rom: str, settings: Settings) -> Engine:
+    # Only the process that runs the env pays for ale-py and OpenCV.
+    from envloom._envs.atari.env import Atari
+
+    return Atari(rom, settings)

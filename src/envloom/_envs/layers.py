@@ -1,0 +1,101 @@
+"""The wrappers around an env: which layer owns a name, and what they set."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from typing import Any
+
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from envloom._envs.engine import Engine
+
+_MISSING = object()
+
+
+def layers(env: Any) -> list[Any]:
+    """The outermost wrapper first, the env itself last."""
+    found = [env]
+    while True:
+        inner = _own(found[-1], "env")
+        if not hasattr(inner, "step") or any(inner is layer for layer in found):
+            return found
+        found.append(inner)
+
+
+def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
+    """The outermost layer that has ``name`` itself. Raises ``AttributeError`` if none has.
+
+    ``hasattr`` will not do: old wrappers forward reads but not writes, so a value set on one
+    would read back right and never reach the env.
+    """
+    stack = [layer for layer in layers(env) if vars(type(layer)).get("envloom_adapter") is not True]
+    for layer in stack:
+        found = inspect.getattr_static(layer, name, _MISSING)
+        read_only = isinstance(found, property) and found.fset is None
+        if found is not _MISSING and not (to_set and read_only):
+            return layer
+    if hasattr(stack[-1], name) and not to_set:  # made up by its __getattr__
+        return stack[-1]
+    kind = "attribute that can be set named" if to_set else "attribute"
+    raise AttributeError(f"{type(stack[-1]).__name__} and its wrappers have no {kind} {name!r}")
+
+
+def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
+    """The outermost layer that must see each step, and the ``TimeLimit`` outside it, if any.
+
+    ``gymnasium.make`` adds three wrappers, which cost a seventh of a CartPole step. Two check only
+    an env's first calls. The third only counts, and is skipped if its count is ``elapsed``: whoever
+    skips it must then truncate in its place.
+    """
+    limit = None
+    while True:
+        if type(env) is TimeLimit and limit is None and env._elapsed_steps == elapsed:
+            limit = env
+        elif type(env) is PassiveEnvChecker:
+            if not (env.checked_step and getattr(env, "checked_data_reuse", True)):
+                return env, limit
+        elif not (type(env) is OrderEnforcing and env.has_reset):
+            return env, limit
+        env = env.env
+
+
+def after_a_failure(env: Any) -> None:
+    """Gymnasium's checker takes a first reset that raised for checked, and fails in the step."""
+    for layer in layers(env):
+        if type(layer) is PassiveEnvChecker and not layer.checked_step:
+            layer.checked_reset = False
+
+
+def settings(env: Any) -> dict[str, Any]:
+    """What the layers say about time limits, skipped frames and clipped rewards."""
+    stack = layers(env)
+    engine = stack[-1].settings() if isinstance(stack[-1], Engine) else {}
+    outer = [layer for layer in stack if not isinstance(layer, Engine)]
+    names = [type(layer).__name__ for layer in stack]
+
+    def numbers(engines: Any, *keys: str) -> list[int]:
+        found = [engines, *(_own(layer, key) for layer in outer for key in keys)]
+        return [number for number in found if isinstance(number, int)]
+
+    limits = numbers(engine.get("time_limit"), "_max_episode_steps")
+    skips = numbers(engine.get("frame_skip"), "frame_skip", "_frameskip", "_skip")
+    return {
+        **engine,
+        "time_limit": min(limits, default=None),
+        "frame_skip": math.prod(skips) if skips else None,
+        "clip_reward": engine.get("clip_reward") or any(n.startswith("ClipReward") for n in names),
+        "layers": names,
+    }
+
+
+def _own(layer: Any, name: str) -> Any:
+    """An attribute that is not forwarded from another layer, or ``None``.
+
+    Not through ``vars``: once an object's dict has been asked for, Python reads its attributes
+    more slowly, which costs CartPole 3%.
+    """
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return None

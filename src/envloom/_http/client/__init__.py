@@ -1,0 +1,1 @@
+"""``connect``: a served batch as a ``VecEnv``."""

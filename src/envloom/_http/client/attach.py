@@ -1,0 +1,127 @@
+"""A ``VecEnv`` over a served batch: attaching to it, and what differs from a local one."""
+
+from __future__ import annotations
+
+import json
+import urllib.parse
+from typing import Any, NoReturn
+
+import numpy as np
+
+from envloom._backends.protocol import BatchSpec
+from envloom._batch.env_status import EnvStatus
+from envloom._batch.session import Session
+from envloom._batch.vec_env import EnvIds, VecEnv
+from envloom._data.arrays import Arrays, arrays_for
+from envloom._data.layout import Array
+from envloom._data.reader import Reader
+from envloom._data.rows import Rows
+from envloom._data.seeds import Seeds
+from envloom._data.step import Step
+from envloom._http.client.backend import RemoteBackend
+from envloom._http.client.codec import FIELDS_TO_ATTACH
+from envloom._http.client.transport import Refused, Request, Transport
+from envloom._http.wire.spaces import rebuilt
+from envloom._http.wire.values import untagged
+from envloom._util.errors import UsageError
+
+_TRIES = 3  # to read a batch's state while no other client moves it
+_IDS_IN_A_QUERY = 1000
+
+
+class _RemoteSession(Session):
+    backend: RemoteBackend
+
+    def require_unmoved(self) -> None:
+        try:
+            self.backend.look("/observe?fields=flags&env_ids=0")
+        except BaseException as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        if isinstance(error, Refused):  # nothing has moved, so nothing is lost
+            raise UsageError(str(error)) from None
+        super()._fail(error)
+
+
+class _RemoteEnvs(VecEnv):
+    _session: _RemoteSession
+
+    def observe(self) -> Step:
+        step = super().observe()
+        self._session.require_unmoved()
+        return step
+
+    def _ask(self, operation: str, name: str, value: Any, env_ids: EnvIds) -> NoReturn:
+        raise UsageError(
+            "a served batch has no call, get_attr or set_attr: the server runs no code for a client"
+        )
+
+    def _stop_autoreset(self) -> bool:
+        return False  # the batch is not this client's to change
+
+
+def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
+    for label, text in (("url", url), ("name", name)):
+        if not isinstance(text, str) or not text or not text.isprintable():
+            raise UsageError(f"{label} must be a printable str, got {text!r:.80}")
+    if token is not None and not (isinstance(token, str) and all("!" <= c <= "~" for c in token)):
+        raise UsageError("token must be a str of printable ASCII with no spaces")
+    arrays = arrays_for(array, device)
+    address = f"{url.rstrip('/')}/v1/envs/{urllib.parse.quote(name, safe='')}"
+    for _ in range(_TRIES):
+        transport = Transport(address, token)
+        try:
+            return _attach(transport, arrays, {"url": url, "name": name})
+        except BaseException as error:
+            transport.close()
+            if not isinstance(error, Refused):
+                raise
+            if error.code not in ("moved", "swapped"):
+                raise UsageError(str(error)) from None
+    raise UsageError(f"another client keeps moving the batch {name!r}; only one may drive it")
+
+
+def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecEnv:
+    about = json.loads(transport.ask(Request("GET", "")).checked().body)
+    response = transport.ask(Request("GET", "/status?tagged=true")).checked()
+    status, count = json.loads(response.body), about["num_envs"]
+    if status["instance"] != about["instance"]:
+        raise Refused("the batch was swapped just now", "swapped")
+    spec = BatchSpec(0, rebuilt(about["observation_space"]), rebuilt(about["action_space"]), {})
+    backend = RemoteBackend(transport, spec, count, response.headers["etag"])
+    seeds = Seeds(status["next_seeds"])
+    seeds.latest = status["seeds"]
+    session = _RemoteSession(backend, EnvStatus(count, about["autoreset"]), seeds)
+    options = session.standing.options_with(untagged(status["options"]), range(count))
+    session.standing.keep_options(options, range(count))
+    if status["started"]:
+        ids = None if len(status["started"]) == count else np.array(status["started"], np.int64)
+        rows = _latest_rows(backend, ids, session.ledger.every)
+        # The ledger takes each row's prev_obs from the row before it.
+        before = rows.with_columns(rows.columns(), opening=True)
+        before.obs = rows.prev_obs
+        session.ledger.record(before, ids)
+        session.ledger.record(rows, ids)
+    settings = about["settings"] | where
+    if isinstance(levels := settings["levels"], dict):
+        settings["levels"] = range(levels["start"], levels["stop"], levels["step"])
+    device = None if arrays.device is None else str(arrays.device)
+    settings |= {"backend": backend.name, "array": arrays.name, "device": device}
+    envs = _RemoteEnvs(session, Reader(*spec.layouts(), arrays, None, None), settings)
+    backend.hold_lease(about["instance"], about["lease"])
+    return envs
+
+
+def _latest_rows(backend: RemoteBackend, ids: Array | None, every: Array) -> Rows:
+    path = f"/observe?tagged=true&fields={FIELDS_TO_ATTACH}"
+    if ids is None:
+        rows = backend.codec.rows(backend.look(path).body, every)
+    else:
+        parts = []
+        for some in np.split(ids, range(_IDS_IN_A_QUERY, len(ids), _IDS_IN_A_QUERY)):
+            response = backend.look(f"{path}&env_ids={','.join(map(str, some))}")
+            parts.append(backend.codec.rows(response.body, some))
+        rows = Rows.concat(parts)
+    rows.opening = True
+    return rows

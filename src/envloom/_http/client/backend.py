@@ -1,0 +1,214 @@
+"""The back end of ``connect``: each call is a request."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom._backends.protocol import BatchSpec, Loss
+from envloom._data.layout import Array
+from envloom._data.rows import MergedRows, Rows
+from envloom._http.client.codec import FIELDS, Codec
+from envloom._http.client.transport import Refused, Request, Response, Transport
+from envloom._http.wire.messages import JSON, TENSORS, to_json
+from envloom._http.wire.values import Speller
+from envloom._util.errors import BadValue, EnvError, UsageError
+from envloom._util.frozen import Frozen, freeze_result, thaw
+
+_STEP, _RESET = (f"/{route}?tagged=true&fields={FIELDS}" for route in ("step", "reset"))
+
+
+class RemoteBackend:
+    """Carries calls to a served batch.
+
+    Every request says which state of the batch it expects, so that another client's move is never
+    mixed in. Each move has a key, so that one that is sent twice is made once.
+
+    One request is under way at a time. A ``send`` during another waits here for its turn.
+    """
+
+    name = "remote"
+
+    def __init__(self, transport: Transport, spec: BatchSpec, num_envs: int, etag: str) -> None:
+        self.spec, self.codec = spec, Codec(*spec.layouts())
+        self._transport, self._etag = transport, etag
+        self._every = np.arange(num_envs, dtype=np.int64)
+        self._key, self._moves = secrets.token_hex(8), 0
+        self._unanswered: Request | None = None
+        self._flying: tuple[Array, list[Array]] | None = None  # what that request is a step of
+        self._queued: list[tuple[Array, list[Array]]] = []
+        self._ready: list[Rows] = []
+        self._detached = threading.Event()
+        self._finalizer = weakref.finalize(self, _detach, transport, self._detached)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def reset(
+        self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
+    ) -> Rows:
+        body = _json(ids, seed=list(seeds), options=_tagged(options))
+        return self.codec.rows(self._move("POST", _RESET, body, JSON).body, self._spelled(ids))
+
+    def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
+        response = self._move("POST", _STEP, self._body(ids, actions), TENSORS)
+        own = [column.copy() for column in actions]
+        return self.codec.rows(response.body, self._spelled(ids), own)
+
+    def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
+        body = self._body(ids, actions)  # even if it must wait, to refuse it now
+        sent = self._spelled(ids), [column.copy() for column in actions]
+        if self._flying is None:
+            self._start("POST", _STEP, body, TENSORS)
+            self._flying = sent
+        else:
+            self._queued.append(sent)
+
+    def recv(self, min_envs: int) -> Rows:
+        while sum(len(rows.flags) for rows in self._ready) < min_envs:
+            self._launch()
+            self._land()
+        self._launch()
+        parts, self._ready = self._ready, []
+        return MergedRows(parts)
+
+    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+        if operation == "render":
+            return [freeze_result(self._frame(i), "a picture") for i in self._spelled(ids).tolist()]
+        if operation == "options":
+            self._move("PUT", "/options?tagged=true", _json(ids, options=_tagged(values)), JSON)
+        elif operation == "level":
+            self._move("PUT", "/next_levels", _json(ids, levels=list(map(int, values))), JSON)
+        else:
+            raise Refused(f"a served batch does not take the operation {operation!r}")
+        return [None] * len(values)
+
+    def losses(self) -> list[Loss]:
+        return []
+
+    def recover(self) -> list[int]:
+        """Sends the last move again. Whether or not it had arrived, it has then been made once."""
+        self._flying, self._queued, self._ready = None, [], []
+        self._transport.close()
+        if self._unanswered is not None:
+            self._transport.start(self._unanswered)
+            with contextlib.suppress(EnvError, UsageError):  # if it lasts, the next call meets it
+                self._finish()
+        return []
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def hold_lease(self, instance: str, lease: float) -> None:
+        """Keeps the batch from expiring until this is closed, however long the caller pauses."""
+        arguments = (self._transport.twin(), instance, lease, self._detached)
+        threading.Thread(target=_renew, args=arguments, name="envloom-lease", daemon=True).start()
+
+    def look(self, path: str) -> Response:
+        """A GET, which is refused if another client has moved the batch."""
+        self._land()
+        headers = {"If-Match": self._etag, "Accept": TENSORS}
+        try:
+            response = self._transport.ask(Request("GET", path, b"", headers))
+        except BaseException:
+            self._transport.close()  # or its reply could be taken for the next one's
+            raise
+        return self._taken(response)
+
+    def _move(self, method: str, path: str, body: bytes, content_type: str) -> Response:
+        self._land()
+        self._start(method, path, body, content_type)
+        return self._finish()
+
+    def _start(self, method: str, path: str, body: bytes, content_type: str) -> None:
+        self._moves += 1
+        headers = {
+            "Content-Type": content_type,
+            "Accept": TENSORS,
+            "If-Match": self._etag,
+            "Idempotency-Key": f"{self._key}-{self._moves}",
+        }
+        self._unanswered = Request(method, path, body, headers)
+        self._transport.start(self._unanswered)
+
+    def _finish(self) -> Response:
+        assert self._unanswered is not None
+        response = self._transport.finish(self._unanswered)
+        try:
+            return self._taken(response)
+        finally:
+            self._unanswered = None
+
+    def _taken(self, response: Response) -> Response:
+        # The server gives these statuses only after it has found the state that was expected.
+        if response.status in (200, 204, 422):
+            self._etag = response.headers.get("etag", self._etag)
+        return response.checked()
+
+    def _launch(self) -> None:
+        """Starts one step for all the sends that have waited."""
+        if self._flying is None and self._queued:
+            queued, self._queued = self._queued, []
+            columns = zip(*(actions for _, actions in queued), strict=True)
+            ids = np.concatenate([ids for ids, _ in queued])
+            self.send(ids, [np.concatenate(parts) for parts in columns])
+
+    def _land(self) -> None:
+        if self._flying is None:
+            return
+        try:
+            body = self._finish().body
+        except Refused as error:  # too late to go on as if the send had not been made
+            raise UsageError(str(error)) from None
+        self._ready.append(self.codec.rows(body, *self._flying))
+        self._flying = None
+
+    def _frame(self, env_id: int) -> Array:
+        response = self.look(f"/render?format=rgb&env_id={env_id}")
+        shape = json.loads(f"[{response.headers['envloom-shape']}]")
+        return np.frombuffer(response.body, np.uint8).reshape(shape)
+
+    def _body(self, ids: Array | None, actions: Sequence[Array]) -> bytes:
+        try:
+            return self.codec.body(ids, actions)
+        except BadValue as error:
+            raise Refused(f"in the actions, {error}") from None
+
+    def _spelled(self, ids: Array | None) -> Array:
+        return self._every if ids is None else ids
+
+
+def _renew(transport: Transport, instance: str, lease: float, detached: threading.Event) -> None:
+    while not detached.wait(min(lease / 4, 3600)):
+        # Another try follows, and the caller's own next call reports what is wrong.
+        with contextlib.closing(transport), contextlib.suppress(ConnectionError):
+            response = transport.ask(Request("GET", ""))
+            ours = response.headers.get("etag", "").startswith(f'"{instance}-')
+            if response.status in (200, 404) and not ours:
+                return
+
+
+def _detach(transport: Transport, detached: threading.Event) -> None:
+    detached.set()
+    transport.close()
+
+
+def _json(ids: Array | None, **members: Any) -> bytes:
+    return to_json({"env_ids": None if ids is None else ids.tolist(), **members})
+
+
+def _tagged(options: Sequence[Frozen]) -> Any:
+    """Each env's options in full, or one object if all have the same."""
+    try:
+        distinct = {frozen: Speller(tagged=True)(thaw(frozen) or {}) for frozen in set(options)}
+    except BadValue as error:
+        raise Refused(f"in the options, {error}") from None
+    return distinct[options[0]] if len(distinct) == 1 else [distinct[one] for one in options]

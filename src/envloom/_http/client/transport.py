@@ -1,0 +1,144 @@
+"""A client's HTTP connection, on the standard library alone."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import socket
+import urllib.parse
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from envloom._util.errors import EnvError, UsageError, summary
+
+_CONNECT_SECONDS = 10.0
+# A reply may rightly take minutes, so it is TCP that tells a slow server from one that is gone.
+_KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
+_NOT_MADE = (400, 401, 403, 404, 409, 410, 412, 413, 415, 429)
+
+
+class Refused(UsageError):
+    """The server did not make the call."""
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Request(NamedTuple):
+    """It must be safe to send twice."""
+
+    method: str
+    path: str  # after that of the transport's URL
+    body: bytes = b""
+    headers: Mapping[str, str] = {}
+
+
+class Response(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytearray  # as torch warns of arrays that are read-only
+
+    def checked(self) -> Response:
+        """Raises the error that a refusal stands for."""
+        if 200 <= self.status < 300:
+            return self
+        try:
+            error = json.loads(self.body)["error"]
+            code, message = error["code"], error["message"]
+        except (ValueError, KeyError, TypeError):  # from a proxy, say
+            raise ConnectionError(
+                f"the server answered {self.status}: {bytes(self.body[:200])!r}"
+            ) from None
+        if code == "env_error":
+            raise EnvError(error["env_id"], error["cause"], error["traceback"])
+        if code in ("moved", "swapped"):
+            raise Refused(f"{message}: connect again to go on from where it stands", code)
+        if code == "no_picture" or (self.status in _NOT_MADE and code != "crashed"):
+            raise Refused(message, code)
+        raise (UsageError if code == "not_plain" else ConnectionError)(message)
+
+
+class Transport:
+    """One request at a time, over a connection that is opened again when it has been dropped."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url, self._token = url, token
+        try:
+            parts = urllib.parse.urlsplit(url)
+            kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+            if parts.scheme not in kinds or not parts.hostname or "@" in parts.netloc:
+                raise ValueError
+            self._http = kinds[parts.scheme](parts.netloc, timeout=_CONNECT_SECONDS)
+            host = parts.netloc.encode("idna").decode()
+        except (ValueError, http.client.InvalidURL):
+            raise UsageError(f"url must be like http://127.0.0.1:8300, got {url!r:.80}") from None
+        self._prefix = urllib.parse.quote(parts.path, safe="/%")
+        self._headers = f"Host: {host}\r\n" + (
+            f"Authorization: Bearer {token}\r\n" if token else ""
+        )
+        self._owner = os.getpid()
+
+    def twin(self) -> Transport:
+        return Transport(self.url, self._token)
+
+    def ask(self, request: Request) -> Response:
+        self.start(request)
+        return self.finish(request)
+
+    def start(self, request: Request) -> None:
+        """Sends it if it can. ``finish`` tries again, or reports the failure."""
+        if os.getpid() != self._owner:
+            raise UsageError(
+                "this batch belongs to the process that connected, not to a fork of it"
+            )
+        try:
+            self._send(request)
+        except (OSError, http.client.HTTPException):
+            self._http.close()
+
+    def finish(self, request: Request) -> Response:
+        if self._http.sock is not None:
+            try:
+                return self._receive()
+            except (OSError, http.client.HTTPException):
+                self._http.close()  # as a server does with one that has been idle
+        try:
+            self._send(request)
+            return self._receive()
+        except (OSError, http.client.HTTPException) as error:
+            self._http.close()
+            raise ConnectionError(f"no answer from {self.url} ({summary(error)})") from error
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _open(self) -> None:
+        self._http.connect()
+        link = self._http.sock
+        link.settimeout(None)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def _send(self, request: Request) -> None:
+        if self._http.sock is None:
+            self._open()
+        method, path, body, headers = request
+        # In one piece: http.client would send the body apart, and wake the server twice.
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
+        head += "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        self._http.sock.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+
+    def _receive(self) -> Response:
+        with http.client.HTTPResponse(self._http.sock) as response:
+            response.begin()
+            if not response.length:
+                body = bytearray(response.read())
+            elif response.readinto(body := bytearray(response.length)) < len(body):
+                raise http.client.IncompleteRead(b"")
+        if response.will_close:
+            self._http.close()
+        return Response(response.status, response.headers, body)

@@ -1,0 +1,1 @@
+"""The formats that the server and the client share."""

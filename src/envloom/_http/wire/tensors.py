@@ -1,0 +1,122 @@
+"""Named arrays and JSON values as one safetensors message.
+
+The library takes 25 us to write a small tensor, as long as a compiled step of 64 envs, and copies
+a large one twice. But a batch's messages repeat a few headers. So each header is made or read
+once, and remembered; the library checks those that come from a client.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import safetensors
+
+from envloom._data.layout import Array
+from envloom._http.wire.messages import LENGTH, json_text
+from envloom._util.errors import BadValue
+
+Shape: TypeAlias = tuple[int, ...]
+Entry: TypeAlias = tuple[str, np.dtype[Any], Shape]
+Place: TypeAlias = tuple[str, Shape, np.dtype[Any], int]  # the last is an offset into the data
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
+    for size in sizes
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()} | {np.dtype(bool): "U8"}
+_DTYPES["BOOL"] = np.dtype(np.uint8)
+_METADATA = b'"__metadata__":'
+_REMEMBERED = 4096  # bytes: a client's header that is longer is checked each time
+
+_checked: dict[tuple[bytes, int], list[Place]] = {}  # by header, and the size of the message
+
+
+def pack(values: dict[str, Any]) -> bytes:
+    """Arrays become tensors, bools as U8. Any other value goes into the metadata, as JSON text."""
+    header, arrays = in_parts(values)
+    parts: list[Any] = [header, *arrays]
+    return b"".join(parts)
+
+
+def in_parts(values: dict[str, Any]) -> tuple[bytes, list[Array]]:
+    """As ``pack``: the header, and the arrays whose memory follows it."""
+    entries, arrays, texts = [], [], {}
+    for name, value in values.items():
+        if type(value) is np.ndarray:
+            entries.append((name, value.dtype, value.shape))
+            arrays.append(value if value.flags.c_contiguous else value.copy())
+        else:
+            texts[name] = json_text(value)
+    members, header, order = _header(tuple(entries))
+    if texts:  # last, where `unpack` looks for it
+        metadata = _METADATA + json_text(texts).encode()
+        header = _closed(members + b"," + metadata if members else metadata)
+    return header, list(map(arrays.__getitem__, order))
+
+
+@functools.lru_cache(maxsize=512)
+def _header(entries: tuple[Entry, ...]) -> tuple[bytes, bytes, list[int]]:
+    """Its members, the whole, and the order of the data: widest first, so that all is aligned."""
+    order = sorted(range(len(entries)), key=lambda index: -entries[index][1].itemsize)
+    members, end = {}, 0
+    for name, dtype, shape in map(entries.__getitem__, order):
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        members[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json_text(members).encode()[1:-1]
+    return text, _closed(text), order
+
+
+def _closed(members: bytes) -> bytes:
+    padding = -(len(members) + 2) % 8
+    return LENGTH.pack(len(members) + 2 + padding) + b"{%s}%s" % (members, b" " * padding)
+
+
+def unpack(data: bytes | bytearray) -> tuple[dict[str, Array], dict[str, str]]:
+    """What ``pack`` made, with a tensor at least: views of ``data``, and the metadata unparsed."""
+    start = LENGTH.size + LENGTH.unpack_from(data)[0]
+    header, _, metadata = bytes(data[LENGTH.size : start]).partition(b"," + _METADATA)
+    places = _places(header + b"}" if metadata else header)
+    arrays = {name: np.ndarray(shape, dtype, data, start + at) for name, shape, dtype, at in places}
+    return arrays, json.loads(metadata.rstrip()[:-1]) if metadata else {}
+
+
+def unpack_foreign(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
+    """As ``unpack``, for any bytes, and as copies. Raises ``BadValue``."""
+    start = LENGTH.size + int.from_bytes(data[: LENGTH.size], "little")
+    header, texts = data[LENGTH.size : start], dict[str, str]()
+    try:
+        places = _checked.get((header, len(data))) if start <= len(data) else None
+        if places is None:
+            safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+            members = json.loads(header)
+            texts = members.pop("__metadata__", None) or {}
+            places = _places_of(members)
+            if not texts and len(header) <= _REMEMBERED:
+                if len(_checked) >= 256:
+                    _checked.clear()
+                _checked[header, len(data)] = places
+        return {
+            name: np.ndarray(shape, dtype, data, start + at).copy()
+            for name, shape, dtype, at in places
+        }, texts
+    except KeyError as error:
+        raise BadValue(f"tensors of dtype {error} are not taken: send F32 or I64") from None
+    except (safetensors.SafetensorError, ValueError, TypeError, OverflowError) as error:
+        raise BadValue(f"the body is not valid safetensors ({error!s:.200})") from None
+
+
+@functools.lru_cache(maxsize=512)
+def _places(header: bytes) -> list[Place]:
+    return _places_of(json.loads(header))
+
+
+def _places_of(members: dict[str, Any]) -> list[Place]:
+    return [
+        (name, tuple(entry["shape"]), _DTYPES[entry["dtype"]], entry["data_offsets"][0])
+        for name, entry in members.items()
+    ]

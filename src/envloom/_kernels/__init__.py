@@ -1,0 +1,1 @@
+"""Envs compiled with Numba. Only ``jit``, ``native`` and ``stores`` import it."""

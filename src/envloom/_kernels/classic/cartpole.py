@@ -1,0 +1,74 @@
+"""CartPole-v1: a pole on a cart, with no friction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gymnasium import spaces
+
+from envloom._kernels.classic.stock import Stock, Unfit, box, equals, floats
+from envloom._kernels.exact import sin_cos
+from envloom._kernels.kernel import Kernel
+
+
+def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
+    obs[0] = env.x = rng.uniform(options.low, options.high)
+    obs[1] = env.speed = rng.uniform(options.low, options.high)
+    obs[2] = env.angle = rng.uniform(options.low, options.high)
+    obs[3] = env.spin = rng.uniform(options.low, options.high)
+    env.falls = 0
+
+
+def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
+    sine, cosine = sin_cos(env.angle)
+    x, speed, angle, spin, tau = env.x, env.speed, env.angle, env.spin, env.tau
+    push = env.force_mag * (2 * action - 1)  # a branch here would be mispredicted half the time
+    drive = (push + env.polemass_length * (spin * spin) * sine) / env.total_mass
+    arm = env.length * (4.0 / 3.0 - env.masspole * (cosine * cosine) / env.total_mass)
+    turning = (env.gravity * sine - cosine * drive) / arm
+    new_speed = speed + tau * (drive - env.polemass_length * turning * cosine / env.total_mass)
+    new_spin = spin + tau * turning
+    obs[0] = env.x = x = x + tau * (speed if env.euler else new_speed)
+    obs[1] = env.speed = new_speed
+    obs[2] = env.angle = angle = angle + tau * (spin if env.euler else new_spin)
+    obs[3] = env.spin = new_spin
+    if not (abs(x) > env.x_threshold or abs(angle) > env.theta_threshold_radians):
+        return (0.0 if env.sutton_barto else 1.0), False
+    env.falls += 1
+    return (-1.0 if env.sutton_barto else 1.0 if env.falls == 1 else 0.0), True
+
+
+class CartPole(Stock):
+    entry_point = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
+    coordinates = ("x", "speed", "angle", "spin")
+    numbers = (
+        *("gravity", "masspole", "total_mass", "length", "polemass_length", "force_mag", "tau"),
+        *("x_threshold", "theta_threshold_radians"),
+    )
+    trials = (
+        {"state": (2.3, 3.0, 0.0, 0.0), "_sutton_barto_reward": True},
+        {"state": (0.0, 0.0, -0.15, -1.0), "kinematics_integrator": "semi-implicit"},
+    )
+    kernel = Kernel(
+        "CartPole-v1",
+        reset,
+        step,
+        box(4),
+        spaces.Discrete(2),
+        state={**floats(coordinates), "falls": 0},
+        params={**floats(numbers), "euler": True, "sutton_barto": False},
+        options={"low": -0.05, "high": 0.05},
+    )
+
+    def read(self, core: Any, env: Any) -> None:
+        super().read(core, env)
+        env["euler"] = equals(core.kinematics_integrator, "euler", "kinematics_integrator")
+        env["sutton_barto"] = bool(core._sutton_barto_reward)
+        beyond = core.steps_beyond_terminated
+        if beyond is not None and (type(beyond) is not int or beyond < 0):
+            raise Unfit(f"steps_beyond_terminated must be None or a count, got {beyond!r:.80}")
+        env["falls"] = 0 if beyond is None else beyond + 1
+
+    def write(self, env: Any, core: Any) -> None:
+        super().write(env, core)
+        core.steps_beyond_terminated = int(env["falls"]) - 1 if env["falls"] else None

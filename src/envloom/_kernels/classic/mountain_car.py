@@ -1,0 +1,142 @@
+"""MountainCar-v0 and MountainCarContinuous-v0: a weak car in a valley of height sin(3x)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from envloom._kernels.classic.stock import (
+    NUMPY_NUMBERS,
+    PYTHON_NUMBERS,
+    Stock,
+    Unfit,
+    box,
+    floats,
+    number,
+)
+from envloom._kernels.exact import clip, cos
+from envloom._kernels.kernel import Kernel
+
+_TRACK = ("min_position", "max_position", "max_speed", "goal_position", "goal_velocity")
+_OPTIONS = {"low": -0.6, "high": -0.4}
+_ENDS = ((-1.15, -0.0699), (0.4, 0.0699), (0.58, 0.05), (-0.7, 0.07), (-0.3, -0.07))
+
+# What a value is in Gymnasium's code. An operation has the higher of its operands' kinds.
+_PYTHON, _FLOAT32, _FLOAT64 = range(3)
+
+
+def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
+    obs[0] = env.x = rng.uniform(options.low, options.high)
+    obs[1] = env.speed = 0.0
+    env.kind = _FLOAT64
+
+
+def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
+    speed = env.speed + ((action - 1) * env.force + cos(3 * env.x) * -env.gravity)
+    speed = clip(speed, -env.max_speed, env.max_speed)
+    x = clip(env.x + speed, env.min_position, env.max_position)
+    if x == env.min_position and speed < 0:
+        speed = 0.0
+    obs[0] = env.x = x
+    obs[1] = env.speed = speed
+    return -1.0, x >= env.goal_position and speed >= env.goal_velocity
+
+
+def _as(kind: int, value: float) -> Any:
+    """A sum or product of two float32 values, made in float64 and rounded, is float32's own."""
+    return np.float64(np.float32(value)) if kind == _FLOAT32 else value
+
+
+def step_continuous(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
+    # The state is float64 after a reset and float32 after a step, and a value that has hit a bound
+    # is that bound, a Python float. So each value is followed with its kind.
+    asked = np.float64(action[0])
+    force, kind = asked, _FLOAT32
+    if force < _as(kind, env.min_action):
+        force, kind = env.min_action, _PYTHON
+    if force > _as(kind, env.max_action):
+        force, kind = env.max_action, _PYTHON
+    kind = max(kind, env.power_kind)
+    slope = 0.0025 * cos(_as(env.kind, 3 * env.x))
+    gain = _as(kind, _as(kind, force * _as(kind, env.power)) - _as(kind, slope))
+    kind = max(kind, env.kind)
+    speed = _as(kind, env.speed + _as(kind, gain))
+    if speed > _as(kind, env.max_speed):
+        speed, kind = env.max_speed, _PYTHON
+    if speed < _as(kind, -env.max_speed):
+        speed, kind = -env.max_speed, _PYTHON
+    x_kind = max(kind, env.kind)
+    x = _as(x_kind, env.x + _as(x_kind, speed))
+    if x > _as(x_kind, env.max_position):
+        x, x_kind = env.max_position, _PYTHON
+    if x < _as(x_kind, env.min_position):
+        x, x_kind = env.min_position, _PYTHON
+    if x == _as(x_kind, env.min_position) and speed < 0:
+        speed, kind = 0.0, _PYTHON
+    arrived = x >= _as(x_kind, env.goal_position) and speed >= _as(kind, env.goal_velocity)
+    obs[0] = env.x = _as(_FLOAT32, x)
+    obs[1] = env.speed = _as(_FLOAT32, speed)
+    env.kind = _FLOAT32
+    return (100.0 if arrived else 0.0) - asked * asked * 0.1, arrived
+
+
+class MountainCar(Stock):
+    entry_point = "gymnasium.envs.classic_control.mountain_car:MountainCarEnv"
+    coordinates = ("x", "speed")
+    numbers = (*_TRACK, "force", "gravity")
+    trials = tuple({"state": state} for state in _ENDS)
+    kernel = Kernel(
+        "MountainCar-v0",
+        reset,
+        step,
+        box(2),
+        spaces.Discrete(3),
+        state={**floats(coordinates), "kind": _FLOAT64},
+        params=floats(numbers),
+        options=_OPTIONS,
+    )
+
+    def write(self, env: Any, core: Any) -> None:
+        super().write(env, core)
+        if env["_length"]:
+            stopped = env["x"] == env["min_position"] and env["speed"] == 0
+            core.state = (env["x"], 0 if stopped else env["speed"])
+
+
+class MountainCarContinuous(Stock):
+    entry_point = "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv"
+    coordinates = ("x", "speed")
+    numbers = (*_TRACK, "min_action", "max_action", "power")
+    state_dtypes = (np.float32, np.float64)
+    trials = (
+        *({"state": np.array(state, np.float32)} for state in _ENDS),
+        {"power": np.float64(0.002)},
+    )
+    kernel = Kernel(
+        "MountainCarContinuous-v0",
+        reset,
+        step_continuous,
+        box(2),
+        box(1),
+        state={**floats(coordinates), "kind": _FLOAT64},
+        params={**floats(numbers), "power_kind": _PYTHON},
+        options=_OPTIONS,
+    )
+
+    def read(self, core: Any, env: Any) -> None:
+        super().read(core, env)
+        for name in self.numbers[:-1]:
+            number(getattr(core, name), name, PYTHON_NUMBERS)
+        env["power_kind"] = _FLOAT64 if type(core.power) in NUMPY_NUMBERS else _PYTHON
+        state = getattr(core, "state", None)
+        if type(state) is np.ndarray:
+            env["kind"] = _FLOAT32 if state.dtype == np.float32 else _FLOAT64
+        elif state is not None:
+            raise Unfit(f"state must be a NumPy array, got {state!r:.80}")
+
+    def write(self, env: Any, core: Any) -> None:
+        super().write(env, core)
+        if env["kind"] == _FLOAT32:
+            core.state = core.state.astype(np.float32)

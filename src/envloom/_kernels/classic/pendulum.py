@@ -1,0 +1,89 @@
+"""Pendulum-v1: a uniform rod on a motor, with angle 0 upright."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from envloom._kernels.classic.stock import NUMPY_NUMBERS, PYTHON_NUMBERS, Stock, Unfit, box, floats
+from envloom._kernels.exact import clip, cos, modulo, sin, square, square32
+from envloom._kernels.kernel import Kernel
+
+
+def _observe(env: Any, obs: Any) -> None:
+    env.sine = sin(env.angle)  # the next step needs it too
+    obs[0], obs[1], obs[2] = cos(env.angle), env.sine, env.spin
+
+
+def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
+    env.angle = rng.uniform(-options.x_init, options.x_init)
+    env.spin = rng.uniform(-options.y_init, options.y_init)
+    env.torque, env.plain_state = math.nan, False
+    _observe(env, obs)
+
+
+def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
+    # The action is float32, and so is each term with it, until it meets a NumPy float64.
+    if env.wide_torque:
+        torque = clip(np.float64(action[0]), -env.max_torque, env.max_torque)
+        effort = 0.001 * square(torque)
+    else:
+        most = np.float64(np.float32(env.max_torque))
+        torque = clip(np.float64(action[0]), -most, most)
+        effort = np.float64(np.float32(0.001) * square32(torque))
+    if env.wide_torque or env.wide_gain:
+        motor = env.gain * torque
+    else:
+        motor = np.float64(np.float32(env.gain) * np.float32(torque))
+    tilt = modulo(env.angle + math.pi, 2 * math.pi) - math.pi
+    cost = square(tilt) + 0.1 * square(env.spin)
+    if env.plain_state and not env.wide_torque:
+        cost = np.float64(np.float32(cost) + np.float32(effort))
+    else:
+        cost += effort
+    spin = env.spin + (3 * env.g / (2 * env.l) * env.sine + motor) * env.dt
+    env.spin = clip(spin, -env.max_speed, env.max_speed)
+    env.angle += env.spin * env.dt
+    env.torque, env.plain_state = torque, False
+    _observe(env, obs)
+    return -cost, False
+
+
+class Pendulum(Stock):
+    entry_point = "gymnasium.envs.classic_control.pendulum:PendulumEnv"
+    coordinates = ("angle", "spin")
+    numbers = ("g", "m", "l", "dt", "max_speed", "max_torque")
+    helpers = ("angle_normalize",)
+    trials = (
+        {"state": (-9.0, 7.9), "m": 0.7},
+        {"state": (20.0, -7.9), "l": np.float64(1.3)},
+        {"max_torque": np.float64(0.9)},
+    )
+    kernel = Kernel(
+        "Pendulum-v1",
+        reset,
+        step,
+        box(3),
+        box(1),
+        state={**floats((*coordinates, "sine", "torque")), "plain_state": False},
+        params={**floats((*numbers, "gain")), "wide_gain": False, "wide_torque": False},
+        options={"x_init": math.pi, "y_init": 1.0},
+    )
+
+    def read(self, core: Any, env: Any) -> None:
+        super().read(core, env)
+        inertia = float(core.m * core.l**2)
+        if not abs(inertia) > 1e-30:
+            raise Unfit(f"m * l**2 is out of the kernel's range: {inertia}")
+        env["gain"], env["sine"] = 3.0 / inertia, sin(env["angle"])
+        given = getattr(core, "state", None)  # by set_attr, it may be a list of Python floats
+        env["plain_state"] = given is not None and all(type(x) in PYTHON_NUMBERS for x in given)
+        env["wide_gain"] = type(core.m) in NUMPY_NUMBERS or type(core.l) in NUMPY_NUMBERS
+        env["wide_torque"] = type(core.max_torque) in NUMPY_NUMBERS
+
+    def write(self, env: Any, core: Any) -> None:
+        super().write(env, core)
+        torque = env["torque"] if env["wide_torque"] else np.float32(env["torque"])
+        core.last_u = None if math.isnan(torque) else torque

@@ -1,0 +1,44 @@
+"""Whether there is a display, and how to draw as if there were none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from envloom._util.machine import environment
+
+
+def has_display() -> bool:
+    if sys.platform in ("darwin", "win32"):
+        return True
+    return bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def quiet_pygame() -> contextlib.AbstractContextManager[None]:
+    """Keeps an env that starts pygame from printing, seeking devices and swallowing SIGTERM."""
+    video = {} if has_display() else {"SDL_VIDEODRIVER": "dummy"}
+    return defaults(
+        PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_NO_SIGNAL_HANDLERS="1", **video
+    )
+
+
+@contextlib.contextmanager
+def own_canvas(core: Any) -> Iterator[None]:
+    """Old Gym draws on pygame's one window, which any other env may resize or close."""
+    unmade = [name for name in ("screen", "window_surface") if getattr(core, name, None) is None]
+    yield
+    pygame = sys.modules.get("pygame")
+    for name in unmade:
+        canvas = getattr(core, name, None)
+        if pygame is not None and canvas is not None and canvas is pygame.display.get_surface():
+            setattr(core, name, canvas.copy())
+
+
+def defaults(**variables: str) -> contextlib.AbstractContextManager[None]:
+    """Sets, for a while, those of these environment variables that are unset or empty."""
+    return environment(
+        {name: value for name, value in variables.items() if not os.environ.get(name)}
+    )

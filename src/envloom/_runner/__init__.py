@@ -1,0 +1,1 @@
+"""The code that runs beside Python envs on every back end: it builds, steps and restores them."""

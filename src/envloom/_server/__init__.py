@@ -1,1 +1,0 @@
-"""Batches over HTTP: the server and its client."""

@@ -1,1 +1,0 @@
-"""Where envs come from: names, factories and the old Gym API."""

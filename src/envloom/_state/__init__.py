@@ -1,0 +1,1 @@
+"""Saving an env's state, comparing two instances, and the journal of what an env was told."""

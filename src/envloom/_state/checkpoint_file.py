@@ -1,0 +1,121 @@
+"""The bytes of a checkpoint, and their way to and from a file or a state dict.
+
+It is a safetensors file with one tensor, ``state``: the uint8 of ``plain.dumps``. Its metadata
+names the format and its version, and holds a checksum and a summary in JSON.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from envloom._util import plain
+from envloom._util.errors import CheckpointError, UsageError, summary
+
+FORMAT, VERSION = "envloom checkpoint", 2
+
+Where: TypeAlias = str | os.PathLike[str]
+
+
+def pack(state: dict[str, Any], about: dict[str, Any]) -> bytes:
+    from safetensors.numpy import save
+
+    data = plain.dumps(state, scope=plain.Scope.RECORDS)
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "about": json.dumps(about),
+    }
+    return bytes(save({"state": np.frombuffer(data, np.uint8)}, metadata))
+
+
+def unpack(content: bytes, name: str) -> dict[str, Any]:
+    """``name`` says where the bytes came from, for an error."""
+    from safetensors.numpy import load
+
+    try:
+        length = int.from_bytes(content[:8], "little")
+        metadata = dict(json.loads(content[8 : 8 + length]).get("__metadata__") or {})
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        raise CheckpointError(f"{name} is cut short, damaged, or no checkpoint at all") from None
+    if metadata.get("format") != FORMAT:
+        raise CheckpointError(f"{name} is damaged, or is not a checkpoint of envloom's")
+    _require_version(metadata.get("version"), name)
+    try:
+        data = load(content)["state"].tobytes()
+    except Exception as error:  # safetensors has its own class, and raises KeyError for a dtype
+        raise CheckpointError(f"{name} is cut short or damaged ({summary(error)})") from None
+    if hashlib.sha256(data).hexdigest() != metadata.get("sha256"):
+        raise CheckpointError(f"{name} is damaged: its checksum does not match")
+    try:
+        return dict(plain.loads(data, defer=True))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{name} is damaged ({summary(error)})") from None
+
+
+def as_state_dict(content: bytes) -> dict[str, Any]:
+    """Text, an int and bytes, which every way of storing a model takes."""
+    return {"format": FORMAT, "version": VERSION, "content": content}
+
+
+def from_state_dict(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise CheckpointError(f"expected what state_dict() returned, got {state!r:.80}")
+    _require_version(state.get("version"), "the state")
+    if not isinstance(state.get("content"), bytes | bytearray):
+        raise CheckpointError("the state is damaged: its content is missing")
+    return unpack(bytes(state["content"]), "the state")
+
+
+def read(path: Where) -> dict[str, Any]:
+    return unpack(_checked(path).read_bytes(), os.fspath(path))
+
+
+def write(path: Where, content: bytes) -> None:
+    """At every moment, even a power cut, the file is the earlier one or the new one, whole."""
+    target = _checked(path).resolve()  # a link stays a link
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name[:200]}.{os.urandom(4).hex()}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # not every file system can do this for a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _checked(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"path must be a str or a Path, got {path!r:.80}")
+    if Path(path).exists() and not Path(path).is_file():
+        raise UsageError(f"path must name a regular file, and {os.fspath(path)!r} is none")
+    return Path(path)
+
+
+def _require_version(version: Any, name: str) -> None:
+    if str(version) in map(str, range(1, VERSION + 1)):
+        return
+    if str(version).isdecimal() and int(version) > VERSION:
+        raise CheckpointError(
+            f"{name} has format version {version}, which is newer than this envloom's {VERSION}: "
+            "upgrade envloom"
+        )
+    raise CheckpointError(f"{name} is damaged: its format version is {version!r:.40}")

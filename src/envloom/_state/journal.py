@@ -1,0 +1,183 @@
+"""What each env has been told since its anchor. It is kept by the caller, to outlive a worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from envloom._data.layout import OBJECT, Array, Layout
+from envloom._state.history import Event, History, Offer, Position, Refusal, RestorePoint
+
+PERIOD = 256  # calls between looks at the journal
+PATIENCE = 200  # a shard works for this many times what its last anchors cost, before the next
+BATCH_CAP, LEAST_CAP = 64 * 2**20, 2**20  # bytes: shared among the envs, and the least for each
+
+_CROWDED = 2**19  # bytes of events
+_OBJECT_BYTES = 120  # what an event or a shapeless action takes besides its contents
+
+
+class _Log:
+    """One env's. The counts run on across anchors; the lists hold what came after ``start``."""
+
+    def __init__(self, point: RestorePoint | None, layout: Layout) -> None:
+        self.point = point  # None once the cap has been passed
+        self.start = Position(0, 0)
+        self.steps = 0
+        self.actions: list[Any] = [[] if leaf.shapeless else bytearray() for leaf in layout.leaves]
+        self.events: list[Event] = []
+        self.object_bytes = 0  # of the events and the shapeless actions
+
+    def position(self) -> Position:
+        return Position(self.steps, self.start.events + len(self.events))
+
+    def size(self) -> int:
+        return self.object_bytes + sum(len(c) for c in self.actions if type(c) is bytearray)
+
+    def recount(self) -> None:
+        objects = [event.value for event in self.events]
+        objects += [cell for column in self.actions if type(column) is list for cell in column]
+        self.object_bytes = sum(map(_size, objects))
+
+
+class Journal:
+    """A step costs one append. Steps are sorted by env only now and then.
+
+    Attributes:
+        countdown: The calls left until the owner should ask for new anchors.
+    """
+
+    def __init__(self, layout: Layout, num_envs: int) -> None:
+        self._layout = layout
+        self._every = np.arange(num_envs)
+        self._flat = len(layout.leaves) == 1 and not layout.leaves[0].shapeless
+        # Items of a log's column for each step.
+        self._widths = [
+            1 if leaf.shapeless else math.prod(leaf.shape) * leaf.dtype.itemsize
+            for leaf in layout.leaves
+        ]
+        self._logs: dict[int, _Log] = {}
+        self._unsorted: list[tuple[Array | None, Any]] = []
+        self.cap = max(BATCH_CAP // num_envs, LEAST_CAP)
+        self.countdown = self.period = PERIOD
+        self.patience = PATIENCE
+
+    def stepped(self, ids: Array | None, actions: Sequence[Array]) -> None:
+        self.countdown -= 1
+        if self._flat:
+            self._unsorted.append((ids, (actions[0].tobytes(),)))
+        else:
+            copies = [c.tolist() if c.dtype == OBJECT else c.tobytes() for c in actions]
+            self._unsorted.append((ids, copies))
+
+    def note(self, kind: str, ids: Iterable[int], values: Iterable[Any]) -> None:
+        self.countdown -= 1
+        self._sort()
+        for env_id, value in zip(ids, values, strict=True):
+            log = self._logs[env_id]
+            log.events.append(Event(log.steps, kind, value))
+            log.object_bytes += _size(value)
+
+    def is_crowded(self, ids: Iterable[int]) -> bool:
+        """Whether calls are filling the log of any of these envs, as hindsight replay's do."""
+        return any(i in self._logs and self._logs[i].object_bytes > _CROWDED for i in ids)
+
+    def unknown(self, ids: Iterable[int]) -> list[int]:
+        """Those that need an anchor before anything is done to them."""
+        return [env_id for env_id in ids if env_id not in self._logs]
+
+    def begin(self, env_id: int, point: RestorePoint | None) -> None:
+        self._sort()
+        self._logs[env_id] = _Log(point, self._layout)
+
+    def resume(self, env_id: int, history: History) -> None:
+        self.begin(env_id, history.point)
+        log = self._logs[env_id]
+        log.steps, log.events = history.steps, list(history.events)
+        for own, column in zip(log.actions, history.actions, strict=True):
+            own += column.tolist() if column.dtype == OBJECT else column.tobytes()
+        log.recount()
+
+    def forget(self) -> None:
+        """After a fault or an interrupt, in which envs may have moved unseen."""
+        self._logs.clear()
+        self._unsorted.clear()
+
+    def positions(self, ids: Iterable[int]) -> dict[int, Position]:
+        self._sort()
+        return {i: self._logs[i].position() for i in ids if i in self._logs}
+
+    def accept(self, offers: dict[int, Offer | None]) -> None:
+        """Moves each log to its new anchor. One that is still past the cap is dropped."""
+        for env_id, offer in offers.items():
+            log = self._logs[env_id]
+            if offer is not None:
+                self._cut(log, offer.point, offer.position)
+            if log.size() > self.cap:
+                self._cut(log, None, log.position())
+
+    def point(self, env_id: int) -> RestorePoint | None:
+        return self._logs[env_id].point if env_id in self._logs else None
+
+    def history(self, env_id: int) -> History | Refusal:
+        self._sort()
+        log = self._logs.get(env_id)
+        if log is None:
+            return Refusal("it has not been reset since a fault or an interrupt")
+        if log.point is None:
+            return Refusal(
+                f"its episode has outgrown the journal's cap of {self.cap / 2**20:.3g} MiB; an env "
+                "with get_state() -> bytes and set_state(bytes) needs no journal"
+            )
+        steps = log.steps - log.start.steps
+        actions = [
+            np.fromiter(own, OBJECT, steps)
+            if leaf.shapeless
+            else np.frombuffer(bytes(own), leaf.dtype).reshape(steps, *leaf.shape)
+            for leaf, own in zip(self._layout.leaves, log.actions, strict=True)
+        ]
+        events = [event._replace(after=event.after - log.start.steps) for event in log.events]
+        return History(log.point, actions, events, steps)
+
+    def _cut(self, log: _Log, point: RestorePoint | None, position: Position) -> None:
+        for column, width in zip(log.actions, self._widths, strict=True):
+            del column[: (position.steps - log.start.steps) * width]
+        del log.events[: position.events - log.start.events]
+        log.point, log.start = point, position
+        log.recount()
+
+    def _sort(self) -> None:
+        if not self._unsorted:
+            return
+        calls, self._unsorted = self._unsorted, []
+        count = len(self._every)
+        ids = np.concatenate([self._every if own is None else own for own, _ in calls])
+        if all(own is None for own, _ in calls):
+            order = np.arange(len(ids)).reshape(-1, count).T.ravel()
+        else:
+            order = ids.argsort(kind="stable")
+        counts = np.bincount(ids, minlength=count)
+        columns: list[Any] = []
+        for index, (leaf, width) in enumerate(zip(self._layout.leaves, self._widths, strict=True)):
+            if leaf.shapeless:
+                cells = [cell for _, actions in calls for cell in actions[index]]
+                columns.append([cells[row] for row in order.tolist()])
+            else:
+                data = np.frombuffer(b"".join([actions[index] for _, actions in calls]), np.uint8)
+                columns.append(data.reshape(len(ids), width).take(order, 0).tobytes())
+        start = 0
+        for env_id in np.flatnonzero(counts).tolist():
+            log, steps = self._logs[env_id], counts.item(env_id)
+            log.steps += steps
+            for own, column, width in zip(log.actions, columns, self._widths, strict=True):
+                own += (new := column[start * width : (start + steps) * width])
+                if type(new) is list:
+                    log.object_bytes += sum(map(_size, new))
+            start += steps
+
+
+def _size(value: Any) -> int:
+    parts = value if type(value) is tuple else (value,)
+    return _OBJECT_BYTES + sum(len(part) for part in parts if isinstance(part, bytes | str))

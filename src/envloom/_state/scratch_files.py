@@ -1,0 +1,182 @@
+"""Sends a process's changes to files into a scratch folder. For a throw-away process only.
+
+A trial instance runs the env's constructor, ``reset``, ``step`` and ``close`` for real, and those
+may empty a log or delete a folder that the live env is using. Here each such path gets a shadow
+under the scratch folder. The process reads what it wrote, and the user's files stay as they are.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import functools
+import io
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+from envloom._util import imports
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_open, _stat, _mkdir = io.open, os.stat, os.mkdir
+
+_diverted: list[_Shadows] = []
+
+
+def divert(folder: str) -> None:
+    """Replaces Python's functions for files, in this process and for good."""
+    shadows = _Shadows(os.path.abspath(folder))
+    # Temporary files are real ones, since compiled code may be given their names.
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    builtins.open = io.open = shadows.open
+    routes: dict[tuple[str, ...], Callable[..., Any]] = {
+        ("open",): shadows.open_descriptor,
+        ("stat", "lstat", "readlink", "chdir", "listdir", "scandir"): shadows.look,
+        ("mkdir",): shadows.mkdir,
+        ("rename", "replace", "link"): shadows.move,
+        ("symlink",): shadows.symlink,
+        ("remove", "unlink", "rmdir", "truncate", "chmod", "utime"): shadows.change,
+    }
+    for names, route in routes.items():
+        vars(os).update({name: functools.partial(route, getattr(os, name)) for name in names})
+    shutil.rmtree = functools.partial(shadows.change, shutil.rmtree)  # type: ignore[assignment]
+    # These open their files in compiled code.
+    imports.after_import("torch", functools.partial(shadows.route_argument, "save", 1))
+    imports.after_import("sqlite3", functools.partial(shadows.route_argument, "connect", 0))
+    vars(subprocess)["Popen"].__init__ = shadows.with_routed_command(subprocess.Popen.__init__)
+    sys.addaudithook(shadows.refuse_the_rest)
+    _diverted.append(shadows)
+
+
+def is_scratch(path: Any) -> bool:
+    """Whether this process has made or changed what is at this path."""
+    return any((shadow := x.shadow(path)) is None or _mode(shadow) for x in _diverted)
+
+
+def were_written() -> bool:
+    return any(_mode(shadows.root) for shadows in _diverted)
+
+
+class _Shadows:
+    def __init__(self, folder: str) -> None:
+        self._folder, self.root = folder, os.path.join(folder, "shadows")
+
+    def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("opener") is None:  # an opener calls os.open
+            file = self._route(file, bool({*mode} & {*"wax+"}), "+" in mode and "w" not in mode)
+        return _open(file, mode, *args, **kwargs)
+
+    def open_descriptor(self, call: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dir_fd") is None:
+            keep = not flags & (os.O_TRUNC | os.O_APPEND | os.O_EXCL)
+            path = self._route(path, bool(flags & _WRITING), keep)
+        return call(path, flags, *args, **kwargs)
+
+    def look(self, call: Any, path: Any = ".", **kwargs: Any) -> Any:
+        return call(path if kwargs.get("dir_fd") else self._route(path, False, False), **kwargs)
+
+    def mkdir(self, call: Any, path: Any, mode: int = 0o777, **kwargs: Any) -> None:
+        shadow = None if kwargs.get("dir_fd") else self.shadow(path)
+        if shadow is None:
+            call(path, mode, **kwargs)
+        else:
+            _make_folders(shadow)
+
+    def symlink(self, call: Any, source: Any, link: Any, *args: Any, **kwargs: Any) -> None:
+        source = self._route(source, False, False)
+        call(source, self._route(link, True, False), *args, **kwargs)
+
+    def route_argument(self, name: str, position: int, module: Any) -> None:
+        """For a function of ``module`` that writes to the path in this argument."""
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            own = list(args)
+            for path in own[position : position + 1]:
+                if _is_path(path):
+                    own[position] = self._route(path, True, True)
+            return original(*own, **kwargs)
+
+        setattr(module, name, routed)
+
+    def with_routed_command(self, start: Any) -> Any:
+        """A subprocess that is given the name of a file which this process wrote gets that file."""
+
+        def routed(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+            if isinstance(args, list | tuple):
+                args = [self._route(x, False, False) if _is_path(x) else x for x in args]
+            start(process, args, *more, **kwargs)
+
+        return routed
+
+    def move(self, call: Any, source: Any, target: Any, **kwargs: Any) -> None:
+        call(self._route(source, True, True), self._route(target, True, False), **kwargs)
+
+    def change(self, call: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Removes or alters what this process has made, and leaves the user's own files alone."""
+        shadow = None if kwargs.get("dir_fd") else self.shadow(path)
+        if shadow is None or _mode(shadow):
+            call(shadow or path, *args, **kwargs)
+
+    def refuse_the_rest(self, event: str, details: tuple[Any, ...]) -> None:
+        """For code that took its own reference to one of these functions before it was replaced."""
+        if event == "open" and details[2] & _WRITING:
+            paths = details[:1]
+        elif event in ("os.rename", "os.remove", "os.rmdir", "os.truncate"):
+            relative = event != "os.truncate" and details[-1] not in (None, -1)
+            paths = () if relative else details[: 2 if event == "os.rename" else 1]
+        else:
+            return
+        # With an opener, open() announces the user's path, and then calls os.open.
+        if any(map(self.shadow, paths)) and sys._getframe(1).f_code is not self.open.__code__:
+            raise PermissionError(errno.EACCES, "a trial instance may not change", paths[0])
+
+    def _route(self, path: Any, writing: bool, keep_content: bool) -> Any:
+        shadow = self.shadow(path)
+        if shadow is None or not (writing or stat.S_ISREG(_mode(shadow)) or not _mode(path)):
+            return path
+        if not writing:
+            return shadow if _mode(shadow) else path
+        _make_folders(os.path.dirname(shadow))
+        if keep_content and stat.S_ISDIR(_mode(path)):
+            _make_folders(shadow)
+        elif keep_content and _mode(path) and not _mode(shadow):
+            with _open(path, "rb") as original, _open(shadow, "wb") as copy:
+                shutil.copyfileobj(original, copy)
+        return shadow
+
+    def shadow(self, path: Any) -> str | None:
+        """``None`` for a descriptor, a device, a pipe, or a path in the scratch folder."""
+        if isinstance(path, int):
+            return None
+        real, mode = os.path.abspath(os.fsdecode(path)), _mode(path)
+        special = mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+        inside = os.path.commonpath([real, self._folder]) == self._folder
+        return None if special or inside else self.root + real
+
+
+def _is_path(value: Any) -> bool:
+    """Not SQLite's ``:memory:``, or an empty text."""
+    return isinstance(value, str | os.PathLike) and os.fsdecode(value)[:1] not in ("", ":")
+
+
+def _mode(path: Any) -> int:
+    """0 if nothing is there."""
+    try:
+        return _stat(path).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+def _make_folders(path: str) -> None:
+    if not _mode(path):
+        _make_folders(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            _mkdir(path)

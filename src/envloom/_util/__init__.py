@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of envs: errors, argument checks, pickling, cores and memory."""

@@ -1,1 +1,0 @@
-"""Shows envs in a terminal, and records them."""

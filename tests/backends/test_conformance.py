@@ -1,0 +1,104 @@
+"""Every back end against a plain loop over bare envs, step for step."""
+
+import functools
+
+import gymnasium as gym
+import minigrid  # noqa: F401 (registers its ids for the plain loop)
+import numpy as np
+import pytest
+from conformance import CALLS, SPACES, N, Twin, play
+from envs import Sampler
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import PlainLoop
+
+import envloom
+from envloom._backends.process import mailbox
+
+# A new back end is held to all of this by one more line here.
+LAYOUTS = {
+    "serial": {"backend": "serial"},
+    "2 workers": {"backend": "process", "workers": 2},
+    "3 workers, pipes only": {"backend": "process", "workers": 3},
+    "connect": {"backend": "remote"},
+}
+ENVS = [
+    "CartPole-v1",
+    "Pendulum-v1",
+    "Blackjack-v1",
+    "Taxi-v4",
+    "MiniGrid-DoorKey-8x8-v0",
+    "LunarLander-v3",
+    "Hopper-v5",
+]
+
+
+@pytest.fixture(params=LAYOUTS)
+def layout(request, monkeypatch):
+    if "pipes only" in request.param:  # as on a processor that may reorder stores
+        monkeypatch.setattr(mailbox, "USABLE", False)
+    if request.param == "connect":
+        monkeypatch.setattr(envloom, "make_vec", request.getfixturevalue("server").make_vec)
+    return LAYOUTS[request.param]
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize("env_id", ENVS)
+def test_real_envs(build, layout, env_id, autoreset):
+    kwargs = {"max_episode_steps": 75}
+    envs = build(env_id, N, seed=7, autoreset=autoreset, env_kwargs=kwargs, **layout)
+    loop = PlainLoop(lambda: gym.make(env_id, **kwargs), N, autoreset)
+    assert play(envs, loop, 7, 160) >= 2 * N
+
+
+def test_random_spaces(layout):
+    @settings(max_examples=150 if layout["backend"] == "serial" else 10)
+    @given(SPACES, SPACES, st.booleans(), st.integers(0, 2**40))
+    def check(observation_space, action_space, autoreset, seed):
+        factory = functools.partial(Sampler, observation_space, action_space)
+        with envloom.make_vec(factory, 3, seed=seed, autoreset=autoreset, **layout) as envs:
+            assert envs.single_observation_space == observation_space
+            play(envs, PlainLoop(factory, 3, autoreset), seed, 12)
+
+    check()
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize(
+    ("observation_space", "action_space"),
+    [
+        (spaces.Box(0, 1, (3,)), spaces.Discrete(4)),
+        (spaces.Box(0, 255, (70, 70, 3), np.uint8), spaces.Box(-1, 1, (2,))),
+        (
+            spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), text=spaces.Text(4)),
+            spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(3)),
+        ),
+    ],
+    ids=["flat", "image", "nested"],
+)
+def test_random_calls(build, layout, observation_space, action_space, autoreset):
+    factory = functools.partial(Sampler, observation_space, action_space, quiet=True)
+    envs = build(factory, N, autoreset=autoreset, **layout)
+    envs.single_action_space.seed(0)
+
+    @settings(max_examples=30)
+    @given(st.lists(CALLS, min_size=15, max_size=30))
+    def check(calls):
+        twin = Twin(envs, PlainLoop(factory, N, autoreset))
+        twin.reset(None, 0, {})
+        try:
+            for name, *arguments in calls:
+                getattr(twin, name)(*arguments)
+        finally:
+            if twin.flying:
+                twin.recv(None)
+
+    check()
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 256, 257])
+def test_any_size_on_two_workers(build, num_envs):
+    envs = build("CartPole-v1", num_envs, seed=1, backend="process")
+    assert len(envs.worker_pids) == min(num_envs, 2)
+    assert play(envs, PlainLoop(lambda: gym.make("CartPole-v1"), num_envs, True), 1, 60) > 0
