@@ -25,7 +25,7 @@ def toggled(envs, journal):
     window = timed(step, batches, envs.num_envs)
 
     def with_it(seconds):
-        envs._session._journal = journal
+        envs._session.journalling = journal
         return window(seconds)
 
     yield with_it
@@ -34,7 +34,7 @@ def toggled(envs, journal):
 def speed(env, num_envs, options):
     with envloom.make_vec(env, num_envs, seed=0) as envs:
         envs.reset()
-        journal = envs._session._journal
+        journal = envs._session.journalling
         both = {"on": toggled(envs, journal), "off": toggled(envs, None)}
         results, _ = quiet.quiet_race(both, options)
     with envloom.make_vec(env, num_envs, seed=0) as envs:

@@ -78,7 +78,7 @@ def follow(envs, bare, steps, options=None):
         if index % 50 == 0:  # the full precision, which an observation hides
             for name in filter(bare[0].has_wrapper_attr, STATE):
                 same(envs.get_attr(name), [env.get_wrapper_attr(name) for env in bare], name)
-    assert envs._session.backend.name == "compiled"
+    assert envs._core.session.backend.name == "compiled"
     return ends
 
 
@@ -127,7 +127,7 @@ def test_threads_change_nothing(build, monkeypatch, env_id, num_envs, workers):
     )
     alone.reset(), shared.reset()
     pairs = [(alone.step(a), shared.step(a)) for a in (alone.sample_actions() for _ in range(300))]
-    assert shared._session.backend._bank.crew.threads == workers
+    assert shared._core.session.backend._bank.crew.threads == workers
     for ours, theirs in pairs:
         for name in ("obs", "final_obs", "action", "reward", "done", "episode_length"):
             assert getattr(ours, name).tobytes() == getattr(theirs, name).tobytes()

@@ -320,8 +320,7 @@ def test_any_info_comes_back_as_it_was(info):
     expected, parcel = _spelled(info), [{0: freeze_info(info)}]
     _spoil(info)  # as an env that reuses it does
     for sent in (parcel, pack(parcel), pickle.loads(pickle.dumps(parcel))):
-        column = np.full(1, None)
-        unpack(sent, [column])
+        (column,) = unpack([sent], 1)
         _spoil(thaw_info(column[0], 0))
         assert _spelled(thaw_info(column[0], 0)) == expected
 

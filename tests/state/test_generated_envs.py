@@ -68,5 +68,9 @@ def test_a_sketch_spares_a_save_most_of_its_replay(batch, late):
     played(saved, 200)
     saved.call("push", 1)
     loaded.load_state_dict(saved.state_dict())
-    assert loaded._session._journal.history(0).steps < 30 < saved._session._journal.history(0).steps
+    assert (
+        loaded._core.records.journal.history(0).steps
+        < 30
+        < saved._core.records.journal.history(0).steps
+    )
     same([row["obs"] for row in played(loaded, 40)], [row["obs"] for row in played(saved, 40)])

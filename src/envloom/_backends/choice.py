@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 from envloom._backends.compiled.choice import choose
-from envloom._backends.protocol import Backend, Plan
+from envloom._backends.protocol import Backend
 from envloom._backends.ray.options import checked_options
 from envloom._backends.serial import SerialBackend
 from envloom._data.seeds import for_constructors
 from envloom._envs.recipe import Recipe
+from envloom._runner.plan import Plan
 from envloom._state.global_generators import GlobalGenerators
 from envloom._util.arguments import one_of, positive
 from envloom._util.errors import UsageError

@@ -13,15 +13,17 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from envloom._backends.process import wire
+from envloom._backends.process.messages import Order, Report
 from envloom._backends.process.payload import Payload
 from envloom._backends.process.pool import WHOLE_STEP, command
-from envloom._backends.protocol import LOST, BatchSpec, Loss, Order, Plan, Report, shards
+from envloom._backends.protocol import Loss, shards
 from envloom._data.layout import Array
 from envloom._data.rows import FAULT, Rows
 from envloom._data.table import Format, Table
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
-from envloom._runner.operations import revive
+from envloom._runner.operations import LOST, Lost, Operation
+from envloom._runner.plan import BatchSpec, Plan
 from envloom._state.global_generators import GlobalGenerators
 from envloom._state.walk import GENERATORS
 from envloom._util import pickling
@@ -40,6 +42,7 @@ class Member(Protocol):
     def end(self) -> object: ...
 
 
+_T = TypeVar("_T")
 Worker = TypeVar("Worker", bound=Member)
 
 # A worker, its envs in a call (None: all of them), and their positions in that call.
@@ -81,6 +84,7 @@ class About(NamedTuple):
 class ShardedBackend(Generic[Worker]):
     """A subclass opens the pool, and says how its workers start and where the table lives."""
 
+    interruptible = False
     _payload: Callable[[range], Payload | None]
     _start_method: str
 
@@ -160,10 +164,10 @@ class ShardedBackend(Generic[Worker]):
         whole = len(listed) == self._plan.num_envs
         return self._read(None if whole else np.array(listed, np.int64))
 
-    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+    def apply(self, ids: Array | None, operations: Sequence[Operation[_T]]) -> list[_T | Lost]:
         shares = self._split(ids)
         for worker, own, rows in shares:
-            message = command("apply", own, operation, [values[row] for row in rows])
+            message = command("apply", own, [operations[row] for row in rows])
             worker.result = [LOST] * len(rows)
             self._pool.post(worker, message, None)
         return resumable(lambda: self._results(shares))
@@ -283,7 +287,7 @@ class ShardedBackend(Generic[Worker]):
             self._sources = sources | self._sources
             if kind == "error":
                 (error, cause), worker.result = worker.result, None
-                raise error from (cause and revive(cause))
+                raise error from (cause and cause.exception())
         elif about is not None:
             own, later = about
             if reply:

@@ -8,8 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast, get_args
 
 from envloom._backends.choice import Choice
-from envloom._backends.protocol import Backend, Plan, Start
+from envloom._backends.protocol import Backend
+from envloom._batch.core import BatchCore
+from envloom._batch.env_settings import EnvSettings
 from envloom._batch.env_status import EnvStatus
+from envloom._batch.records import Records
 from envloom._batch.session import Session
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
@@ -21,6 +24,7 @@ from envloom._envs.catalogue import name_of
 from envloom._envs.recipe import Recipe, own_kwargs
 from envloom._render.recording import checked_record
 from envloom._render.window import recipe_for
+from envloom._runner.plan import Plan, Start
 from envloom._state.identity import identity
 from envloom._state.journal import Journal
 from envloom._util.arguments import flag, one_of, positive, seconds
@@ -28,6 +32,34 @@ from envloom._util.errors import EnvError, UsageError
 from envloom._util.machine import available_memory, require_memory
 
 _LEAST_PER_ENV = 1024  # bytes: the env object, its slot and its bookkeeping
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """The arguments of ``make_vec`` as the user gave them, before any check."""
+
+    env: Any
+    num_envs: Any
+    seed: Any
+    autoreset: Any
+    backend: Any
+    workers: Any
+    array: Any
+    device: Any
+    obs_dtype: Any
+    transform: Any
+    wrappers: Any
+    env_kwargs: Any
+    levels: Any
+    timeout: Any
+    on_fault: Any
+    max_restarts: Any
+    check_nan: Any
+    record: Any
+    ray_options: Any
+    worker_init: Any
+    start: Any
+    isolate_random: Any
 
 
 class Builder:
@@ -38,32 +70,32 @@ class Builder:
         seeds: One for each env, for the next batch that is built.
     """
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        sources, count = _sources(given["env"], given["num_envs"])
+    def __init__(self, given: Arguments) -> None:
+        sources, count = _sources(given.env, given.num_envs)
         plan = Plan(
             num_envs=count,
-            autoreset=flag(given["autoreset"], "autoreset"),
-            check_nan=flag(given["check_nan"], "check_nan"),
-            levels=checked_levels(given["levels"]),
-            timeout=seconds(given["timeout"], "timeout"),
+            autoreset=flag(given.autoreset, "autoreset"),
+            check_nan=flag(given.check_nan, "check_nan"),
+            levels=checked_levels(given.levels),
+            timeout=seconds(given.timeout, "timeout"),
             memory=available_memory(),
-            restart=one_of(given["on_fault"], "on_fault", ("raise", "restart")) == "restart",
-            start=cast(Start, one_of(given["start"], "start", get_args(Start))),
+            restart=one_of(given.on_fault, "on_fault", ("raise", "restart")) == "restart",
+            start=cast(Start, one_of(given.start, "start", get_args(Start))),
         )
-        self._max_restarts = positive(given["max_restarts"], "max_restarts", least=0)
+        self._max_restarts = positive(given.max_restarts, "max_restarts", least=0)
         require_memory(count, _LEAST_PER_ENV, plan.memory)
-        self.seeds = seeding.expand(given["seed"], range(count))
-        arrays, transform = arrays_for(given["array"], given["device"]), given["transform"]
+        self.seeds = seeding.expand(given.seed, range(count))
+        arrays, transform = arrays_for(given.array, given.device), given.transform
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, got {transform!r:.80}")
-        self._form = arrays, _obs_dtype(given["obs_dtype"], arrays), transform
-        self._isolate = flag(given["isolate_random"], "isolate_random")
+        self._form = arrays, _obs_dtype(given.obs_dtype, arrays), transform
+        self._isolate = flag(given.isolate_random, "isolate_random")
         recipes = _recipes(sources, given, plan)
-        self._kwargs = own_kwargs(given["env_kwargs"] or {})
+        self._kwargs = own_kwargs(given.env_kwargs or {})
         names = [recipe.name for recipe in recipes]
         self.name = names[0] if len(set(names)) == 1 else names
-        self._plan = dataclasses.replace(plan, record=checked_record(given["record"], count))
-        asked = given["backend"], given["workers"], given["ray_options"]
+        self._plan = dataclasses.replace(plan, record=checked_record(given.record, count))
+        asked = given.backend, given.workers, given.ray_options
         self._choice = Choice(*asked, recipes, self._plan)
 
     def build(self, seeds: list[int | None] | None = None) -> VecEnv:
@@ -72,16 +104,16 @@ class Builder:
         try:
             obs, action = layouts = backend.spec.layouts()
             reader = Reader(obs, action, *self._form)
-            session = Session(
-                backend,
+            records = Records(
                 EnvStatus(plan.num_envs, plan.autoreset),
                 Seeds(seeds),
+                EnvSettings(plan.num_envs),
                 Journal(action, plan.num_envs) if self._choice.journalled else None,
-                self._max_restarts if plan.restart else None,
             )
-            settings = self._settings(backend, reader)
-            known_as = identity(settings, layouts, self._kwargs, plan.levels)
-            return VecEnv(session, reader, settings, known_as)
+            session = Session(backend, records, self._max_restarts if plan.restart else None)
+            description = self._description(backend, reader)
+            known_as = identity(description, layouts, self._kwargs, plan.levels)
+            return VecEnv(BatchCore(session, reader, description, known_as))
         except BaseException:
             backend.close()
             raise
@@ -95,7 +127,7 @@ class Builder:
             logging.getLogger("envloom").warning("restarting: env %d %s", error.env_id, error.cause)
         return self._choice.start(seeds, self._isolate)
 
-    def _settings(self, backend: Backend, reader: Reader) -> dict[str, Any]:
+    def _description(self, backend: Backend, reader: Reader) -> dict[str, Any]:
         plan, record = self._plan, self._plan.record
         device, dtype = reader.arrays.device, reader.obs_dtype
         return {
@@ -132,8 +164,8 @@ def _sources(env: Any, num_envs: Any) -> tuple[list[Any], int]:
     return sources, count
 
 
-def _recipes(sources: list[Any], given: Mapping[str, Any], plan: Plan) -> list[Recipe]:
-    wrappers, kwargs, init = given["wrappers"], given["env_kwargs"], given["worker_init"]
+def _recipes(sources: list[Any], given: Arguments, plan: Plan) -> list[Recipe]:
+    wrappers, kwargs, init = given.wrappers, given.env_kwargs, given.worker_init
     if init is not None and not callable(init):
         raise UsageError(f"worker_init must be a function with no arguments, got {init!r:.80}")
     wrappers = tuple(wrappers) if isinstance(wrappers, Iterable) else (wrappers,)

@@ -1,22 +1,26 @@
-"""All that decides a batch's future, as plain data, and putting that back."""
+"""Saves everything that decides a batch's future as plain data, and loads it again."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from envloom._batch import checkpoint_format
+from envloom._batch import checkpoint_format as stored
 from envloom._batch.actions import ActionSampler
 from envloom._batch.session import Session
-from envloom._data.layout import OBJECT
+from envloom._data.layout import OBJECT, Array
 from envloom._data.rows import Rows
+from envloom._runner.recovery import Ping
+from envloom._runner.saving import CommitLoad, DiscardLoad, Repickle, StageLoad, Verify
 from envloom._state import checkpoint_file
 from envloom._state.history import History, LastRow, Refusal
 from envloom._state.identity import require_same
 from envloom._util.errors import CheckpointError, summary
+
+_T = TypeVar("_T")
 
 
 class Checkpoints:
@@ -24,45 +28,15 @@ class Checkpoints:
 
     def __init__(self, session: Session, sampler: ActionSampler, identity: dict[str, Any]) -> None:
         self._session, self._sampler, self._identity = session, sampler, identity
+        self._supervisor, self._records = session.supervisor, session.records
 
     def state(self) -> dict[str, Any]:
-        return self._session.guard.run_now(self._state)
-
-    def _state(self) -> dict[str, Any]:
-        session, standing = self._session, self._session.standing
-        session.catch_up()
-        session.ledger.at_rest(None)
-        histories = _exact(session.histories(), "saved")
-        status, latest = session.ledger.state()
-        seed, generators = self._sampler.state()
-        return {
-            "kind": "batch",
-            "identity": self._present_identity(),
-            "envs": [
-                checkpoint_format.store_history(history, i) for i, history in enumerate(histories)
-            ],
-            "status": status,
-            "rows": None if latest is None else checkpoint_format.store_rows(latest),
-            "seeds": session.seeds.latest,
-            "unused seeds": session.seeds.unused,
-            "options": [
-                checkpoint_format.opened(x, i, "its options")
-                for i, x in enumerate(standing.options)
-            ],
-            "attributes": {
-                i: {
-                    name: checkpoint_format.opened(x, i, f"the attribute {name!r}")
-                    for name, x in own.items()
-                }
-                for i, own in standing.attributes.items()
-            },
-            "sampler": [seed, generators and checkpoint_format.store_attributes(generators)],
-        }
+        return self._supervisor.guard.run_now(self._state)
 
     def content(self) -> bytes:
-        return checkpoint_file.pack(
-            self.state(), {name: self._identity[name] for name in ("env", "num_envs")}
-        )
+        """The state as the bytes of a checkpoint file."""
+        header = {name: self._identity[name] for name in ("env", "num_envs")}
+        return checkpoint_file.pack(self.state(), header)
 
     def load(self, state: dict[str, Any]) -> None:
         with self.loading(state):
@@ -70,58 +44,124 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def loading(self, state: dict[str, Any]) -> Iterator[None]:
-        """Tries the load in a throw-away process, and does it only if the block raises nothing."""
-        session, guard = self._session, self._session.guard
-        guard.run_now(session.ledger.at_rest, None)
+        """Tries the load in a throw-away process, and makes it only if the block raises nothing."""
+        session, records, guard = self._session, self._records, self._supervisor.guard
+        guard.run_now(records.status.at_rest, None)
         with well_formed():
             require_kind(state, "batch")
             require_same(state["identity"], self._present_identity())
-            histories = list(map(checkpoint_format.load_history, state["envs"]))
-            status, rows = (
-                state["status"],
-                state["rows"] and checkpoint_format.load_rows(state["rows"]),
-            )
-            seen = [
-                LastRow.of(rows, env_id) if session.ledger.has_row(status[env_id]) else None
+            histories = list(map(stored.load_history, state["envs"]))
+            status, rows = state["status"], state["rows"] and stored.load_rows(state["rows"])
+            last_rows = [
+                LastRow.of(rows, env_id) if records.status.has_row(status[env_id]) else None
                 for env_id in range(self._identity["num_envs"])
             ]
-            values = list(zip(histories, seen, strict=True))
+            staging = [StageLoad(*pair) for pair in zip(histories, last_rows, strict=True)]
             seeds = list(state["seeds"]), list(state["unused seeds"])
-            options = list(map(checkpoint_format.closed, state["options"]))
+            options = list(map(stored.load_value, state["options"]))
             attributes = {
-                env_id: {name: checkpoint_format.closed(value) for name, value in own.items()}
+                env_id: {name: stored.load_value(value) for name, value in own.items()}
                 for env_id, own in state["attributes"].items()
             }
             seed, generators = state["sampler"]
-            generators = generators and checkpoint_format.load_attributes(generators)
+            generators = generators and stored.load_attributes(generators)
 
         def commit() -> None:
-            session.seeds.latest, session.seeds.unused = seeds
-            session.standing.options, session.standing.attributes = options, attributes
+            records.seeds.latest, records.seeds.unused = seeds
+            records.settings.options, records.settings.attributes = options, attributes
             self._sampler.load(seed, generators)
-            session.resume(histories, status, rows)
+            self._commit(histories, status, rows)
             self._resolve_classes(rows)
 
-        refusals = guard.run_now(session.apply, "stage", None, values)
+        refusals = guard.run_now(lambda: session.apply(None, staging, harmless=True))
         try:
             _exact(refusals, "loaded")
             yield
         except BaseException:
-            guard.run(session.apply, "discard", None, [None] * len(values))
+            guard.run(session.apply, None, [DiscardLoad()] * len(staging))
             raise
         guard.run(commit)
 
-    def _resolve_classes(self, rows: Rows | None) -> None:
-        """An info may hold an Enum of a module that only the workers have imported."""
-        for column in rows.columns() if rows else ():
-            ids = np.flatnonzero(
-                [*map(checkpoint_format.is_deferred, column)] if column.dtype == OBJECT else []
+    def _state(self) -> dict[str, Any]:
+        records, settings = self._records, self._records.settings
+        self._supervisor.catch_up()
+        records.status.at_rest(None)
+        histories = _exact(self._histories(), "saved")
+        status, latest = records.status.state()
+        seed, generators = self._sampler.state()
+        store = stored.store_value
+        return {
+            "kind": "batch",
+            "identity": self._present_identity(),
+            "envs": [stored.store_history(history, i) for i, history in enumerate(histories)],
+            "status": status,
+            "rows": None if latest is None else stored.store_rows(latest),
+            "seeds": records.seeds.latest,
+            "unused seeds": records.seeds.unused,
+            "options": [store(x, i, "its options") for i, x in enumerate(settings.options)],
+            "attributes": {
+                i: {name: store(x, i, f"the attribute {name!r}") for name, x in own.items()}
+                for i, own in settings.attributes.items()
+            },
+            "sampler": [seed, generators and stored.store_attributes(generators)],
+        }
+
+    def _histories(self) -> list[History | Refusal]:
+        """Each env's history, once it has been tried on a second instance."""
+        session, status, journal = self._session, self._records.status, self._records.journal
+        every = status.listed(None)
+        if status.unseen:
+            raise CheckpointError(
+                f"env {min(status.unseen)} cannot be saved: it has not been reset since a "
+                "fault or an interrupt"
             )
-            if len(ids):
-                column[ids] = self._session.apply("pickle", ids, column[ids].tolist())
+        if journal is None or session.journalling is None:
+            return session.apply(None, [Verify(None, status.last_row(i)) for i in every], True)
+        try:
+            session.prepare(None)
+            self._supervisor.apply(None, [Ping()] * len(every))  # restores any env that is absent
+            session.journalling.ask_for_points(every)
+        except BaseException as error:
+            self._supervisor.fail(error)
+        found = [journal.history(env_id) for env_id in every]
+        checks = [Verify(x, status.last_row(i)) for i, x in enumerate(found) if type(x) is History]
+        if len(checks) == len(every):
+            found = session.apply(None, checks, harmless=True)
+        for env_id, cause in (session.restarter.doomed if session.restarter else {}).items():
+            found[env_id] = Refusal(f"it {cause}")
+        return found
+
+    def _commit(self, histories: Sequence[History], status: Array, rows: Rows | None) -> None:
+        """Replaces the envs by new ones, which replay the histories that were staged."""
+        session, journal = self._session, self._records.journal
+        try:
+            self._supervisor.drop_pause()
+            session.status.load(status, rows)
+            if session.restarter is not None:
+                session.restarter.forget()
+            if journal is not None:
+                for env_id, history in enumerate(histories):
+                    journal.resume(env_id, history)
+            results = session.backend.apply(None, [CommitLoad()] * len(histories))
+            self._supervisor.update_guard()
+            for env_id, result in enumerate(results):
+                if isinstance(result, Refusal):
+                    raise CheckpointError(
+                        f"env {env_id} loaded in a trial, but not in its own process, so the batch "
+                        f"now needs a reset: {result.reason}"
+                    )
+        except BaseException as error:
+            self._supervisor.fail(error)
+
+    def _resolve_classes(self, rows: Rows | None) -> None:
+        """A loaded info may hold an Enum from a module that only the workers have imported."""
+        for column in rows.columns() if rows else ():
+            deferred = [*map(stored.is_deferred, column)] if column.dtype == OBJECT else []
+            if len(ids := np.flatnonzero(deferred)):
+                column[ids] = self._session.apply(ids, list(map(Repickle, column[ids])))
 
     def _present_identity(self) -> dict[str, Any]:
-        return {**self._identity, "autoreset": self._session.ledger.autoreset}
+        return {**self._identity, "autoreset": self._records.status.autoreset}
 
 
 def require_kind(state: dict[str, Any], kind: str) -> None:
@@ -132,15 +172,17 @@ def require_kind(state: dict[str, Any], kind: str) -> None:
 
 @contextlib.contextmanager
 def well_formed() -> Iterator[None]:
-    """For reading a state whose checksum held, but which envloom may not have written."""
+    """For reading a state that passed its checksum, but which envloom may not have written."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"this checkpoint is malformed ({summary(error)})") from error
 
 
-def _exact(results: Sequence[Any], verb: str) -> list[History]:
+def _exact(results: Sequence[_T | Refusal], verb: str) -> list[_T]:
+    exact = []
     for env_id, result in enumerate(results):
         if isinstance(result, Refusal):
             raise CheckpointError(f"env {env_id} cannot be {verb}: {result.reason}")
-    return list(results)
+        exact.append(result)
+    return exact

@@ -16,9 +16,10 @@ import numpy as np
 
 from envloom._data.infos import thaw_info
 from envloom._data.layout import OBJECT, Array
-from envloom._data.rows import FIRST, OPENING, RESTARTED, Rows
+from envloom._data.rows import FIRST, Rows
+from envloom._runner.operations import Call, PinLevel, SetAttr, SetAutoreset, SetOptions
 from envloom._state.attributes import Attributes
-from envloom._state.history import Event, History, RestorePoint
+from envloom._state.history import Change, Event, History, Patch, Reset, RestorePoint
 from envloom._util import plain, value_types
 from envloom._util.errors import CheckpointError
 from envloom._util.frozen import Frozen, freeze, thaw
@@ -29,12 +30,12 @@ _SIMPLE = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level",
 _SINCE_VERSION_2 = ("bare_engine", "drawn", "build_seed", "generators")
 
 
-def opened(frozen: Frozen, env_id: int, what: str) -> Any:
+def store_value(frozen: Frozen, env_id: int, what: str) -> Any:
     """Raises ``CheckpointError`` unless the value is plain data."""
     return _required(thaw(frozen), env_id, what)
 
 
-def closed(value: Any) -> Frozen:
+def load_value(value: Any) -> Frozen:
     return freeze(value, "a saved value")
 
 
@@ -54,42 +55,40 @@ def load_attributes(stored: dict[str, Any]) -> Attributes:
 
 
 def store_history(history: History, env_id: int) -> dict[str, Any]:
-    def convert(frozen: Frozen, what: str) -> Any:
-        return opened(frozen, env_id, what)
+    def store(frozen: Frozen, what: str) -> Any:
+        return store_value(frozen, env_id, what)
 
     point = history.point
     return {
         **{name: getattr(point, name) for name in (*_SIMPLE, *_SINCE_VERSION_2)},
         "attributes": store_attributes(point.attributes),
-        "given": {name: convert(v, f"the attribute {name!r}") for name, v in point.given.items()},
-        "options": convert(point.options, "its options"),
+        "given": {name: store(v, f"the attribute {name!r}") for name, v in point.given.items()},
+        "options": store(point.options, "its options"),
         "steps": history.steps,
-        "actions": [_cells(c, lambda x: convert(x, "an action")) for c in history.actions],
-        "events": [_event(*event, convert, store_attributes) for event in history.events],
+        "actions": [_cells(c, lambda x: store(x, "an action")) for c in history.actions],
+        "events": [(after, *_store_change(change, store)) for after, change in history.events],
     }
 
 
 def load_history(stored: dict[str, Any]) -> History:
     point = RestorePoint(
         attributes=load_attributes(stored["attributes"]),
-        given={name: closed(value) for name, value in stored["given"].items()},
-        options=closed(stored["options"]),
+        given={name: load_value(value) for name, value in stored["given"].items()},
+        options=load_value(stored["options"]),
         **{name: stored[name] for name in _SIMPLE},
         **{name: stored[name] for name in _SINCE_VERSION_2 if name in stored},
     )
-    events = [
-        Event(*_event(after, kind, value, lambda x, _: closed(x), load_attributes))
-        for after, kind, value in stored["events"]
-    ]
-    names = [*point.given, *(event.value[0] for event in events if event.kind in ("set", "call"))]
+    events = [Event(after, _load_change(kind, value)) for after, kind, value in stored["events"]]
+    names = [*point.given, *(x.name for _, x in events if isinstance(x, SetAttr | Call))]
     if any(name.startswith("__") for name in names):
         raise CheckpointError("a checkpoint may not call or set a name that begins with __")
-    return History(point, [_cells(c, closed) for c in stored["actions"]], events, stored["steps"])
+    actions = [_cells(column, load_value) for column in stored["actions"]]
+    return History(point, actions, events, stored["steps"])
 
 
 def store_rows(rows: Rows) -> dict[str, Any]:
     """Cells that do not count are blanked: they hold whatever an earlier step left there."""
-    restarted, opening = RESTARTED.take(rows.flags), OPENING.take(rows.flags)
+    restarted, opening = rows.restarted(), rows.just_reset()
     ids = rows.env_id.tolist()
 
     def column(cells: Array, counts: Any, what: str) -> Array:
@@ -114,29 +113,47 @@ def store_rows(rows: Rows) -> dict[str, Any]:
 
 def load_rows(stored: dict[str, Any]) -> Rows:
     columns = {name: stored[name] for name in (*_NUMBERS, "final_level")}
-    columns |= {name: _cells(stored[name], closed) for name in ("info", "final_info")}
-    columns |= {name: [_cells(column, closed) for column in stored[name]] for name in _GROUPS}
+    columns |= {name: _cells(stored[name], load_value) for name in ("info", "final_info")}
+    columns |= {name: [_cells(column, load_value) for column in stored[name]] for name in _GROUPS}
     return Rows(**columns, opening=bool((stored["flags"] & FIRST).any()))
 
 
-def _event(
-    after: int,
-    kind: str,
-    value: Any,
-    convert: Callable[[Any, str], Any],
-    convert_patch: Callable[[Any], Any],
-) -> tuple[int, str, Any]:
-    if kind == "patch":
-        value = convert_patch(value)
-    elif kind == "options":
-        value = convert(value, "its options")
-    elif kind == "reset":
-        value = value[0], convert(value[1], "its options")
-    elif kind in ("set", "call"):
-        value = value[0], convert(value[1], f"what {kind} gave to {value[0]!r}")
-    elif kind not in ("level", "autoreset"):
-        raise ValueError(f"unknown event {kind!r}")
-    return after, kind, value
+def _store_change(change: Change, store: Callable[[Frozen, str], Any]) -> tuple[str, Any]:
+    match change:
+        case Patch(attributes):
+            return "patch", store_attributes(attributes)
+        case Reset(seed, options):
+            return "reset", (seed, store(options, "its options"))
+        case SetOptions(options):
+            return "options", store(options, "its options")
+        case SetAutoreset(autoreset):
+            return "autoreset", autoreset
+        case PinLevel(level):
+            return "level", level
+        case SetAttr(name, value):
+            return "set", (name, store(value, f"what set gave to {name!r}"))
+        case Call(name, arguments):
+            return "call", (name, store(arguments, f"what call gave to {name!r}"))
+    raise TypeError(f"{change!r} has no stored form")
+
+
+def _load_change(kind: str, value: Any) -> Change:
+    match kind:
+        case "patch":
+            return Patch(load_attributes(value))
+        case "reset":
+            return Reset(value[0], load_value(value[1]))
+        case "options":
+            return SetOptions(load_value(value))
+        case "autoreset":
+            return SetAutoreset(value)
+        case "level":
+            return PinLevel(value)
+        case "set":
+            return SetAttr(value[0], load_value(value[1]))
+        case "call":
+            return Call(value[0], load_value(value[1]))
+    raise ValueError(f"unknown event {kind!r}")
 
 
 def _cells(column: Array, convert: Callable[[Any], Any]) -> Array:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv, core_of
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array
-from envloom._data.step import SingleStep, Step
+from envloom._data.step import SingleStep, Step, reader_of, rows_of
 from envloom._data.trees import map_leaves
 from envloom._state.checkpoint_file import Where
 from envloom._util.errors import UsageError
@@ -47,7 +47,7 @@ class Env:
 
     def step(self, action: Any) -> Step:
         """Takes one action. After the end of an episode, that is a ``UsageError`` until a reset."""
-        return _single(self._batch.step(self._batch._checker.of_one(action)))
+        return _single(self._batch.step(core_of(self._batch).checker.of_one(action)))
 
     def observe(self) -> Step:
         """The latest ``Step``, without stepping."""
@@ -103,9 +103,9 @@ class Env:
         self.close()
 
     def __repr__(self) -> str:
-        settings = self._batch._settings
+        settings = core_of(self._batch).description
         return f"Env({settings['env']!r}, backend={settings['backend']!r})"
 
 
 def _single(step: Step) -> Step:
-    return SingleStep(step._rows, step._reader)
+    return SingleStep(rows_of(step), reader_of(step))

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import Array
-from envloom._data.rows import FINISHED, Rows
+from envloom._data.rows import Rows
 from envloom._data.values import as_numbers
 from envloom._state.history import LastRow
 from envloom._util.errors import BadValue, UsageError
 
-_RUNNING, _FINISHED, _UNRESET, _IN_FLIGHT = range(4)  # checkpoints hold these numbers
-_STATUS_AFTER = np.where(FINISHED, _FINISHED, _RUNNING).astype(np.uint8)  # by a row's flags
+# Checkpoints hold these numbers. The first two are also a row's `finished()`, as an int.
+_RUNNING, _FINISHED, _UNRESET, _IN_FLIGHT = range(4)
 _WHY_NOT = {
     _FINISHED: "has finished its episode: call reset(), or leave it out",
     _UNRESET: "has not been reset: call reset() first",
@@ -44,6 +44,10 @@ class EnvStatus:
 
     def spelled(self, ids: Array | None) -> Array:
         return self.every if ids is None else ids
+
+    def listed(self, ids: Array | None) -> list[int]:
+        listed: list[int] = self.spelled(ids).tolist()
+        return listed
 
     def running(self) -> Array:
         """The envs that await an action."""
@@ -122,7 +126,7 @@ class EnvStatus:
             self._record_group(rows, ids)
         else:
             return
-        self._status[... if ids is None else ids] = _STATUS_AFTER.take(rows.flags)
+        self._status[... if ids is None else ids] = rows.finished()
         self.all_running = not np.count_nonzero(self._status)
         if self.unseen:
             self.unseen.difference_update(rows.env_id.tolist())
@@ -170,11 +174,11 @@ class EnvStatus:
     def awaits_action(self, env_id: int) -> bool:
         return bool(self._status[env_id] == _RUNNING)
 
-    def last_row(self, env_id: int) -> Rows:
+    def rows_of(self, env_id: int) -> Rows:
         """Of an env that has been reset, even if it is now in flight."""
         return self._whole().take(np.array([env_id]))
 
-    def seen(self, env_id: int) -> LastRow | None:
+    def last_row(self, env_id: int) -> LastRow | None:
         return LastRow.of(self._whole(), env_id) if self.has_row(self._status[env_id]) else None
 
     @staticmethod

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from envloom._backends.choice import BackendName
-from envloom._backends.protocol import Start
-from envloom._batch.builder import Builder
+from envloom._batch.builder import Arguments, Builder
 from envloom._batch.env import Env
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
 from envloom._data.seeds import Seed
 from envloom._render.recording import Record
+from envloom._runner.plan import Start
 
 Source: TypeAlias = str | Callable[..., Any]
 OnFault: TypeAlias = Literal["raise", "restart"]
@@ -93,7 +93,31 @@ def make_vec(
         UsageError: An argument is wrong, or the batch cannot fit in memory.
         EnvError: A constructor failed.
     """
-    return Builder(locals()).build()
+    arguments = Arguments(
+        env=env,
+        num_envs=num_envs,
+        seed=seed,
+        autoreset=autoreset,
+        backend=backend,
+        workers=workers,
+        array=array,
+        device=device,
+        obs_dtype=obs_dtype,
+        transform=transform,
+        wrappers=wrappers,
+        env_kwargs=env_kwargs,
+        levels=levels,
+        timeout=timeout,
+        on_fault=on_fault,
+        max_restarts=max_restarts,
+        check_nan=check_nan,
+        record=record,
+        ray_options=ray_options,
+        worker_init=worker_init,
+        start=start,
+        isolate_random=isolate_random,
+    )
+    return Builder(arguments).build()
 
 
 def make(

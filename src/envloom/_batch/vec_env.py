@@ -10,15 +10,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from envloom._batch.actions import ActionChecker, ActionSampler, action_size
-from envloom._batch.checkpoint import Checkpoints
+from envloom._batch.actions import action_size
+from envloom._batch.core import BatchCore
 from envloom._batch.env_settings import frozen_argument
-from envloom._batch.session import Session
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array, Space
-from envloom._data.reader import Reader
 from envloom._data.seeds import Seed
 from envloom._data.step import Step
+from envloom._runner.operations import Call, CheckAttr, GetAttr, Render, SetAttr
 from envloom._state import checkpoint_file
 from envloom._util.errors import UsageError
 
@@ -57,23 +56,14 @@ class VecEnv:
             actions have no fixed shape.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        reader: Reader,
-        settings: dict[str, Any],
-        identity: dict[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, core: BatchCore) -> None:
         """Not for users: call ``make_vec``."""
-        self._session, self._ledger, self._guard = session, session.ledger, session.guard
-        self._reader, self._settings, self._identity = reader, settings, identity
-        self.num_envs = len(session.ledger.every)
-        self.single_observation_space = copy.deepcopy(reader.obs_layout.space)
-        self.single_action_space = copy.deepcopy(reader.action_layout.space)
-        self.action_size = action_size(reader.action_layout)
-        self._checker = ActionChecker(reader.action_layout, self.num_envs)
-        self._sampler = ActionSampler(reader.action_layout, self.num_envs, reader.arrays)
-        self._sampler.seed(session.seeds.for_actions())
+        self._core, self._session, self._status = core, core.session, core.status
+        self._reader, self._checker, self._guard = core.reader, core.checker, core.guard
+        self.num_envs = len(core.status.every)
+        self.single_observation_space = copy.deepcopy(core.reader.obs_layout.space)
+        self.single_action_space = copy.deepcopy(core.reader.action_layout.space)
+        self.action_size = action_size(core.reader.action_layout)
 
     @functools.cached_property
     def observation_space(self) -> Space:
@@ -93,7 +83,7 @@ class VecEnv:
     @property
     def seeds(self) -> list[int | None]:
         """Each env's latest seed; ``None`` for an env that was never given one."""
-        return list(self._session.seeds.latest)
+        return list(self._core.records.seeds.latest)
 
     @property
     def worker_pids(self) -> list[int]:
@@ -109,24 +99,26 @@ class VecEnv:
             options: One dict, or a list with one for each env that is reset. They hold for all
                 later resets, automatic ones too. ``None`` keeps them, and ``{}`` clears them.
         """
-        return self._move(self._reset, seed, options, env_ids)
+        return self._core.move(self._reset, seed, options, env_ids)
 
     def _reset(self, seed: Seed, options: Options, env_ids: EnvIds) -> Step:
-        session = self._session
-        ids, listed = self._at_rest(env_ids)
-        seeds = seeding.expand(seed, listed)
-        standing = session.standing.options_with(options, listed)
-        unseeded = not any(known is not None for known in session.seeds.latest)
-        rows = session.reset(ids, seeds, standing)
-        if any(s is not None for s in seeds) and (unseeded or len(listed) == self.num_envs):
-            self._sampler.seed(session.seeds.for_actions())
+        core, seeds = self._core, self._core.records.seeds
+        ids = core.at_rest(env_ids)
+        listed = self._status.listed(ids)
+        given = seeding.expand(seed, listed)
+        frozen = core.records.settings.options_with(options, listed)
+        unseeded = not any(known is not None for known in seeds.latest)
+        rows = self._session.reset(ids, given, frozen)
+        if any(s is not None for s in given) and (unseeded or len(listed) == self.num_envs):
+            core.sampler.seed(seeds.for_actions())
         return Step(rows, self._reader)
 
     @_guarded
     def set_options(self, options: Options, env_ids: EnvIds = None) -> None:
         """Changes the standing reset options, from each env's next episode on."""
-        ids, listed = self._at_rest(env_ids)
-        self._session.set_options(ids, self._session.standing.options_with(options, listed))
+        ids = self._core.at_rest(env_ids)
+        frozen = self._core.records.settings.options_with(options, self._status.listed(ids))
+        self._session.set_options(ids, frozen)
 
     def step(self, actions: Any, env_ids: EnvIds = None) -> Step:
         """Steps the running envs in id order, or ``env_ids`` in the order given.
@@ -135,32 +127,32 @@ class VecEnv:
             actions: One for each of those envs: a list, or an array of NumPy, torch or JAX. For
                 a Dict or Tuple space, a dict or tuple of those, or a list of single actions.
         """
-        moves = self._ledger.moves
-        try:  # as _move, less a call, which is 3% of a compiled step
+        moves = self._status.moves
+        try:  # as BatchCore.move does; a call to that would cost 3% of a compiled step
             return self._guard.run(self._step, actions, env_ids)
         except BaseException:
-            self._session.pause(moves)
+            self._core.supervisor.pause_if_moved(moves)
             raise
 
     def _step(self, actions: Any, env_ids: EnvIds) -> Step:
         columns = self._checker.usual(actions) if env_ids is None else None
-        if columns is not None and self._ledger.all_running:
+        if columns is not None and self._status.all_running:
             return Step(self._session.step(None, columns), self._reader)
-        ids, columns = self._checked(actions, env_ids)
+        ids, columns = self._core.checked_step(actions, env_ids)
         return Step(self._session.step(ids, columns), self._reader)
 
     @_guarded
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Starts a ``step`` and returns at once. The envs are in flight until ``recv`` has them."""
-        self._session.send(*self._checked(actions, env_ids))
+        self._session.send(*self._core.checked_step(actions, env_ids))
 
     def recv(self, min_envs: int | None = None) -> Step:
         """The rows that are ready, in id order: at least ``min_envs``, by default all in flight."""
-        return self._move(self._recv, min_envs)
+        return self._core.move(self._recv, min_envs)
 
     def _recv(self, min_envs: int | None) -> Step:
-        self._session.require_open()
-        flying = self._ledger.in_flight()
+        self._core.supervisor.require_open()
+        flying = self._status.in_flight()
         if not flying:
             raise UsageError("no env is in flight: call send() before recv()")
         if min_envs is None:
@@ -174,14 +166,14 @@ class VecEnv:
 
     def observe(self) -> Step:
         """The latest row of every env, without stepping."""
-        self._session.require_open()
-        return Step(self._ledger.latest(), self._reader)
+        self._core.supervisor.require_open()
+        return Step(self._status.latest(), self._reader)
 
     @_guarded
     def sample_actions(self) -> Any:
         """Random valid actions for the running envs. They repeat with the envs' seeds."""
-        self._session.require_open()
-        return self._sampler.sample(self._ledger.to_sample())
+        self._core.supervisor.require_open()
+        return self._core.sampler.sample(self._status.to_sample())
 
     def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> list[Any]:
         """Calls a method of each env, on the outermost layer that has it.
@@ -190,22 +182,24 @@ class VecEnv:
         """
         if name in ("reset", "step", "close"):
             raise UsageError(f"call({name!r}) would go behind the batch's back: use {name}()")
-        return self._ask("call", name, (args, kwargs), env_ids)
+        arguments = frozen_argument((args, kwargs), f"the value given for {name!r}")
+        return self._core.ask(env_ids, Call(_checked_name(name), arguments))
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> list[Any]:
         """A copy of an attribute of each env. A missing name raises ``AttributeError``."""
-        return self._ask("get", name, None, env_ids)
+        return self._core.ask(env_ids, GetAttr(_checked_name(name)))
 
     def set_attr(self, name: str, value: Any, env_ids: EnvIds = None) -> None:
         """Gives each env a copy of ``value``. If any env lacks the name, none is changed."""
-        self._ask("can_set", name, None, env_ids)
-        self._ask("set", name, value, env_ids)
+        self._core.ask(env_ids, CheckAttr(_checked_name(name)))
+        frozen = frozen_argument(value, f"the value given for {name!r}")
+        self._core.ask(env_ids, SetAttr(name, frozen))
 
     @_guarded
     def render(self, env_ids: EnvIds = None) -> Array:
         """A picture of each env as it is now: a NumPy array, uint8 ``[n, H, W, 3]``."""
-        self._session.require_open()
-        frames = self._session.ask("render", self._ledger.to_render(env_ids), "render", None)
+        self._core.supervisor.require_open()
+        frames = self._session.ask(self._status.to_render(env_ids), Render())
         shapes = sorted({frame.shape for frame in frames})
         if len(shapes) > 1:
             raise UsageError(f"the pictures differ in size, {shapes}: render these envs apart")
@@ -230,7 +224,7 @@ class VecEnv:
             CheckpointError: It would not be exact. The error names the env and the layer.
             UsageError: Another call is under way, as when this one comes from a signal handler.
         """
-        return checkpoint_file.as_state_dict(self._checkpoints().content())
+        return checkpoint_file.as_state_dict(self._core.checkpoints().content())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a ``state_dict`` of a batch like this one, on any back end. Needs no reset.
@@ -238,23 +232,23 @@ class VecEnv:
         Raises:
             CheckpointError: It is damaged, or of another batch. Nothing has then changed.
         """
-        self._checkpoints().load(checkpoint_file.from_state_dict(state))
+        self._core.checkpoints().load(checkpoint_file.from_state_dict(state))
 
     def save(self, path: checkpoint_file.Where) -> None:
         """As ``state_dict``, to a safetensors file, which replaces any earlier one atomically."""
-        checkpoint_file.write(path, self._checkpoints().content())
+        checkpoint_file.write(path, self._core.checkpoints().content())
 
     def load(self, path: checkpoint_file.Where) -> None:
         """As ``load_state_dict``, from a file of ``save``. It runs no code from the file."""
-        self._checkpoints().load(checkpoint_file.read(path))
+        self._core.checkpoints().load(checkpoint_file.read(path))
 
     def describe(self) -> dict[str, Any]:
         """The settings in effect, as plain values. Those of the env itself are env 0's."""
-        return copy.deepcopy(self._settings) | {"backend": self._session.backend.name}
+        return copy.deepcopy(self._core.description) | {"backend": self._session.backend.name}
 
     def close(self) -> None:
         """Closes every env and ends the workers. A second call does nothing."""
-        self._session.close()
+        self._core.supervisor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -266,49 +260,16 @@ class VecEnv:
         raise TypeError("live envs cannot be pickled or copied: call make_vec or make again")
 
     def __repr__(self) -> str:
-        env, backend = self._settings["env"], self._session.backend.name
+        env, backend = self._core.description["env"], self._session.backend.name
         return f"VecEnv({env!r}, num_envs={self.num_envs}, backend={backend!r})"
 
-    def _stop_autoreset(self) -> bool:
-        """For the adapters: as if the batch had ``autoreset=False``. False if it cannot be."""
-        self._at_rest(None)
-        self._session.stop_autoreset()
-        self._settings["autoreset"] = False
-        return True
 
-    def _move(self, call: Callable[..., _T], *arguments: Any) -> _T:
-        """As ``_guarded``. If an interrupt costs the user the rows, the envs then need a reset."""
-        moves = self._ledger.moves
-        try:
-            return self._guard.run(call, *arguments)
-        except BaseException:
-            self._session.pause(moves)
-            raise
+def core_of(envs: VecEnv) -> BatchCore:
+    """The inside of a batch, for envloom's own code."""
+    return envs._core  # noqa: SLF001
 
-    def _checkpoints(self) -> Checkpoints:
-        self._session.require_open()
-        if self._identity is None:
-            raise UsageError("a batch that lives in a server has no checkpoints")
-        return Checkpoints(self._session, self._sampler, self._identity)
 
-    def _checked(self, actions: Any, env_ids: EnvIds) -> tuple[Array | None, list[Array]]:
-        self._session.require_open()
-        ledger = self._ledger
-        ids = ledger.to_step(env_ids)
-        try:
-            return ids, self._checker.batch(actions, ledger.every if ids is None else ids)
-        except UsageError as error:
-            raise UsageError(f"{error}{ledger.idle_note()}") from None
-
-    def _at_rest(self, env_ids: EnvIds) -> tuple[Array | None, list[int]]:
-        self._session.require_open()
-        ids = self._ledger.at_rest(env_ids)
-        return ids, self._ledger.spelled(ids).tolist()
-
-    @_guarded
-    def _ask(self, operation: str, name: str, value: Any, env_ids: EnvIds) -> list[Any]:
-        ids, _ = self._at_rest(env_ids)
-        if not isinstance(name, str):
-            raise UsageError(f"an attribute's name must be a str, got {name!r:.80}")
-        frozen = frozen_argument(value, f"the value given for {name!r}")
-        return self._session.ask(operation, ids, name, frozen)
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise UsageError(f"an attribute's name must be a str, got {name!r:.80}")
+    return name

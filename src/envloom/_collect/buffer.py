@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import Array, Layout
-from envloom._data.rows import RESTARTED, MergedRows, Rows
+from envloom._data.rows import MergedRows, Rows
 from envloom._data.table import PickedRows
 
 _LARGE = 512  # bytes of one observation, from which memory matters more than calls do
@@ -19,7 +19,7 @@ _PIECE_BYTES, _PIECE_STEPS = 32 * 2**20, 128  # the most that a reel allocates a
 _ROW_BYTES = 41  # of a row's flags, reward, totals and levels
 _BLOCK_BYTES = 400  # the least that the Python objects of one step take
 
-# The positions of a block's RESTARTED rows, and their final_obs.
+# The positions of a block's restarted rows, and their final_obs.
 _Finals = tuple[Array, list[Array]]
 
 
@@ -114,7 +114,7 @@ class RolloutBuffer:
             columns = list(map(np.concatenate, zip(*self._frames[1:], strict=True)))
         else:
             columns = self._gather(transitions + self._starts[1])
-        restarted = RESTARTED.take(self.after.flags[transitions]).nonzero()[0]
+        restarted = self.after.restarted()[transitions].nonzero()[0]
         for block, chosen, rows in self._by_block(transitions[restarted] + self._starts[1]):
             kept, finals = self._trim(block) if self._large else _finals_of(self._blocks[block])
             for column, final in zip(columns, finals, strict=True):
@@ -225,7 +225,7 @@ class _Joined(Rows):
 
 
 def _finals_of(rows: Rows) -> _Finals:
-    restarted = RESTARTED.take(rows.flags).nonzero()[0]
+    restarted = rows.restarted().nonzero()[0]
     columns = rows.final_obs if len(restarted) else []
     return restarted, [column.take(restarted, 0) for column in columns]
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv, core_of
 from envloom._collect.decision import Decision, Policy, check_players, meddling
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
 from envloom._collect.repeats import episodes_repeat, fingerprint
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array
-from envloom._data.rows import FAULT, FINISHED, IS_SET, OVER, Rows
+from envloom._data.rows import FAULT, OVER, Rows
 from envloom._data.seeds import Seeds
-from envloom._data.step import Step
+from envloom._data.step import Step, rows_of
 from envloom._util.arguments import positive
 from envloom._util.errors import EnvError, UsageError
 
@@ -63,7 +63,7 @@ class Evaluation:
 
         Episodes on one level, or with one seed, count as one sample.
         """
-        return interval(self.mean, self._spread())
+        return interval(self.mean, spread_of(self))
 
     def __len__(self) -> int:
         return len(self.returns)
@@ -74,8 +74,11 @@ class Evaluation:
         figures = f"mean={self.mean:.5g}, ci95=({low:.5g}, {high:.5g})"
         return f"Evaluation({figures}, episodes={len(self)}{stopped})"
 
-    def _spread(self) -> Spread:
-        return spread_of_mean(self.returns, self.levels if self.levels.min() >= 0 else self.seeds)
+
+def spread_of(result: Evaluation) -> Spread:
+    """Episodes on the same level, or with the same seed, are not independent samples."""
+    groups = result.levels if result.levels.min() >= 0 else result.seeds
+    return spread_of_mean(result.returns, groups)
 
 
 def evaluate(
@@ -120,21 +123,21 @@ def play(
     label: str,
 ) -> Evaluation:
     """``evaluate``, with a label for its bar."""
-    session, settings = envs._session, envs._settings
+    core = core_of(envs)
+    settings = core.description
     listed = _episode_seeds(episodes, seed, seeds, settings["levels"])
     max_steps = None if max_steps is None else positive(max_steps, "max_steps")
     if settings.get("episodic_life") and not settings["autoreset"]:
         raise UsageError(_LIVES)
-    session.require_open()
-    session.ledger.at_rest(None)
-    match, sampler = _Match(envs, listed, max_steps), envs._sampler.state()
-    with session.seeds.lent(), progress_bar(label, len(listed), progress) as report:
+    core.at_rest(None)
+    match, sampler = _Match(envs, listed, max_steps), core.sampler.state()
+    with core.records.seeds.lent(), progress_bar(label, len(listed), progress) as report:
         try:
-            session.ledger.set_aside(None)
+            core.status.set_aside(None)
             match.run(policy, report)
         finally:
-            session.ledger.set_aside(None)
-            envs._sampler.load(*sampler)  # or every run would explore alike from here on
+            core.status.set_aside(None)
+            core.sampler.load(*sampler)  # or every run would explore alike from here on
     if match.repeats():
         warnings.warn(_REPEATS, RuntimeWarning, stacklevel=3)
     return match.result
@@ -149,6 +152,7 @@ class _Match:
 
     def __init__(self, envs: VecEnv, seeds: list[int], max_steps: int | None) -> None:
         self._envs, self._seeds, self._max_steps = envs, seeds, max_steps
+        self._core = core_of(envs)
         self._episode = np.arange(envs.num_envs)  # that each env is playing
         count = len(seeds)
         self._starts = [0] * count  # the fingerprint of each episode's first observation
@@ -158,16 +162,16 @@ class _Match:
         )
 
     def run(self, policy: Policy, report: Callable[[int, int], None]) -> None:
-        envs, ledger = self._envs, self._envs._ledger
-        rows = self._begin(ledger.every[: len(self._seeds)])
-        envs._sampler.seed(Seeds([*self._seeds]).for_actions())
+        envs, status = self._envs, self._core.status
+        rows = self._begin(status.every[: len(self._seeds)])
+        self._core.sampler.seed(Seeds([*self._seeds]).for_actions())
         episodes = steps = 0
         while len(rows.flags):
-            moves = ledger.moves
-            actions = policy(Step(rows, envs._reader).running)
-            if ledger.moves != moves:
+            moves = status.moves
+            actions = policy(Step(rows, self._core.reader).running)
+            if status.moves != moves:
                 raise meddling()
-            rows = envs.step(actions.actions if isinstance(actions, Decision) else actions)._rows
+            rows = rows_of(envs.step(actions.actions if isinstance(actions, Decision) else actions))
             steps += len(rows.flags)
             ended = self._ended(rows)
             if count := int(np.count_nonzero(ended)):
@@ -178,7 +182,7 @@ class _Match:
 
     def repeats(self) -> bool:
         """Whether the episodes that have been played show that the env ignores its seed."""
-        result, on_levels = self.result, self._envs._settings["levels"] is not None
+        result, on_levels = self.result, self._core.description["levels"] is not None
         # Those that share a seed or a level are meant to repeat.
         own = np.unique(result.levels if on_levels else result.seeds, return_index=True)[1]
         return episodes_repeat(
@@ -190,7 +194,7 @@ class _Match:
 
     def _drops_its_seed(self) -> bool:
         """Whether env 0 has a generator that was not made from the seed of its last episode."""
-        if self._envs._settings["levels"] is not None:
+        if self._core.description["levels"] is not None:
             return False  # an automatic reset may have seeded it since, with any level
         try:
             entropy = self._envs.get_attr("np_random", [0])[0].bit_generator.seed_seq.entropy
@@ -208,20 +212,23 @@ class _Match:
 
     def _reset(self, ids: Array) -> Rows:
         envs, episodes = self._envs, self._episode[ids].tolist()
-        seeds, levels = [self._seeds[episode] for episode in episodes], envs._settings["levels"]
+        seeds, levels = (
+            [self._seeds[episode] for episode in episodes],
+            self._core.description["levels"],
+        )
         if levels is None:
-            return envs.reset(seeds, env_ids=ids)._rows
+            return rows_of(envs.reset(seeds, env_ids=ids))
         chosen = [levels[episode % len(levels)] for episode in episodes]
-        envs._session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
-        rows = envs.reset(seeds, env_ids=ids)._rows
+        self._core.session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
+        rows = rows_of(envs.reset(seeds, env_ids=ids))
         self._refuse_cut(ids[rows.level != chosen])  # an env that had to start afresh drew its own
         return rows
 
     def _ended(self, rows: Rows) -> Array:
-        ended: Array = IS_SET[OVER].take(rows.flags)
+        ended: Array = rows.flagged(OVER)
         if np.count_nonzero(rows.flags):
-            self._refuse_cut(rows.env_id[IS_SET[FAULT].take(rows.flags)])
-            if np.count_nonzero(FINISHED.take(rows.flags) & ~ended):
+            self._refuse_cut(rows.env_id[rows.flagged(FAULT)])
+            if np.count_nonzero(rows.finished() & ~ended):
                 raise UsageError(_LIVES)
         if self._max_steps is not None:
             ended |= rows.episode_length >= self._max_steps
@@ -240,13 +247,13 @@ class _Match:
         result, episodes = self.result, self._episode[rows.env_id[ended]]
         result.returns[episodes] = rows.episode_return[ended]
         result.lengths[episodes] = rows.episode_length[ended]
-        result.levels[episodes] = self._envs._reader.on_host.level(rows)[ended]
-        result.stopped[episodes] = ~IS_SET[OVER].take(rows.flags[ended])
+        result.levels[episodes] = self._core.reader.on_host.level(rows)[ended]
+        result.stopped[episodes] = ~rows.flagged(OVER)[ended]
 
     def _move_on(self, rows: Rows, ended: Array) -> Rows:
         """Starts the next episode of the envs that have one. Returns the rows that play on."""
         ids = rows.env_id[ended]
-        self._envs._ledger.set_aside(ids)
+        self._core.status.set_aside(ids)
         self._episode[ids] += self._envs.num_envs
         ids = ids[self._episode[ids] < len(self._seeds)]
         kept = np.flatnonzero(~ended)

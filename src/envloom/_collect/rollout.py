@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv, core_of
 from envloom._collect.buffer import RolloutBuffer, bytes_per_step
 from envloom._collect.decision import Policy, check_players
 from envloom._collect.extras import Extras
 from envloom._collect.players import OverlappingPlayer, Player
 from envloom._data import pickles
 from envloom._data.layout import OBJECT, Array
-from envloom._data.rows import FAULT, IS_SET
-from envloom._data.step import Step
+from envloom._data.rows import FAULT
+from envloom._data.step import Step, reader_of
 from envloom._data.trees import is_array, map_leaves
 from envloom._data.values import as_numbers
 from envloom._util import pickling
@@ -47,10 +47,12 @@ def rollout(
     check_players("rollout", envs, policy)
     if steps is not None:
         steps = positive(steps, "steps")
-    elif envs._settings["autoreset"]:
+    elif core_of(envs).description["autoreset"]:
         raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
-    if steps is not None and envs._settings["autoreset"]:  # else the episodes may end far sooner
-        layouts = envs._reader.obs_layout, envs._reader.action_layout
+    if (
+        steps is not None and core_of(envs).description["autoreset"]
+    ):  # else the episodes may end far sooner
+        layouts = core_of(envs).reader.obs_layout, core_of(envs).reader.action_layout
         require_rollout_memory(steps, bytes_per_step(envs.num_envs, *layouts))
     overlaps = flag(overlap, "overlap") and envs.worker_pids and envs.num_envs > 1
     player = (OverlappingPlayer if overlaps else Player)(envs, policy, steps)
@@ -141,7 +143,7 @@ class Rollout:
 
     @functools.cached_property
     def mask(self) -> Any:
-        real = ~IS_SET[FAULT].take(self._tape.after.flags)
+        real = ~self._tape.after.flagged(FAULT)
         return self._laid_out(self._reader.arrays.adopt(real, "mask"))
 
     def obs_at(self, index: Any) -> Any:
@@ -180,7 +182,7 @@ class Rollout:
 
     @property
     def _reader(self) -> Any:
-        return self.last._reader
+        return reader_of(self.last)
 
     def _all_frames(self, read: Callable[[None], list[Array]], other: str) -> Any:
         value = self._laid_out(self._observations(read(None)))

@@ -9,13 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
-from envloom._batch.builder import Builder
+from envloom._batch.builder import Arguments, Builder
 from envloom._batch.checkpoint import require_kind, well_formed
 from envloom._batch.make import Source, make_vec
-from envloom._batch.vec_env import VecEnv
-from envloom._collect.decision import Policy
-from envloom._collect.gap import SplitsEvaluation, evaluate_splits
+from envloom._batch.vec_env import VecEnv, core_of
+from envloom._collect.decision import Policy, check_policy
+from envloom._collect.evaluate import Evaluation, play
+from envloom._collect.gap import SplitsEvaluation
 from envloom._render.recording import Record
+from envloom._runner.operations import SetAttr
 from envloom._state import checkpoint_file
 from envloom._state.identity import require_same
 from envloom._util.arguments import positive
@@ -53,7 +55,9 @@ def make_splits(
     levels = dict(zip(sizes, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
     # A mistake shows now, not at the first test, days later.
     builders = {
-        name: Builder({**given.arguments, "levels": own, "record": _within(record, name)})
+        name: Builder(
+            Arguments(**given.arguments | {"levels": own, "record": _within(record, name)})
+        )
         for name, own in levels.items()
     }
     return Splits(builders, levels)
@@ -64,6 +68,15 @@ def _within(record: Any, name: str) -> Any:
     if not isinstance(record, Record):
         return record
     return Record(record.folder / name, record.env_ids, record.format)
+
+
+def _copy_settings(source: VecEnv, copy: VecEnv) -> None:
+    """Gives ``copy`` the reset options and the attributes that the user has set on ``source``."""
+    settings, core = core_of(source).records.settings, core_of(copy)
+    core.session.set_options(None, settings.options)
+    for env_id, attributes in settings.attributes.items():
+        for name, value in attributes.items():
+            core.ask([env_id], SetAttr(name, value))
 
 
 class Splits:
@@ -115,7 +128,17 @@ class Splits:
 
         The training levels are played in a batch of their own, so ``train`` stays where it is.
         """
-        return evaluate_splits(self, policy, episodes, seed, max_steps, progress)
+        check_policy(policy)
+
+        def on(envs: VecEnv, name: str) -> Evaluation:
+            label = f"evaluating {name}"
+            return play(envs, policy, episodes, seed, None, max_steps, progress, label)
+
+        valid, test = on(self.valid, "valid"), on(self.test, "test")
+        with self._builders["train"].build() as copy:
+            if "train" in self._built:
+                _copy_settings(self.train, copy)
+            return SplitsEvaluation(on(copy, "train"), valid, test)
 
     def state_dict(self) -> dict[str, Any]:
         """As on ``VecEnv``, for all three splits. It builds none."""
@@ -157,7 +180,7 @@ class Splits:
 
     def _content(self) -> bytes:
         identity = self._identity()
-        splits = {name: batch._checkpoints().state() for name, batch in self._built.items()}
+        splits = {name: core_of(batch).checkpoints().state() for name, batch in self._built.items()}
         seeds = self._builders["train"].seeds  # for a split that is built later
         state = {"kind": "splits", "identity": identity, "seeds": seeds, "splits": splits}
         return checkpoint_file.pack(state, {"env": identity["env"], "splits": list(splits)})
@@ -170,11 +193,13 @@ class Splits:
             seeds, saved = list(state["seeds"]), dict(state["splits"])
         for name in self._built.keys() - saved.keys():  # unused there, so as good as new
             with self._builders[name].build(seeds) as new:
-                saved[name] = new._checkpoints().state()
+                saved[name] = core_of(new).checkpoints().state()
         with contextlib.ExitStack() as stack:
             for name in self.levels:
                 if name in saved:
-                    stack.enter_context(self._batch(name)._checkpoints().loading(saved[name]))
+                    stack.enter_context(
+                        core_of(self._batch(name)).checkpoints().loading(saved[name])
+                    )
         for builder in self._builders.values():
             builder.seeds = seeds
 

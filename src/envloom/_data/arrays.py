@@ -47,9 +47,9 @@ class _TorchModes:
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.in_inference = torch.is_inference_mode_enabled
-        self.in_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
-        self._in_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
-        self._has_function_modes = getattr(torch._C, "_len_torch_function_stack", lambda: True)
+        self.in_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)  # noqa: SLF001
+        self._in_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)  # noqa: SLF001
+        self._has_function_modes = getattr(torch._C, "_len_torch_function_stack", lambda: True)  # noqa: SLF001
         self._dtype_name = functools.cache(lambda dtype: str(dtype).removeprefix("torch."))
 
     def defaults(self) -> tuple[str, str]:
@@ -79,8 +79,8 @@ class _TorchModes:
     def _out_of_func(self, operands: Iterable[Any]) -> list[Any]:
         torch = self._torch
         try:
-            is_traced = torch._C._functorch.is_functorch_wrapped_tensor
-            leave = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+            is_traced = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
+            leave = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack  # noqa: SLF001
         except AttributeError:
             return []
         traced = any(isinstance(x, torch.Tensor) and is_traced(x) for x in operands)

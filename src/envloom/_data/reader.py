@@ -17,9 +17,7 @@ from envloom._data.rows import (
     FAULT,
     FIRST,
     IS_SET,
-    OPENING,
     OVER,
-    RESTARTED,
     TERMINATED,
     TRUNCATED,
     Rows,
@@ -41,7 +39,7 @@ def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
     def read(reader: Reader, rows: Rows) -> Any:
         flags = rows.flags
         truth = table.take(flags) if len(flags) < _MANY else (flags & mask).astype(_BOOL)
-        return truth if reader._numpy else reader.arrays.adopt(truth, "flags")
+        return truth if type(reader.arrays) is Arrays else reader.arrays.adopt(truth, "flags")
 
     return read
 
@@ -106,14 +104,14 @@ class Reader:
         return self.arrays.copy(since_reset(rows, rows.episode_length), "episode_length")
 
     def level(self, rows: Rows) -> Any:
-        level = _patch(rows.level, RESTARTED.take(rows.flags), rows.final_level)
+        level = _patch(rows.level, rows.restarted(), rows.final_level)
         return self.arrays.copy(level, "level")
 
     def info(self, rows: Rows) -> Any:
         return Objects(map(thaw_info, rows.info.tolist(), rows.env_id.tolist()))
 
     def final_info(self, rows: Rows) -> Any:
-        frozen = _patch(rows.info, RESTARTED.take(rows.flags), rows.final_info)
+        frozen = _patch(rows.info, rows.restarted(), rows.final_info)
         return Objects(map(thaw_info, frozen.tolist(), rows.env_id.tolist()))
 
     def action(self, rows: Rows) -> Any:
@@ -130,12 +128,12 @@ class Reader:
     def prev_obs(self, rows: Rows) -> Any:
         if not rows.opening:
             return self.observations(rows.prev_obs)
-        return self._patched(rows.prev_obs, OPENING.take(rows.flags), rows.obs)
+        return self._patched(rows.prev_obs, rows.just_reset(), rows.obs)
 
     def final_obs(self, rows: Rows) -> Any:
         if self._plain and self.arrays.adopts:
             return self.arrays.adopt(rows.last_obs(), "obs")
-        return self._patched(rows.obs, RESTARTED.take(rows.flags), rows.final_obs)
+        return self._patched(rows.obs, rows.restarted(), rows.final_obs)
 
     def observations(self, columns: list[Array]) -> Any:
         """Raw observation columns after ``obs_dtype`` and ``transform``."""
@@ -148,14 +146,14 @@ class Reader:
     def _transformed(self, transform: Callable[[Any], Any], columns: list[Array]) -> Any:
         if columns and not len(columns[0]):
             # Many transforms fail on an empty batch, as reshape(len(x), -1) does.
-            return take(self._example(), np.empty(0, np.int64))
+            return take(self.example(), np.empty(0, np.int64))
         batch = transform(self._batch(self.obs_layout, columns, self.obs_dtype))
         return _with_rows(batch, len(columns[0])) if columns else batch
 
     def obs_shape(self) -> Any:
-        return map_leaves(lambda x: tuple(x.shape[1:]) if is_array(x) else None, self._example())
+        return map_leaves(lambda x: tuple(x.shape[1:]) if is_array(x) else None, self.example())
 
-    def _example(self) -> Any:
+    def example(self) -> Any:
         """A batch of one made-up observation, as the user would get it."""
         leaves = []
         for leaf in self.obs_layout.leaves:
@@ -193,7 +191,7 @@ def since_reset(rows: Rows, column: Array) -> Array:
     if not rows.opening:
         return column
     column = column.copy()
-    column[OPENING.take(rows.flags)] = None if column.dtype == OBJECT else 0
+    column[rows.just_reset()] = None if column.dtype == OBJECT else 0
     return column
 
 

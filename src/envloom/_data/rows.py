@@ -17,10 +17,12 @@ DONE = TERMINATED | TRUNCATED
 
 # Tables from a flags byte to a truth: one `take` is faster than a mask and a comparison.
 _FLAGS = np.arange(32, dtype=np.uint8)
-IS_SET = {bits: (_FLAGS & bits) != 0 for bits in (TERMINATED, TRUNCATED, DONE, FIRST, OVER, FAULT)}
-RESTARTED = IS_SET[DONE] & IS_SET[FIRST]
-OPENING = ~IS_SET[DONE] & IS_SET[FIRST]
-FINISHED = IS_SET[DONE] & ~IS_SET[FIRST]
+IS_SET: dict[int, Array] = {
+    bits: (_FLAGS & bits) != 0 for bits in (TERMINATED, TRUNCATED, DONE, FIRST, OVER, FAULT)
+}
+RESTARTED: Array = IS_SET[DONE] & IS_SET[FIRST]
+_JUST_RESET: Array = ~IS_SET[DONE] & IS_SET[FIRST]
+_FINISHED: Array = IS_SET[DONE] & ~IS_SET[FIRST]
 _AS_RUNNING = np.where(RESTARTED, np.uint8(FIRST), _FLAGS)
 
 
@@ -32,8 +34,8 @@ class Rows:
     shapeless leaves are object columns of frozen values.
 
     The flags say which cells count, so that nobody writes a value twice. The ``final_`` columns
-    count in RESTARTED rows only, and elsewhere mean "as the plain column". In an OPENING row only
-    ``obs``, ``level`` and ``info`` count: the rest is as after a reset, whatever the cells hold.
+    count in restarted rows only, and elsewhere mean "as the plain column". In a row that was just
+    reset, only ``obs``, ``level`` and ``info`` count, whatever the other cells hold.
     """
 
     env_id: Array
@@ -49,7 +51,7 @@ class Rows:
     final_obs: list[Array]
     prev_obs: list[Array]
     action: list[Array]
-    opening: bool = False  # False promises that there is no OPENING row
+    opening: bool = False  # False promises that no row was just reset
 
     def columns(self) -> list[Array]:
         return [
@@ -70,9 +72,25 @@ class Rows:
     def take(self, index: Array) -> Rows:
         return self.with_columns([c.take(index, 0) for c in self.columns()], self.opening)
 
+    def flagged(self, bits: int) -> Array:
+        """A mask of the rows that have this flag; for ``DONE``, either of its two."""
+        return IS_SET[bits].take(self.flags)
+
+    def restarted(self) -> Array:
+        """A mask of the rows whose episode ended, and whose env then started a new one."""
+        return RESTARTED.take(self.flags)
+
+    def finished(self) -> Array:
+        """A mask of the rows whose episode ended, and whose env now awaits a reset."""
+        return _FINISHED.take(self.flags)
+
+    def just_reset(self) -> Array:
+        """A mask of the rows that come from a reset, and so hold no transition."""
+        return _JUST_RESET.take(self.flags)
+
     def last_obs(self) -> Array:
         """A new array with what each action led to, for a space of one leaf."""
-        index = RESTARTED.take(self.flags).nonzero()[0]
+        index = self.restarted().nonzero()[0]
         return patched(self.obs[0], index, self.final_obs[0]) if len(index) else self.obs[0].copy()
 
     def running(self) -> tuple[Rows, Array | None]:
@@ -81,7 +99,7 @@ class Rows:
             return self, None
         rows = _Running.__new__(_Running)
         rows.source, rows.env_id, rows.obs, rows.opening = self, self.env_id, self.obs, True
-        finished = FINISHED.take(self.flags)
+        finished = self.finished()
         if not np.count_nonzero(finished):
             return rows, None
         kept = np.flatnonzero(~finished)

@@ -12,7 +12,7 @@ import numpy as np
 from envloom._data import pickles, trees
 from envloom._data.layout import Array
 from envloom._data.reader import Reader, since_reset
-from envloom._data.rows import RESTARTED, Rows
+from envloom._data.rows import Rows
 from envloom._data.values import as_numbers
 from envloom._util import pickling
 from envloom._util.errors import BadValue, UsageError
@@ -226,7 +226,7 @@ class Step:
 
     def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
         """The replaced values for ``running``, except where a row must look as after a reset."""
-        restarted = RESTARTED.take(self._rows.flags)[kept]
+        restarted = self._rows.restarted()[kept]
         mixed = np.where(restarted, len(self) + np.arange(len(kept)), kept)
         values: dict[str, Any] = {}
         for name in sorted(self._replaced, key=lambda name: name in _ECHOES):
@@ -283,6 +283,15 @@ class SingleStep(Step):
             f"Step(reward={self.reward}, terminated={self.terminated}, "
             f"truncated={self.truncated}, episode_length={self.episode_length})"
         )
+
+
+def rows_of(step: Step) -> Rows:
+    """The raw rows of a step, for envloom's own code. They must not be changed or handed out."""
+    return step._rows
+
+
+def reader_of(step: Step) -> Reader:
+    return step._reader
 
 
 _S = TypeVar("_S", bound=Step)

@@ -11,7 +11,7 @@ import numpy as np
 from envloom._data.copier import copier
 from envloom._data.infos import ObjectCells, unpack
 from envloom._data.layout import OBJECT, Array, Layout
-from envloom._data.rows import RESTARTED, Lazy, LazyRows, Rows
+from envloom._data.rows import Lazy, LazyRows, Rows
 
 _CACHE_LINE = 64
 _WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only the rows that count are copied
@@ -139,7 +139,7 @@ class Table:
             rows.rest = bytearray(self._without_final)
         elif self._large_finals:
             rows.rest = bytearray(self._without_final)
-            restarted = RESTARTED.take(rows.flags).nonzero()[0]
+            restarted = rows.restarted().nonzero()[0]
             rows.finals = restarted, [column.take(restarted, 0) for column in self.final_obs]
         else:
             rows.rest = bytearray(self._rest)
@@ -191,9 +191,9 @@ class _Snapshot(_Packed):
     level = _from_bytes("level")
     final_level = _from_bytes("final_level")
     action: Any = Lazy(lambda rows: list(map(rows.column, rows.form.action)))
-    final_obs: Any = Lazy(lambda rows: rows._final_obs())
+    final_obs: Any = Lazy(lambda rows: rows.unpacked_finals())
 
-    def _final_obs(self) -> list[Array]:
+    def unpacked_finals(self) -> list[Array]:
         if self.finals is not None:
             index, parts = self.finals
             columns = [np.zeros(column.shape, column.dtype) for column in self.obs]

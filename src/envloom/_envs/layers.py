@@ -50,7 +50,7 @@ def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
     """
     limit = None
     while True:
-        if type(env) is TimeLimit and limit is None and env._elapsed_steps == elapsed:
+        if type(env) is TimeLimit and limit is None and env._elapsed_steps == elapsed:  # noqa: SLF001
             limit = env
         elif type(env) is PassiveEnvChecker:
             if not (env.checked_step and getattr(env, "checked_data_reuse", True)):

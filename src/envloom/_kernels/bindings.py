@@ -41,8 +41,8 @@ class Tie:
             if replaced := _methods(kind) & vars(layer).keys():
                 raise Unfit(f"its method {min(replaced)} has been replaced")
         core = env.unwrapped
-        if core._np_random is not None and type(core._np_random) is not np.random.Generator:
-            raise Unfit(f"np_random must be a numpy Generator, got {core._np_random!r:.80}")
+        if core._np_random is not None and type(core._np_random) is not np.random.Generator:  # noqa: SLF001
+            raise Unfit(f"np_random must be a numpy Generator, got {core._np_random!r:.80}")  # noqa: SLF001
         try:
             self._read(env, record)
         except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
@@ -54,7 +54,7 @@ class Tie:
     def write(self, record: Array, env: GymEnv) -> None:
         """Gives the env the state of a record that has been reset."""
         core: Any = env
-        core._record = record.copy()
+        core._record = record.copy()  # noqa: SLF001
 
     def options(self, given: Mapping[str, Any] | None) -> Array:
         """The record of these reset options. Raises what the env's ``reset`` would."""
@@ -62,7 +62,7 @@ class Tie:
 
     def _read(self, env: Any, record: Array) -> None:
         totals = record[["_return", "_length"]].item()
-        record[:] = env._record
+        record[:] = env._record  # noqa: SLF001
         record["_return"], record["_length"] = totals
 
 
@@ -86,7 +86,7 @@ class StockTie(Tie):
         self.stock.write(record[0], env.unwrapped)
         for layer in layers(env):
             if type(layer) is TimeLimit:
-                layer._elapsed_steps = record["_elapsed_steps"].item()
+                layer._elapsed_steps = record["_elapsed_steps"].item()  # noqa: SLF001
 
     def options(self, given: Mapping[str, Any] | None) -> Array:
         if given:

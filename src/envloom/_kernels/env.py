@@ -54,7 +54,7 @@ class Factory:
             limit = max_episode_steps
             if not isinstance(limit, numbers.Integral) or (limit < 1 and limit != -1):
                 raise ValueError(f"max_episode_steps must be 1 or more, or -1, got {limit!r}")
-            env._max_episode_steps = None if limit == -1 else limit
+            env._max_episode_steps = None if limit == -1 else limit  # noqa: SLF001
         return env
 
 
@@ -103,8 +103,8 @@ class KernelEnv(gymnasium.Env[Any, Any]):
         if (bank := self._bank()) is None:
             obs, env = self._blank_obs(), Fields(self._record)
             reward, terminated = self._kernel.step(env, action[()], self.np_random, obs)
-            env._elapsed_steps += 1
-            truncated = bool(env._elapsed_steps >= env._max_episode_steps)
+            env._elapsed_steps += 1  # noqa: SLF001
+            truncated = bool(env._elapsed_steps >= env._max_episode_steps)  # noqa: SLF001
             return self._as_obs(obs), float(reward), bool(terminated), truncated, {}
         rows = bank.step(loop.STEP, None, action[None])
         self._record[:] = bank.envs
@@ -184,7 +184,7 @@ def _class_of(kernel: Kernel) -> type[KernelEnv]:
 
 def _field(name: str) -> property:
     def read(env: KernelEnv) -> Any:
-        value = env._record[name][0]
+        value = env._record[name][0]  # noqa: SLF001
         return value if value.ndim else value.item()
 
-    return property(read, lambda env, value: assign(env._record, name, value))
+    return property(read, lambda env, value: assign(env._record, name, value))  # noqa: SLF001

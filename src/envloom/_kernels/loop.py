@@ -137,18 +137,18 @@ def _advance(board: Array, mark: int, start: int, stop: int) -> None:
                     raise BadValue("reward must not be NaN")
             if check_nan and _has_nan(values):
                 raise BadValue("obs must not hold NaN")
-            returns[row] = env._return = env._return + rewards[row]
-            lengths[row] = env._length = env._length + 1
-            env._elapsed_steps += 1
+            returns[row] = env._return = env._return + rewards[row]  # noqa: SLF001
+            lengths[row] = env._length = env._length + 1  # noqa: SLF001
+            env._elapsed_steps += 1  # noqa: SLF001
             if terminated:
                 flag = TERMINATED | OVER
-            if env._elapsed_steps >= env._max_episode_steps:
+            if env._elapsed_steps >= env._max_episode_steps:  # noqa: SLF001
                 flag |= TRUNCATED | OVER
         if mode == RESET or (flag and mode == STEP_ON):
             board[mark] = ids[row] * PHASES + _RESETTING
             _copy(values, array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS))
             _clear(values)
-            env._return, env._length, env._elapsed_steps = 0.0, 0, 0
+            env._return, env._length, env._elapsed_steps = 0.0, 0, 0  # noqa: SLF001
             kernel.reset(env, options[i], generator_at(streams[i]), obs)
             if check_nan and _has_nan(values):
                 raise BadValue("obs must not hold NaN")

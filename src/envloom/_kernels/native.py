@@ -49,7 +49,7 @@ def _array_at(typing, address, shape, dtype):
         context.populate_array(
             array, data=data, shape=sizes, strides=strides, itemsize=item, meminfo=None
         )
-        return array._getvalue()
+        return array._getvalue()  # noqa: SLF001
 
     return kind(types.intp, types.UniTuple(types.intp, len(shape)), dtype), emit
 
@@ -70,8 +70,8 @@ def _generator_at(typing, address):
         for index, name in enumerate(names):  # in the order of NumPy's bitgen_t
             setattr(bits, name, builder.load(builder.gep(members, [_I64(index)])))
         generator = cgutils.create_struct_proxy(kind)(context, builder)
-        generator.bit_generator = bits._getvalue()
-        return generator._getvalue()
+        generator.bit_generator = bits._getvalue()  # noqa: SLF001
+        return generator._getvalue()  # noqa: SLF001
 
     return kind(types.intp), emit
 

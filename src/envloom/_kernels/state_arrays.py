@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import OBJECT, Array
-from envloom._data.rows import RESTARTED, Lazy, LazyRows, Rows, patched
+from envloom._data.rows import Lazy, LazyRows, Rows, patched
 from envloom._kernels import loop
 from envloom._kernels.kernel import Kernel, row_bytes, row_shape
 from envloom._kernels.thread_pool import Crew
@@ -133,7 +133,7 @@ class Written(LazyRows):
     final_info: Any = Lazy(lambda rows: rows.info)
 
     def last_obs(self) -> Array:
-        return patched(self.obs[0], RESTARTED.take(self.flags).nonzero()[0], self.finals())
+        return patched(self.obs[0], self.restarted().nonzero()[0], self.finals())
 
     def finals(self) -> Array:
         """It counts in the rows that restarted. The others hold whatever the memory held."""

@@ -18,7 +18,7 @@ from typing import Any
 from envloom._data.layout import Array
 from envloom._kernels import loop
 from envloom._runner import watchdog
-from envloom._runner.building import fault
+from envloom._runner.watchdog import fault
 from envloom._util.errors import EnvError
 
 SHARE = 12e-6  # seconds of a step that pay for one thread
@@ -137,24 +137,3 @@ class Crew:
             if not self._cells[loop.STOP]:
                 self._asleep.append(bell)
                 bell.acquire()
-
-
-class Watchdog(threading.Thread):
-    """Warns of a kernel that is stuck, on whichever thread."""
-
-    def __init__(self, marks: list[memoryview]) -> None:
-        super().__init__(name="envloom-watchdog", daemon=True)
-        self._watches = [watchdog.CallTimer(mark, None) for mark in marks]
-        self._stopped = threading.Event()
-        self.start()
-
-    def run(self) -> None:
-        while not self._stopped.wait(watchdog.WARN_AFTER / 20):
-            for one in self._watches:
-                if one.look()[1] is not watchdog.Phase.IDLE:
-                    one.overdue()
-
-    def stop(self) -> None:
-        self._stopped.set()
-        if self.is_alive() and self is not threading.current_thread():
-            self.join()

@@ -39,7 +39,7 @@ _recorders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  #
 @contextlib.contextmanager
 def own_context(renderer: Any) -> Iterator[None]:
     """Lets a ``MujocoRenderer`` draw."""
-    if (viewer := renderer._viewers.get("rgb_array")) is not None:
+    if (viewer := renderer._viewers.get("rgb_array")) is not None:  # noqa: SLF001
         with contextlib.nullcontext() if viewer in _kept else _borrowed(viewer.opengl_context):
             yield
         return
@@ -53,7 +53,7 @@ def own_context(renderer: Any) -> Iterator[None]:
         yield
     finally:
         _recorders[renderer], renderer.viewer = viewer.cam, shown
-        renderer._viewers.pop("rgb_array").close()
+        renderer._viewers.pop("rgb_array").close()  # noqa: SLF001
 
 
 def backend() -> str:
@@ -105,7 +105,7 @@ def _problem(name: str) -> str | None:
 
 def _new_viewer(renderer: Any, name: str) -> Any:
     with defaults(MUJOCO_GL=name):
-        viewer = renderer._get_viewer("rgb_array")
+        viewer = renderer._get_viewer("rgb_array")  # noqa: SLF001
     if name == "glfw":
         # Gymnasium calls it as any env closes, which would leave every other context dangling.
         vars(sys.modules["glfw"])["terminate"] = lambda: None

@@ -1,4 +1,8 @@
-"""Takes an anchor of a live env, and puts a new instance at one."""
+"""Takes a restore point of a live env, and puts a new instance at one.
+
+An env with ``get_state`` can give one at any moment. For any other env, a point is taken just
+before a reset, since the reset rebuilds whatever cannot be copied, such as a physics world.
+"""
 
 from __future__ import annotations
 
@@ -7,209 +11,222 @@ import time
 from collections.abc import Container, Iterator
 from typing import Any
 
-from envloom._backends.protocol import Failure
 from envloom._envs.layers import layers
 from envloom._render.picture import picture
 from envloom._runner.env_state import EnvState
-from envloom._runner.operations import revive
+from envloom._runner.operations import CheckAttr, Failure, SetAttr
 from envloom._state import attributes, own_state
 from envloom._state.compare import Description, digests, mismatches
-from envloom._state.history import Offer, Position, RestorePoint
+from envloom._state.history import Offer, PointKind, Position, RestorePoint
 from envloom._state.restore import restore
 from envloom._state.sketch import Sketch, Sketcher
 from envloom._state.walk import Path
 from envloom._util import plain
 from envloom._util.frozen import Frozen
 
-_SKETCH_PATIENCE = 0.5  # as a share of an anchor's
+_SKETCH_PATIENCE = 0.5  # as a share of the patience for a restore point
 
 
-def before_reset(slot: EnvState, automatic: bool = False) -> RestorePoint:
-    return _anchor(slot, "opening" if automatic else "between" if slot.begun else "built")
+def first(state: EnvState) -> RestorePoint:
+    """The point with which a new journal starts. The env's next move is a reset."""
+    tracking = state.tracking
+    # Only a point that sees the next reset can check what a used env carries over, so ask for one.
+    tracking.request = Position(-state.length, 0) if state.begun else None
+    tracking.offer, tracking.sketch, tracking.wants_sketch = None, None, False
+    return _before_reset(state)
 
 
-def as_it_stands(slot: EnvState, level: int) -> RestorePoint:
-    """An anchor at this very moment. It is whole only if attributes and own states are."""
-    if not slot.begun:
-        return before_reset(slot)
-    slot.leave_short_cut()
-    point = _anchor(slot, "snapshot")
-    slot.take_short_cut()
-    point.level, point.total, point.length = level, slot.total, slot.length
+def right_now(state: EnvState, level: int) -> RestorePoint:
+    """A point at this very moment. It is complete only if attributes and ``get_state`` are."""
+    if not state.begun:
+        return _before_reset(state)
+    state.sync_wrappers()
+    point = _take(state, "snapshot")
+    state.skip_wrappers()
+    point.level, point.total, point.length = level, state.total, state.length
     return point
 
 
-def snapshot(slot: EnvState, level: int) -> RestorePoint | None:
-    """An anchor at this very moment, if the env has ``get_state`` and no wrapper hides anything."""
-    stack = layers(slot.env)
-    if not slot.begun or not own_state.offers_state(stack[-1]):
-        return None
-    point = as_it_stands(slot, level)
-    whole = all(point.own[index] is not None for index in {*point.attributes.missed, -1})
-    if not whole:
-        return None
-    point.digests = _unvouched(stack, point)
-    return point
-
-
-def describe(slot: EnvState) -> Description:
-    slot.leave_short_cut()
-    stack = layers(slot.env)
-    captured = attributes.capture(stack, _baseline(slot))
-    return Description(captured, digests(stack, captured), _generators(slot), slot.drawn)
-
-
-def unlike(slot: EnvState, expected: dict[Path, bytes], drawn: bool) -> list[Path]:
-    """The attributes that lack these fingerprints.
+def request(state: EnvState, position: Position, level: int, patience: int) -> None:
+    """Offers a snapshot at once if the env has one. If not, asks the next reset for a point.
 
     Args:
-        drawn: They are of an env that was rendered. What rendering changes is then passed over.
+        position: Where the env's journal stands.
+        patience: Nothing is taken until the process has worked for this many times the last cost.
     """
-    stack = layers(slot.env)
-    paths = mismatches(expected, stack)
-    if paths and drawn:
-        before = digests(stack, attributes.Attributes())
-        with contextlib.suppress(Exception):
-            picture(slot.env)
-        after = digests(stack, attributes.Attributes())
-        paths = [path for path in paths if before.get(path) == after.get(path)]
-    return paths
-
-
-def ask(slot: EnvState, position: Position, level: int, patience: int) -> None:
-    """Makes the slot's offer a snapshot, or wishes for an anchor or a sketch at the next reset.
-
-    Args:
-        patience: Neither is taken until the process has worked for this many times its last cost.
-    """
-    now, wish = time.process_time(), Position(position.steps - slot.length, position.events)
-    slot.position = position
-    if not slot.anchoring.allows(now, patience):
-        is_due = slot.sketching.allows(now, patience * _SKETCH_PATIENCE)
-        if is_due and slot.wish is None and slot.sketcher is not None:
-            slot.wish, slot.wishes_sketch = wish, True
+    tracking, now = state.tracking, time.process_time()
+    episode_start = Position(position.steps - state.length, position.events)
+    tracking.position = position
+    if not tracking.point_budget.allows(now, patience):
+        is_due = tracking.sketch_budget.allows(now, patience * _SKETCH_PATIENCE)
+        if is_due and tracking.request is None and tracking.sketcher is not None:
+            tracking.request, tracking.wants_sketch = episode_start, True
         return
     start = time.thread_time()
-    point = snapshot(slot, level)
-    if point is not None:
-        slot.wish, slot.offer, slot.sketcher = None, Offer(point, position), None
-        slot.anchoring.seconds = time.thread_time() - start
-    # An engine has no attributes to capture, so one that gives no state must keep its journal.
-    elif slot.engine is None or own_state.get(slot.engine, slot.begun) is not None:
-        slot.wish, slot.wishes_sketch = wish, False
+    if (point := _snapshot(state, level)) is not None:
+        tracking.request, tracking.offer, tracking.sketcher = None, Offer(point, position), None
+        tracking.point_budget.seconds = time.thread_time() - start
+    # An engine has no attributes to capture, so one that gives no state keeps its whole journal.
+    elif state.engine is None or own_state.get(state.engine, state.begun) is not None:
+        tracking.request, tracking.wants_sketch = episode_start, False
 
 
 @contextlib.contextmanager
-def granting(slot: EnvState, automatic: bool) -> Iterator[None]:
-    """Around a reset: takes the anchor or the sketch that was wished for."""
-    assert slot.wish is not None
-    start, position = time.thread_time(), Position(slot.wish.steps + slot.length, slot.wish.events)
-    slot.wish = point = None
-    with contextlib.suppress(Exception):  # no fault of the env's; the earlier anchor still holds
-        if slot.wishes_sketch and (sketcher := slot.sketcher) is not None:
-            slot.sketcher = None  # for good, if this fails
-            values = sketcher.read(layers(slot.env))
-            guess = _anchor(slot, "opening" if automatic else "between", sketcher.known)
-            slot.sketch, slot.sketcher = Sketch(guess, position, sketcher, values), sketcher
-            slot.sketching.seconds = time.thread_time() - start
+def around_reset(state: EnvState, automatic: bool) -> Iterator[None]:
+    """Takes the restore point or the sketch that was requested."""
+    tracking, start = state.tracking, time.thread_time()
+    assert tracking.request is not None
+    position = Position(tracking.request.steps + state.length, tracking.request.events)
+    tracking.request = point = None
+    with contextlib.suppress(Exception):  # this is no fault of the env, and the last point holds
+        if tracking.wants_sketch and (sketcher := tracking.sketcher) is not None:
+            tracking.sketcher = None  # so that it is not tried again, if it fails
+            values = sketcher.read(layers(state.env))
+            guess = _take(state, "opening" if automatic else "between", sketcher.known)
+            tracking.sketch, tracking.sketcher = Sketch(guess, position, sketcher, values), sketcher
+            tracking.sketch_budget.seconds = time.thread_time() - start
         else:
-            point = before_reset(slot, automatic)
+            point = _before_reset(state, automatic)
     seconds = time.thread_time() - start
     yield
     start = time.thread_time()
     with contextlib.suppress(Exception):
         if point is not None:
-            point.digests = _unvouched(layers(slot.env), point)
-            slot.offer, slot.sketcher = Offer(point, position), Sketcher(point.attributes)
-            slot.anchoring.seconds = seconds + time.thread_time() - start
+            point.digests = _digests_of_the_rest(layers(state.env), point)
+            tracking.offer, tracking.sketcher = Offer(point, position), Sketcher(point.attributes)
+            tracking.point_budget.seconds = seconds + time.thread_time() - start
 
 
-def go_to(slot: EnvState, point: RestorePoint, foreign: Container[int] = ()) -> None:
-    """For a slot whose env has just been built. It raises whatever the env does.
+def go_to(state: EnvState, point: RestorePoint, shared: Container[int] = ()) -> None:
+    """Puts an env that has just been built at a restore point. It raises whatever the env does.
 
     Args:
-        foreign: As for ``restore``.
+        shared: The ids of objects that other envs hold too, and which must not be overwritten.
     """
-    stack = layers(slot.env)
+    stack, baseline = layers(state.env), state.tracking.baseline
     _make_generator(stack[-1])
-    attributes.capture(stack, slot.baseline)
-    later = give(slot, point.given)
-    slot.options, slot.autoreset = point.options, point.autoreset
-    slot.begun, slot.first_seed = point.kind != "built", point.first_seed
-    if slot.begun and slot.engine is not slot.env:
-        # For what an env sets up at its first reset, and the wrappers that insist on one.
-        slot.reset(point.first_seed)
-    give(slot, later)
-    restore(stack, point.attributes, slot.baseline, foreign)
-    for layer, state in zip(reversed(stack), reversed(point.own), strict=True):
-        if state is not None:
-            slot.run(own_state.put, layer, state)
-    if slot.generators is not None and point.generators is not None:
-        slot.generators.load(point.generators)
-    if slot.draws is not None and point.draws is not None:
-        slot.draws.generator, slot.draws.pinned = plain.loads(point.draws)
-    slot.total, slot.length = point.total, point.length
+    attributes.capture(stack, baseline)
+    later = set_attributes(state, point.given)
+    state.settings.options, state.settings.autoreset = point.options, point.autoreset
+    state.begun, state.first_seed = point.kind != "built", point.first_seed
+    if state.begun and state.engine is not state.env:
+        # An env may set things up at its first reset, and some wrappers insist on one.
+        state.reset(point.first_seed)
+    set_attributes(state, later)
+    restore(stack, point.attributes, baseline, shared)
+    for layer, own in zip(reversed(stack), reversed(point.own), strict=True):
+        if own is not None:
+            state.run(own_state.put, layer, own)
+    if state.generators is not None and point.generators is not None:
+        state.generators.load(point.generators)
+    if state.draws is not None and point.draws is not None:
+        state.draws.generator, state.draws.pinned = plain.loads(point.draws)
+    state.total, state.length = point.total, point.length
 
 
-def give(slot: EnvState, given: dict[str, Frozen]) -> dict[str, Frozen]:
-    """Returns the settings whose name the env lacks, as it may until it has been reset."""
+def set_attributes(state: EnvState, given: dict[str, Frozen]) -> dict[str, Frozen]:
+    """Repeats the user's ``set_attr`` calls. Returns those whose name the env does not have yet."""
     lacking = {}
     for name, value in given.items():
-        if isinstance(slot.apply("can_set", (name, None)), Failure):
+        if isinstance(CheckAttr(name).apply(state), Failure):
             lacking[name] = value
-        elif isinstance(result := slot.apply("set", (name, value)), Failure):
-            raise revive(result)
+        elif isinstance(result := SetAttr(name, value).apply(state), Failure):
+            raise result.exception()
     return lacking
 
 
+def describe(state: EnvState) -> Description:
+    """The env as it is now, in a form that another process can compare with its own instance."""
+    state.sync_wrappers()
+    stack, rendered = layers(state.env), state.tracking.rendered
+    captured = attributes.capture(stack, _baseline(state))
+    return Description(captured, digests(stack, captured), _generators(state), rendered)
+
+
+def unlike(state: EnvState, expected: dict[Path, bytes], rendered: bool) -> list[Path]:
+    """The attributes that do not have these digests.
+
+    Args:
+        rendered: The digests are of an env that was drawn, so whatever drawing changes is ignored.
+    """
+    stack = layers(state.env)
+    paths = mismatches(expected, stack)
+    if paths and rendered:
+        before = digests(stack, attributes.Attributes())
+        with contextlib.suppress(Exception):
+            picture(state.env)
+        after = digests(stack, attributes.Attributes())
+        paths = [path for path in paths if before.get(path) == after.get(path)]
+    return paths
+
+
+def _before_reset(state: EnvState, automatic: bool = False) -> RestorePoint:
+    return _take(state, "opening" if automatic else "between" if state.begun else "built")
+
+
+def _snapshot(state: EnvState, level: int) -> RestorePoint | None:
+    """A point at this very moment, if the env has ``get_state`` and no wrapper hides any state."""
+    stack = layers(state.env)
+    if not state.begun or not own_state.offers_state(stack[-1]):
+        return None
+    point = right_now(state, level)
+    if any(point.own[index] is None for index in {*point.attributes.missed, -1}):
+        return None
+    point.digests = _digests_of_the_rest(stack, point)
+    return point
+
+
 def _make_generator(core: Any) -> None:
-    """Now, or an unseeded reset would make one that no anchor has seen."""
+    """Makes ``np_random`` now. Otherwise an unseeded reset would make one that no point holds."""
     if isinstance(getattr(type(core), "np_random", None), property):
         with contextlib.suppress(Exception):
             _ = core.np_random
 
 
-def _anchor(slot: EnvState, kind: Any, known: attributes.Attributes | None = None) -> RestorePoint:
-    stack, draws = layers(slot.env), slot.draws
-    if not slot.begun:
+def _take(
+    state: EnvState, kind: PointKind, known: attributes.Attributes | None = None
+) -> RestorePoint:
+    stack, draws, settings = layers(state.env), state.draws, state.settings
+    if not state.begun:
         _make_generator(stack[-1])
-    captured = known or attributes.capture(stack, _baseline(slot))
+    captured = known or attributes.capture(stack, _baseline(state))
     own: list[bytes | None] = []
     for layer in stack:
         try:
-            own.append(own_state.get(layer, slot.begun))
+            own.append(own_state.get(layer, state.begun))
         except own_state.Misleading:
             own.append(None)
-            restore(stack, captured, slot.baseline)
+            restore(stack, captured, state.tracking.baseline)
     return RestorePoint(
         kind,
         [type(layer).__name__ for layer in stack],
         captured,
         own,
-        dict(slot.given),
-        slot.options,
-        slot.autoreset,
-        slot.first_seed,
+        dict(settings.attributes),
+        settings.options,
+        settings.autoreset,
+        state.first_seed,
         None if draws is None else plain.dumps((draws.generator, draws.pinned)),
-        bare_engine=slot.engine is slot.env,
-        drawn=slot.drawn,
-        build_seed=None if slot.generators is None else slot.generators.build_seed,
-        generators=_generators(slot),
+        bare_engine=state.engine is state.env,
+        drawn=state.tracking.rendered,
+        build_seed=None if state.generators is None else state.generators.build_seed,
+        generators=_generators(state),
     )
 
 
-def _baseline(slot: EnvState) -> attributes.Baseline:
-    """Only an env that has never moved shows what its constructor made."""
-    slot.baseline.taken |= slot.begun or bool(slot.given)
-    return slot.baseline
+def _baseline(state: EnvState) -> attributes.Baseline:
+    """Once an env has been reset or changed, it no longer shows what its constructor made."""
+    baseline = state.tracking.baseline
+    baseline.taken |= state.begun or bool(state.settings.attributes)
+    return baseline
 
 
-def _generators(slot: EnvState) -> bytes | None:
-    return None if slot.generators is None else slot.generators.dumps()
+def _generators(state: EnvState) -> bytes | None:
+    return None if state.generators is None else state.generators.dumps()
 
 
-def _unvouched(stack: list[Any], point: RestorePoint) -> dict[Path, bytes]:
-    """The fingerprints of what the anchor lacks, where no ``get_state`` answers for it."""
+def _digests_of_the_rest(stack: list[Any], point: RestorePoint) -> dict[Path, bytes]:
+    """Digests of the attributes that neither the point nor a layer's ``get_state`` covers."""
     return {
         path: digest
         for path, digest in digests(stack, point.attributes).items()

@@ -1,18 +1,26 @@
-"""Sees from outside which env call a shard is in, and how long that has lasted."""
+"""Shows another thread or process which env call is under way, so that it can time that call.
+
+Before each call into an env, the runner writes the env's id and the phase to a *mark*: two int64
+values, which may lie in shared memory. Item 0 is ``env_id * PHASES + phase``. Item 1 counts
+commands, so that two steps of the same env can be told apart. A store to the mark takes 30 ns,
+whereas reading a clock in the loop would take four times that.
+"""
 
 from __future__ import annotations
 
 import enum
+import threading
 import time
 import warnings
+from collections.abc import Iterable
 
-from envloom._util.errors import EnvError
+from envloom._util.errors import BadValue, EnvError, summary, traceback_of
 
-WARN_AFTER = 60.0  # seconds in one call, when there is no timeout
-_LOAD_SECONDS = 60.0  # the least that starting a worker and importing may take
+WARN_AFTER = 60.0  # seconds in one call before a warning, when there is no timeout
+_LOAD_SECONDS = 60.0  # starting a worker and importing may take this long, whatever the timeout
 
 PHASES = 8
-MARK_BYTES = 64  # two int64, on a cache line of their own
+MARK_BYTES = 64  # a whole cache line, so that two workers never write to the same one
 
 
 class Phase(enum.IntEnum):
@@ -27,6 +35,7 @@ class Phase(enum.IntEnum):
 
     @property
     def where(self) -> str:
+        """The phase in the words of an error message."""
         return _WHERE[self]
 
 
@@ -42,16 +51,34 @@ _WHERE = (
 )
 
 
-def marks(buffer: memoryview | bytearray) -> memoryview:
-    """A shard writes ``env_id * PHASES + phase`` to item 0, and counts its commands in item 1.
-
-    One store per env call costs 30 ns; reading a clock there would cost four times that.
-    """
+def mark_in(buffer: memoryview | bytearray) -> memoryview:
+    """Views ``MARK_BYTES`` of memory as a mark."""
     return memoryview(buffer).cast("q")
 
 
+def new_mark(env_id: int = 0, phase: Phase = Phase.LOAD) -> memoryview:
+    """A mark in this process's own memory."""
+    mark = mark_in(bytearray(MARK_BYTES))
+    enter(mark, env_id, phase)
+    return mark
+
+
+def enter(mark: memoryview, env_id: int, phase: Phase) -> None:
+    mark[0] = env_id * PHASES + phase
+
+
+def fault(mark: memoryview, error: Exception) -> EnvError:
+    """Turns an exception into the fault of the env call that the mark shows."""
+    env_id, phase = divmod(mark[0], PHASES)
+    if isinstance(error, BadValue):
+        return EnvError(env_id, f"returned a bad value {Phase(phase).where}: {error}")
+    failed = EnvError(env_id, f"raised {Phase(phase).where}: {summary(error)}", traceback_of(error))
+    failed.__cause__ = error
+    return failed
+
+
 class CallTimer:
-    """Times a call from when it is first seen, so it is late by up to the time between looks."""
+    """Times the call that a mark shows. It starts at its first look, so it can only be late."""
 
     def __init__(self, mark: memoryview, timeout: float | None) -> None:
         self._mark, self._timeout = mark, timeout
@@ -71,7 +98,7 @@ class CallTimer:
         return env_id, Phase(phase)
 
     def look(self) -> tuple[int, Phase, float]:
-        """The env, its phase, and for how many seconds that call has been seen."""
+        """Returns the env, its phase, and the seconds since this call was first seen."""
         now, seen = time.monotonic(), (self._mark[0], self._mark[1])
         if seen != self._seen:
             self._seen, self._since, self._warned = seen, now, False
@@ -79,7 +106,7 @@ class CallTimer:
         return env_id, Phase(phase), now - self._since
 
     def overdue(self) -> EnvError | None:
-        """The fault, if the call has passed the timeout. With no timeout, warns once a call."""
+        """Returns the fault if the call has passed the timeout. With none, warns once a call."""
         env_id, phase, seconds = self.look()
         if self._timeout is not None:
             limit = max(self._timeout, _LOAD_SECONDS) if phase is Phase.LOAD else self._timeout
@@ -94,3 +121,25 @@ class CallTimer:
                 stacklevel=2,
             )
         return None
+
+
+class Watchdog(threading.Thread):
+    """Warns of an env that is stuck in the caller's own process, where nothing can stop it."""
+
+    def __init__(self, marks: Iterable[memoryview]) -> None:
+        super().__init__(name="envloom-watchdog", daemon=True)
+        self._timers = [CallTimer(mark, None) for mark in marks]
+        self._stopped = threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self._stopped.wait(WARN_AFTER / 20):
+            for timer in self._timers:
+                if timer.look()[1] is not Phase.IDLE:
+                    timer.overdue()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        # The garbage collector may close a batch from any thread, this one included.
+        if self.is_alive() and self is not threading.current_thread():
+            self.join()

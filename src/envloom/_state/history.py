@@ -1,45 +1,46 @@
-"""All that is needed to bring one env back: a point to start from, and what happened since."""
+"""What it takes to bring one env back: a restore point, and everything that happened since."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from envloom._data.layout import OBJECT, Array
-from envloom._data.rows import RESTARTED, Rows
+from envloom._data.rows import Rows
 from envloom._state.attributes import Attributes
 from envloom._state.walk import Path
 from envloom._util.frozen import Frozen, thaw
 
-CHANGES = frozenset({"options", "autoreset", "level", "set", "call"})  # journalled operations
+PointKind: TypeAlias = Literal["built", "between", "opening", "snapshot"]
 
 
 @dataclass
 class RestorePoint:
-    """A point from which a new instance can go on.
+    """A moment from which a new instance can go on. Checkpoints store these fields by name.
 
     Attributes:
-        kind: ``"built"``: the env has never been reset. ``"between"``: a reset comes before any
-            step, and rebuilds what the attributes lack. ``"opening"``: likewise, and that reset is
-            an automatic one. ``"snapshot"``: at any moment, by the env's own ``get_state``.
-        layers: The names of their classes, outermost first.
+        kind: When it was taken. ``"built"`` is before the env's first reset. ``"between"`` is
+            before a reset that the user asked for, and ``"opening"`` before an automatic one; that
+            reset rebuilds whatever the attributes lack. ``"snapshot"`` is at any moment, from the
+            env's own ``get_state``.
+        layers: The class names of the wrappers and the env, outermost first.
         own: What each layer's ``get_state`` gave, if it has one.
         given: What ``set_attr`` has given the env, in order.
-        first_seed: That of the env's first reset.
+        first_seed: The seed of the env's first reset.
         draws: The generator of its levels and the level pinned next, as ``plain.dumps`` gives them.
-        digests: The fingerprints of what is not among ``attributes``: at this moment for a
-            snapshot, else just after the next reset.
+        digests: Hashes of the attributes that could not be copied. They are of this moment for a
+            snapshot, and otherwise of the moment just after the next reset.
         bare_engine: The env is a built-in engine, with no wrapper.
         drawn: The env has been rendered, which may have left attributes that no replay makes.
-        build_seed: Under ``isolate_random``, the seed of the global generators in its constructor.
-        generators: Under ``isolate_random``, their states.
+        build_seed: With ``isolate_random``, the seed of the global generators in its constructor.
+        generators: With ``isolate_random``, the states of those generators.
     """
 
-    kind: Literal["built", "between", "opening", "snapshot"]
+    kind: PointKind
     layers: list[str]
     attributes: Attributes
     own: list[bytes | None]
@@ -58,12 +59,27 @@ class RestorePoint:
     generators: bytes | None = None
 
 
-class Event(NamedTuple):
-    """``"reset"`` with a seed and options, ``"patch"`` with attributes, or one of ``CHANGES``."""
+@dataclass(slots=True)
+class Change:
+    """Anything but a step that changes an env. Some of ``_runner.operations`` are changes too."""
 
-    after: int  # steps since the anchor
-    kind: str
-    value: Any
+
+@dataclass(slots=True)
+class Reset(Change):
+    seed: int | None
+    options: Frozen
+
+
+@dataclass(slots=True)
+class Patch(Change):
+    """Attributes that a replay did not get right, which a save copied from the live env."""
+
+    attributes: Attributes
+
+
+class Event(NamedTuple):
+    after: int  # steps since the restore point
+    change: Change
 
 
 @dataclass
@@ -77,8 +93,8 @@ class History:
         """A copy that leaves these attributes as the new instance has them."""
         point = dataclasses.replace(self.point, attributes=self.point.attributes.without(paths))
         events = [
-            event._replace(value=event.value.without(paths)) if event.kind == "patch" else event
-            for event in self.events
+            Event(after, Patch(x.attributes.without(paths)) if isinstance(x, Patch) else x)
+            for after, x in self.events
         ]
         return History(point, self.actions, events, self.steps)
 
@@ -91,7 +107,7 @@ class Position(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A later anchor, which a shard hands to the journal."""
+    """A newer restore point, and the position in the journal at which it was taken."""
 
     point: RestorePoint
     position: Position
@@ -119,6 +135,6 @@ class LastRow(NamedTuple):
         def cells(columns: list[Array]) -> list[Any]:
             return [thaw(c[row]) if c.dtype == OBJECT else np.array(c[row]) for c in columns]
 
-        final_obs = cells(rows.final_obs) if RESTARTED[rows.flags[row]] else None
+        final_obs = cells(rows.final_obs) if rows.restarted()[row] else None
         numbers = (getattr(rows, name).item(row) for name in LastRow._fields[2:])
         return LastRow(cells(rows.obs), final_obs, *numbers)

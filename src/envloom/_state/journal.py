@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import OBJECT, Array, Layout
-from envloom._state.history import Event, History, Offer, Position, Refusal, RestorePoint
+from envloom._state.history import Change, Event, History, Offer, Position, Refusal, RestorePoint
 
 PERIOD = 256  # calls between looks at the journal
 PATIENCE = 200  # a shard works for this many times what its last anchors cost, before the next
@@ -37,7 +38,7 @@ class _Log:
         return self.object_bytes + sum(len(c) for c in self.actions if type(c) is bytearray)
 
     def recount(self) -> None:
-        objects = [event.value for event in self.events]
+        objects: list[Any] = [event.change for event in self.events]
         objects += [cell for column in self.actions if type(column) is list for cell in column]
         self.object_bytes = sum(map(_size, objects))
 
@@ -72,13 +73,13 @@ class Journal:
             copies = [c.tolist() if c.dtype == OBJECT else c.tobytes() for c in actions]
             self._unsorted.append((ids, copies))
 
-    def note(self, kind: str, ids: Iterable[int], values: Iterable[Any]) -> None:
+    def note(self, ids: Iterable[int], changes: Iterable[Change]) -> None:
         self.countdown -= 1
         self._sort()
-        for env_id, value in zip(ids, values, strict=True):
+        for env_id, change in zip(ids, changes, strict=True):
             log = self._logs[env_id]
-            log.events.append(Event(log.steps, kind, value))
-            log.object_bytes += _size(value)
+            log.events.append(Event(log.steps, change))
+            log.object_bytes += _size(change)
 
     def is_crowded(self, ids: Iterable[int]) -> bool:
         """Whether calls are filling the log of any of these envs, as hindsight replay's do."""
@@ -179,5 +180,7 @@ class Journal:
 
 
 def _size(value: Any) -> int:
-    parts = value if type(value) is tuple else (value,)
+    parts = [value]
+    if isinstance(value, Change):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     return _OBJECT_BYTES + sum(len(part) for part in parts if isinstance(part, bytes | str))

@@ -135,7 +135,7 @@ class _Shadows:
         else:
             return
         # With an opener, open() announces the user's path, and then calls os.open.
-        if any(map(self.shadow, paths)) and sys._getframe(1).f_code is not self.open.__code__:
+        if any(map(self.shadow, paths)) and sys._getframe(1).f_code is not self.open.__code__:  # noqa: SLF001
             raise PermissionError(errno.EACCES, "a trial instance may not change", paths[0])
 
     def _route(self, path: Any, writing: bool, keep_content: bool) -> Any:

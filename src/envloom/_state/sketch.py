@@ -58,7 +58,7 @@ class Sketch(NamedTuple):
             dataclasses.replace(self.point, attributes=attributes),
             [column[skipped:] for column in history.actions],
             [
-                Event(x.after - skipped, *x[1:])
+                Event(x.after - skipped, x.change)
                 for x in history.events[len(history.events) - events :]
             ],
             steps,

@@ -130,7 +130,7 @@ def share_classes() -> None:
     """
     for kind in loaded_classes():
         if _travels_by_value(kind) and type(kind).__hash__ is not None:
-            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
+            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)  # noqa: SLF001
             _complete.add(kind)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv, core_of
 from envloom._data.infos import thaw_info
 from envloom._data.layout import UNROUNDED_ACTION, Array, Layout, Space, is_integer_box
-from envloom._data.rows import FINISHED, RESTARTED, Rows
-from envloom._data.step import Step
+from envloom._data.rows import Rows
+from envloom._data.step import Step, rows_of
 from envloom._data.trees import is_array
 from envloom._data.values import as_numbers
+from envloom._runner.operations import IsWrapped, SetAttr
 from envloom._util.errors import BadValue, UsageError
 from envloom._util.frozen import freeze_result, thaw
 from envloom.adapters._observations import Observations
@@ -32,11 +33,12 @@ class Bridge:
             raise UsageError(
                 f"an adapter takes a batch from envloom.make_vec, got {type(envs).__name__}"
             )
-        envs._at_rest(None)
+        self._core = core_of(envs)
+        self._core.at_rest(None)
         self.envs, self.late, self.settings = envs, False, envs.describe()
         self.every = np.arange(envs.num_envs)
-        self.observations = Observations(envs._reader, space, keep_tensors)
-        self._host = envs._reader.on_host
+        self.observations = Observations(self._core.reader, space, keep_tensors)
+        self._host = self._core.reader.on_host
         self._actions = Layout(envs.single_action_space, "action")
         runs_python = self.settings["backend"] in ("serial", "process", "ray")
         self._takes_fractions = runs_python and is_integer_box(envs.single_action_space)
@@ -56,16 +58,18 @@ class Bridge:
         is kept from the library until that asks for the reset.
         """
         self.late = True
-        if self._autoreset and not self.settings.get("episodic_life"):
-            self._autoreset = not self.envs._stop_autoreset()
+        is_shared = self.settings["backend"] == "remote"  # and so not this client's to change
+        if self._autoreset and not (is_shared or self.settings.get("episodic_life")):
+            self._core.stop_autoreset()
+            self._autoreset = False
 
     def on_host(self, step: Step) -> Step:
-        return Step(step._rows, self._host)
+        return Step(rows_of(step), self._host)
 
     def latest(self) -> Rows:
         """Every env's latest row. Unlike ``VecEnv.observe``, it asks nothing of a server."""
-        self.envs._session.require_open()
-        return self.envs._ledger.latest()
+        self._core.supervisor.require_open()
+        return self._core.status.latest()
 
     def observe(self) -> Step:
         return Step(self.latest(), self._host)
@@ -94,11 +98,11 @@ class Bridge:
         if given.dtype.kind != "f":
             return actions
         whole = np.rint(given)
-        ids, _ = self.envs._checked(whole, ids)
+        ids, _ = self._core.checked_step(whole, ids)
         rows = np.flatnonzero((whole != given).reshape(len(given), -1).any(axis=1))
         if len(rows):
-            values = [(UNROUNDED_ACTION, freeze_result(given[row], "action")) for row in rows]
-            self.envs._session.apply("set", self.envs._ledger.spelled(ids)[rows], values)
+            ahead = [SetAttr(UNROUNDED_ACTION, freeze_result(given[i], "action")) for i in rows]
+            self._core.session.apply(self._core.status.spelled(ids)[rows], ahead)
         return whole
 
     def pick(self, actions: Any, ids: Array) -> Any:
@@ -117,9 +121,9 @@ class Bridge:
 
     def ended(self) -> Array:
         """A mask of the envs that await a reset. Only if ``late``."""
-        flags = self.latest().flags
-        ended: Array = FINISHED.take(flags)
-        return ended | (RESTARTED.take(flags) & ~self._caught_up) if self._autoreset else ended
+        rows = self.latest()
+        ended: Array = rows.finished()
+        return ended | (rows.restarted() & ~self._caught_up) if self._autoreset else ended
 
     def reset(
         self,
@@ -152,7 +156,7 @@ class Bridge:
         ids = np.flatnonzero(step.done)
         if not len(ids):
             return [], [], []
-        rows = step._rows
+        rows = rows_of(step)
         columns = rows.final_obs if self._autoreset else rows.obs
         last = self.observations.each([column.take(ids, 0) for column in columns])
         listed = ids.tolist()
@@ -172,7 +176,7 @@ class Bridge:
 
     def infos(self, step: Step) -> dict[int, dict[str, Any]]:
         """The infos of a step itself, before any reset, by env id. Empty ones are left out."""
-        rows = step._rows
+        rows = rows_of(step)
         if not (np.count_nonzero(rows.info) or np.count_nonzero(rows.final_info)):
             return {}  # a new dict for each env would take longer than a compiled step
         pairs = zip(rows.env_id.tolist(), step.final_info, strict=True)
@@ -180,7 +184,7 @@ class Bridge:
 
     def rewards(self, step: Step) -> Array:
         """Of a step, not a reset: float64, as the envs gave them."""
-        return step._rows.reward.astype(np.float64)
+        return rows_of(step).reward.astype(np.float64)
 
     def frames(self, render_mode: str | None) -> list[Any]:
         """Each env's ``render()``; a picture if the envs were built with no mode."""
@@ -220,9 +224,9 @@ class Bridge:
 
     def is_wrapped(self, kind: type, ids: Sequence[int]) -> list[bool]:
         try:
-            return self.envs._ask("wrapped", f"{kind.__module__}.{kind.__qualname__}", None, ids)
+            return self._core.ask(ids, IsWrapped(f"{kind.__module__}.{kind.__qualname__}"))
         except UsageError:  # a batch that does not tell still names the layers of env 0
-            self.envs._at_rest(ids)
+            self._core.at_rest(ids)
             return [kind.__name__ in self.settings.get("layers", ())] * len(ids)
 
     def warn_if_ahead(self, what: str) -> None:
@@ -236,10 +240,10 @@ class Bridge:
 
     def _ahead(self) -> Array:
         try:
-            flags = self.latest().flags
+            rows = self.latest()
         except UsageError:  # not reset yet, or not since a fault
             return np.zeros_like(self._caught_up)
-        ahead: Array = RESTARTED.take(flags) & ~self._caught_up
+        ahead: Array = rows.restarted() & ~self._caught_up
         return ahead
 
     def _opened_already(
@@ -266,7 +270,9 @@ class Bridge:
         envs = self.envs
         if not any(options):
             return envs.reset(seeds if seeds.count(None) < len(seeds) else None, None, ids)
-        standing = [thaw(own) or {} for own in envs._session.standing.options_with(None, ids)]
+        standing = [
+            thaw(own) or {} for own in core_of(envs).records.settings.options_with(None, ids)
+        ]
         step = envs.reset(seeds, options, ids)
         envs.set_options(standing, ids)
         return step

@@ -31,10 +31,10 @@ class Observations:
         self._convert = self._reader.arrays.name != "numpy" and not tensors
         original = copy.deepcopy(reader.obs_layout.space)
         if space is not None:
-            _require_fit(space, map_leaves(_on_host, reader._example()))
+            _require_fit(space, map_leaves(_on_host, reader.example()))
             self.space = space
         elif changed:
-            example = map_leaves(_on_host, reader._example())
+            example = map_leaves(_on_host, reader.example())
             self.space = _space_of(example, original, bounded=reader.transform is None)
         else:
             self.space = original

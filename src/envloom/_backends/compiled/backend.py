@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from envloom._backends.compiled.recording import Filming
-from envloom._backends.compiled.reference_envs import Twins, close_slots
+from envloom._backends.compiled.reference_envs import Twins, close_states
 from envloom._backends.compiled.saving import Saving
-from envloom._backends.protocol import BatchSpec, Loss, Plan
+from envloom._backends.protocol import Loss
 from envloom._backends.serial import SerialBackend
 from envloom._data.layout import Array
 from envloom._data.rows import FIRST, Rows
@@ -24,11 +24,22 @@ from envloom._kernels.bindings import StockTie, Tie
 from envloom._kernels.classic.stock import Unfit
 from envloom._kernels.kernel import row_bytes
 from envloom._kernels.state_arrays import Bank
-from envloom._kernels.thread_pool import Crew, Watchdog
-from envloom._runner.building import fault
+from envloom._kernels.thread_pool import Crew
+from envloom._runner.building import OBS_COPIES
 from envloom._runner.env_state import EnvState
-from envloom._runner.operations import failure
-from envloom._state.history import Refusal
+from envloom._runner.operations import (
+    EnvOperation,
+    Failure,
+    Operation,
+    PinLevel,
+    SetAttr,
+    SetAutoreset,
+    SetOptions,
+)
+from envloom._runner.plan import BatchSpec, Plan
+from envloom._runner.saving import CommitLoad, DiscardLoad, StageLoad, Verify
+from envloom._runner.watchdog import Watchdog, fault
+from envloom._state.history import Change, Refusal
 from envloom._util.errors import EnvError, UsageError
 from envloom._util.frozen import Frozen
 from envloom._util.machine import require_memory
@@ -36,8 +47,6 @@ from envloom._util.machine import require_memory
 _log = logging.getLogger("envloom")
 
 _GENERATOR_BYTES = 1024
-_COPIES = 5  # of an observation, alive at once
-_READ_ONLY = frozenset({"get", "can_set", "render", "wrapped"})
 
 
 class CompiledBackend:
@@ -48,11 +57,12 @@ class CompiledBackend:
     """
 
     name = "compiled"
+    interruptible = False
 
     def __init__(self, tie: Tie, plan: Plan, threads: int, demanded: bool) -> None:
         self._tie, self._plan, self._demanded, self._name = tie, plan, demanded, tie.recipe.name
         env, kernel, first = tie.template, tie.kernel, tie.kernel.blank()
-        rows = _COPIES * (row_bytes(kernel.observation_space) + row_bytes(kernel.action_space))
+        rows = OBS_COPIES * (row_bytes(kernel.observation_space) + row_bytes(kernel.action_space))
         require_memory(plan.num_envs, first.nbytes + rows + _GENERATOR_BYTES, plan.memory)
         self.spec = BatchSpec(0, env.observation_space, env.action_space, settings(env))
         tie.read(env, first)
@@ -108,29 +118,29 @@ class CompiledBackend:
             ids, actions = ids.take(order), actions.take(order, 0)
         return self.step(None if len(ids) == self._plan.num_envs else ids, [actions])
 
-    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
+    def apply(self, ids: Array | None, operations: Sequence[Operation[Any]]) -> list[Any]:
         ids = self._spelled(ids)
         if self._serial:
-            if operation == "verify":
-                values = self._with_histories(self._serial, ids, values)
-            return self._serial.apply(operation, ids, values)
-        if operation == "verify":
-            return list(map(self._saving.history, ids.tolist()))
-        if operation == "stage":
-            return self._stage(values)
-        if operation == "commit":
-            self._commit()
-        elif operation == "discard":
-            self._saving.discard()
-        elif operation == "options":
-            self._twins.set_options(ids, values)
-        elif operation == "autoreset":
-            [self._twins.autoreset] = set(values)  # a batch has one mode
-        elif operation == "level":
-            for env_id, level in zip(ids.tolist(), values, strict=True):
-                self._twins.draws(env_id).pinned = level
-        else:
-            return self._ask(operation, ids, values)
+            return self._serial.apply(ids, self._with_histories(self._serial, ids, operations))
+        batch: Sequence[Any] = operations  # all of one class
+        match operations[0] if operations else None:
+            case Verify():
+                return list(map(self._saving.history, ids.tolist()))
+            case StageLoad():
+                return self._stage(batch)
+            case CommitLoad():
+                self._commit()
+            case DiscardLoad():
+                self._saving.discard()
+            case SetOptions():
+                self._twins.set_options(ids, [operation.options for operation in batch])
+            case SetAutoreset(autoreset):
+                self._twins.autoreset = autoreset  # a batch has one mode
+            case PinLevel():
+                for env_id, operation in zip(ids.tolist(), batch, strict=True):
+                    self._twins.draws(env_id).pinned = operation.level
+            case _:
+                return self._ask(ids, batch)
         self._choose_mode()
         return [None] * len(ids)
 
@@ -186,28 +196,28 @@ class CompiledBackend:
         self._bank.crew.dismiss()
         raise failed
 
-    def _ask(self, operation: str, ids: Array, values: Sequence[Any]) -> list[Any]:
+    def _ask(self, ids: Array, operations: Sequence[EnvOperation]) -> list[Any]:
         results: list[Any] = []
-        for env_id, value in zip(ids.tolist(), values, strict=True):
-            slot = self._twins.slot(env_id)
-            undo = _undoing(slot) if operation == "set" and self._demanded else None
-            results.append(slot.apply(operation, value))
-            if operation in _READ_ONLY:
-                self._twins.take_generator(slot)
+        for env_id, operation in zip(ids.tolist(), operations, strict=True):
+            state = self._twins.state(env_id)
+            undo = _undoing(state) if isinstance(operation, SetAttr) and self._demanded else None
+            results.append(operation.apply(state))
+            if not isinstance(operation, Change):
+                self._twins.take_generator(state)
                 continue
             try:
-                self._twins.take(slot)
+                self._twins.take(state)
             except Unfit as why:
                 if undo is None:
-                    self._turn_serial(self._twins.give_up(slot), env_id, why)
+                    self._turn_serial(self._twins.give_up(state), env_id, why)
                     done = len(results)
-                    return results + self.apply(operation, ids[done:], values[done:])
+                    return results + self.apply(ids[done:], operations[done:])
                 undo()
-                results[-1] = failure(UsageError(self._cannot_follow(env_id, why)))
+                results[-1] = Failure.of(UsageError(self._cannot_follow(env_id, why)))
         return results
 
-    def _stage(self, values: Sequence[Any]) -> list[Refusal | None]:
-        refusals = self._saving.stage(values)
+    def _stage(self, loads: Sequence[StageLoad]) -> list[Refusal | None]:
+        refusals = self._saving.stage(loads)
         if self._demanded and (misfit := self._saving.misfit):
             refusals[misfit[0]] = Refusal(self._cannot_follow(*misfit))
         return refusals
@@ -218,10 +228,10 @@ class CompiledBackend:
             self._filming.close()  # a load begins new files
             self._turn_serial(staged, *self._saving.misfit)
             return
-        for slot, level in staged:
-            self._twins.replace(slot, level)
-            if slot.begun:
-                self._filming.start(slot.id)
+        for state, level in staged:
+            self._twins.replace(state, level)
+            if state.begun:
+                self._filming.start(state.id)
 
     def _cannot_follow(self, env_id: int, why: Unfit) -> str:
         return (
@@ -229,35 +239,40 @@ class CompiledBackend:
             'backend="process"'
         )
 
-    def _turn_serial(self, slots: list[tuple[EnvState, int]], env_id: int, why: Unfit) -> None:
+    def _turn_serial(self, states: list[tuple[EnvState, int]], env_id: int, why: Unfit) -> None:
         """Hands every env, with its level, to the loop that steps Python envs."""
         _log.warning("%s; this batch goes on serially", self._cannot_follow(env_id, why))
         recorders = self._filming.give_up()
         self._finalizer()
         serial = SerialBackend([Recipe(self._name, self._tie.build)], self._plan)
-        close_slots(serial.shard.slots)
-        for slot, level in slots:
-            serial.shard.adopt(slot, level)
-            if slot.id in recorders:  # in place of a new one, so that the episode stays one file
-                slot.recorder = recorders[slot.id]
-                slot.leave_short_cut()
+        close_states(serial.loop.states)
+        for state, level in states:
+            serial.loop.adopt(state, level)
+            if state.id in recorders:  # in place of a new one, so that the episode stays one file
+                state.recorder = recorders[state.id]
+                state.sync_wrappers()
         for ids, actions in self._sent:
             serial.send(ids, [actions])
-        self._serial, self._sent, self.name = serial, [], serial.name
+        self._serial, self._sent = serial, []
+        self.name, self.interruptible = serial.name, serial.interruptible
         self._choose_mode()
 
-    def _with_histories(self, serial: SerialBackend, ids: Array, values: Sequence[Any]) -> Any:
-        """The batch began with no journal, so each env's history is still a snapshot."""
-        slots, levels = serial.shard.slots, serial.table.level
+    def _with_histories(
+        self, serial: SerialBackend, ids: Array, operations: Sequence[Operation[Any]]
+    ) -> list[Operation[Any]]:
+        """The batch began with no journal, so a save still takes a snapshot of each env."""
+        states, levels = serial.loop.states, serial.table.level
         return [
-            (self._saving.history_of(slots[i], levels.item(i)), seen)
-            for i, (_, seen) in zip(ids.tolist(), values, strict=True)
+            Verify(self._saving.history_of(states[i], levels.item(i)), operation.last_row)
+            if isinstance(operation, Verify)
+            else operation
+            for i, operation in zip(ids.tolist(), operations, strict=True)
         ]
 
 
-def _undoing(slot: EnvState) -> Callable[[], None]:
+def _undoing(state: EnvState) -> Callable[[], None]:
     """What takes back a ``set_attr`` that follows."""
-    dicts: list[Any] = [slot.given, *map(vars, layers(slot.env))]
+    dicts: list[Any] = [state.settings.attributes, *map(vars, layers(state.env))]
     kept = [(own, dict(own)) for own in dicts]
 
     def undo() -> None:

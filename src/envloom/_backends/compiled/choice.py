@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from envloom._backends.protocol import Backend, Plan
+from envloom._backends.protocol import Backend
 from envloom._envs.recipe import Recipe
+from envloom._runner.plan import Plan
 from envloom._util.errors import UsageError
 from envloom._util.machine import usable_cores
 
@@ -90,13 +91,11 @@ def _kernel_of(recipe: Recipe) -> Any:
 
 def _tie(recipe: Recipe, demanded: bool) -> Tie | str:
     """The tie of a kernel that does all that the recipe's env would, or why there is none."""
-    from envloom._backends.compiled.reference_envs import mark_of
     from envloom._kernels import classic, probe
     from envloom._kernels.bindings import StockTie, Tie
     from envloom._kernels.classic.stock import Unfit
     from envloom._kernels.kernel import why_no_numba
-    from envloom._runner.building import fault
-    from envloom._runner.watchdog import Phase
+    from envloom._runner.watchdog import Phase, fault, new_mark
 
     stock = classic.STOCK[recipe.name] if _is_stock(recipe) else None
     if stock is not None:
@@ -107,7 +106,7 @@ def _tie(recipe: Recipe, demanded: bool) -> Tie | str:
         tie = Tie(_kernel_of(recipe), recipe) if stock is None else StockTie(stock, recipe)
     except Exception as error:
         if demanded:
-            raise fault(mark_of(0, Phase.BUILD), error) from error
+            raise fault(new_mark(0, Phase.BUILD), error) from error
         return repr(error)  # the other back end will raise it
     try:
         tie.read(tie.template, tie.kernel.blank())

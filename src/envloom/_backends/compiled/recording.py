@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from envloom._backends.compiled.reference_envs import Twins, mark_of
-from envloom._backends.protocol import Plan
+from envloom._backends.compiled.reference_envs import Twins
 from envloom._data.rows import OVER, Rows
 from envloom._envs.recipe import GymEnv
 from envloom._render.picture import frame_rate, picture, require_picture
 from envloom._render.recording import Recorder
-from envloom._runner.building import fault
-from envloom._runner.watchdog import Phase
+from envloom._runner.plan import Plan
+from envloom._runner.watchdog import Phase, fault, new_mark
 
 
 class Filming:
@@ -34,18 +33,18 @@ class Filming:
     def start(self, env_id: int) -> None:
         try:
             if env_id in self._recorders:
-                self._recorders[env_id].start(picture(self._twins.slot(env_id).env))
+                self._recorders[env_id].start(picture(self._twins.state(env_id).env))
         except Exception as error:
-            raise fault(mark_of(env_id, Phase.RESET), error) from error
+            raise fault(new_mark(env_id, Phase.RESET), error) from error
 
     def stepped(self, rows: Rows) -> None:
         for env_id, row in self._recorded(rows):
             try:
-                self._recorders[env_id].add(picture(self._twins.slot(env_id).env))
+                self._recorders[env_id].add(picture(self._twins.state(env_id).env))
                 if rows.flags[row] & OVER:
                     self._recorders[env_id].finish()
             except Exception as error:
-                raise fault(mark_of(env_id, Phase.STEP), error) from error
+                raise fault(new_mark(env_id, Phase.STEP), error) from error
 
     def give_up(self) -> dict[int, Recorder]:
         """The cameras by env id, with their files open. They are now the caller's to close."""

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import seeding
 
-from envloom._backends.protocol import Plan
 from envloom._data.layout import Array
 from envloom._data.levels import LevelDraws
 from envloom._data.rows import Rows
 from envloom._kernels.bindings import Tie
 from envloom._kernels.state_arrays import Bank
-from envloom._runner.building import close_envs, fault
+from envloom._runner.building import close_envs
 from envloom._runner.env_state import EnvState
-from envloom._runner.watchdog import MARK_BYTES, PHASES, Phase, marks
+from envloom._runner.plan import Plan
+from envloom._runner.watchdog import Phase, fault, new_mark
 from envloom._util.frozen import Frozen, thaw
 
 
@@ -38,7 +38,7 @@ class Twins:
         self._seeds: list[int | None] = [None] * count
         self._first_seeds: dict[int, int | None] = {}  # of the envs that have been reset
         self._draws: dict[int, LevelDraws] = {}
-        self._slots: dict[int, EnvState] = {}
+        self._states: dict[int, EnvState] = {}
         self._seen: dict[int, bytes] = {}  # each record, when its twin last agreed with it
 
     def begin(self, ids: Array, seeds: Any) -> Rows:
@@ -46,7 +46,7 @@ class Twins:
         bank, levelled = self._bank, self._plan.levels is not None
         for env_id, seed in zip(ids.tolist(), seeds, strict=True):
             if env_id in self.refusals:
-                raise fault(mark_of(env_id, Phase.RESET), self.refusals[env_id])
+                raise fault(new_mark(env_id, Phase.RESET), self.refusals[env_id])
             if levelled:
                 self.levels[env_id] = seed = self.draws(env_id).draw(seed)
             self._first_seeds.setdefault(env_id, seed)
@@ -81,78 +81,76 @@ class Twins:
             self._draws[env_id] = LevelDraws(self._plan.levels)
         return self._draws[env_id]
 
-    def new_slot(self, env_id: int) -> EnvState:
+    def new_state(self, env_id: int) -> EnvState:
         return EnvState(env_id, self._tie.build(), self._plan)
 
-    def slot(self, env_id: int) -> EnvState:
+    def state(self, env_id: int) -> EnvState:
         """The env as a shard would hold it now. It shares its generator with the bank."""
-        slot, record = self._slots.get(env_id), self._bank.envs[env_id : env_id + 1]
-        if slot is None:
-            slot = self._slots[env_id] = self.new_slot(env_id)
-        if env_id in self._first_seeds and not slot.begun:
-            self._tie.open(slot.env)
-            slot.begun, slot.first_seed = True, self._first_seeds[env_id]
+        state, record = self._states.get(env_id), self._bank.envs[env_id : env_id + 1]
+        if state is None:
+            state = self._states[env_id] = self.new_state(env_id)
+        if env_id in self._first_seeds and not state.begun:
+            self._tie.open(state.env)
+            state.begun, state.first_seed = True, self._first_seeds[env_id]
             self._seen.pop(env_id, None)
         # An env that has not moved keeps what it was given, such as a state that is a list.
-        if slot.begun and self._seen.get(env_id) != record.tobytes():
-            self._tie.write(record, slot.env)
+        if state.begun and self._seen.get(env_id) != record.tobytes():
+            self._tie.write(record, state.env)
             self._seen[env_id] = record.tobytes()
-        core = slot.env.unwrapped
-        core._np_random, core._np_random_seed = self._bank.generators[env_id], self._seeds[env_id]
-        slot.total, slot.length = record[["_return", "_length"]].item()
-        slot.options, slot.autoreset = self._options[env_id], self.autoreset
-        slot.draws = None if self._plan.levels is None else self.draws(env_id)
-        return slot
+        core = state.env.unwrapped
+        core._np_random, core._np_random_seed = self._bank.generators[env_id], self._seeds[env_id]  # noqa: SLF001
+        state.total, state.length = record[["_return", "_length"]].item()
+        state.settings.options, state.settings.autoreset = self._options[env_id], self.autoreset
+        state.draws = None if self._plan.levels is None else self.draws(env_id)
+        return state
 
-    def take_generator(self, slot: EnvState) -> None:
+    def take_generator(self, state: EnvState) -> None:
         """Merely reading ``np_random`` makes one, where there was none."""
-        core = slot.env.unwrapped
-        if core._np_random is None and self._bank.generators[slot.id] is not None:
-            core._np_random, core._np_random_seed = seeding.np_random()  # as its next draw would
-        if core._np_random is not None:
-            self._seeds[slot.id] = core._np_random_seed
-            self._bank.draw_from(slot.id, core._np_random)
+        core = state.env.unwrapped
+        if core._np_random is None and self._bank.generators[state.id] is not None:  # noqa: SLF001
+            core._np_random, core._np_random_seed = seeding.np_random()  # as its next draw would  # noqa: SLF001
+        if core._np_random is not None:  # noqa: SLF001
+            self._seeds[state.id] = core._np_random_seed  # noqa: SLF001
+            self._bank.draw_from(state.id, core._np_random)  # noqa: SLF001
 
-    def take(self, slot: EnvState) -> None:
-        """Goes on from the state of this slot. Raises ``Unfit``, and then has changed nothing."""
-        env_id, envs = slot.id, self._bank.envs
+    def take(self, state: EnvState) -> None:
+        """Goes on from the state of this state. Raises ``Unfit``, and then has changed nothing."""
+        env_id, envs = state.id, self._bank.envs
         record = envs[env_id : env_id + 1].copy()
-        self._tie.read(slot.env, record)
-        record["_return"], record["_length"] = slot.total, slot.length
+        self._tie.read(state.env, record)
+        record["_return"], record["_length"] = state.total, state.length
         envs[env_id] = record[0]
         self._seen[env_id] = envs[env_id : env_id + 1].tobytes()
-        self.take_generator(slot)
+        self.take_generator(state)
 
-    def replace(self, slot: EnvState, level: int) -> None:
+    def replace(self, state: EnvState, level: int) -> None:
         """Goes on from another instance, which fits the kernel, in place of the one with its id."""
-        env_id = slot.id
-        if env_id in self._slots:
-            close_slots([self._slots[env_id]])
-        self._slots[env_id], self.levels[env_id], self.autoreset = slot, level, slot.autoreset
+        env_id = state.id
+        if env_id in self._states:
+            close_states([self._states[env_id]])
+        self._states[env_id], self.levels[env_id], self.autoreset = (
+            state,
+            level,
+            state.settings.autoreset,
+        )
         self._first_seeds.pop(env_id, None)
-        if slot.begun:
-            self._first_seeds[env_id] = slot.first_seed
-        if slot.draws is not None:
-            self._draws[env_id] = slot.draws
-        self.set_options(self._bank.every[env_id : env_id + 1], [slot.options])
-        self.take(slot)
+        if state.begun:
+            self._first_seeds[env_id] = state.first_seed
+        if state.draws is not None:
+            self._draws[env_id] = state.draws
+        self.set_options(self._bank.every[env_id : env_id + 1], [state.settings.options])
+        self.take(state)
 
     def close(self) -> None:
-        slots, self._slots = self._slots, {}
-        close_slots(slots.values())
+        states, self._states = self._states, {}
+        close_states(states.values())
 
     def give_up(self, changed: EnvState) -> list[tuple[EnvState, int]]:
         """Every env and its level, ``changed`` as it is. They are now the caller's to close."""
-        slots = [changed if i == changed.id else self.slot(i) for i in range(self._plan.num_envs)]
-        self._slots = {}
-        return list(zip(slots, self.levels.tolist(), strict=True))
+        states = [changed if i == changed.id else self.state(i) for i in range(self._plan.num_envs)]
+        self._states = {}
+        return list(zip(states, self.levels.tolist(), strict=True))
 
 
-def close_slots(slots: Iterable[EnvState]) -> None:
-    close_envs([(slot.id, slot.env) for slot in slots], mark_of(0, Phase.CLOSE))
-
-
-def mark_of(env_id: int, phase: Phase) -> memoryview:
-    mark = marks(bytearray(MARK_BYTES))
-    mark[0] = env_id * PHASES + phase
-    return mark
+def close_states(states: Iterable[EnvState]) -> None:
+    close_envs(states, new_mark(0, Phase.CLOSE))

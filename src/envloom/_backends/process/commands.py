@@ -15,16 +15,18 @@ import numpy as np
 
 from envloom._backends.process import inheritance, registry
 from envloom._backends.process.launch import Forks, Fresh, Launcher
+from envloom._backends.process.messages import Order, Report
 from envloom._backends.process.trial_process import TrialProcess
-from envloom._backends.protocol import BatchSpec, Order, Plan, Report
 from envloom._data.infos import pack
 from envloom._data.layout import Array
 from envloom._data.seeds import part_ways, seed_globals
 from envloom._data.table import Table
 from envloom._envs.recipe import Recipe, recipes_of
+from envloom._runner import recovery, saving  # noqa: F401 (now, in case envloom is upgraded in mid-run)
 from envloom._runner.building import initialise
 from envloom._runner.loop import StepLoop
-from envloom._runner.operations import failure
+from envloom._runner.operations import Failure, Operation
+from envloom._runner.plan import BatchSpec, Plan
 from envloom._runner.runner import Runner
 from envloom._state import scratch_files
 from envloom._state.global_generators import GlobalGenerators
@@ -43,26 +45,26 @@ class Commands:
     _ids: range
     _plan: Plan
     _table: Table
-    _shard: StepLoop
+    _loop: StepLoop
 
     def __init__(self, mark: memoryview, table_fd: int, forks: Forks | None) -> None:
         self._mark, self._table_fd, self._forks = mark, table_fd, forks
         self._at_rest: GlobalGenerators | None = None  # since the last reset that seeded them
         self._drawn_from: list[str] = []  # before that
         self._module_count = 0
-        self._host: Runner | None = None
+        self._runner: Runner | None = None
         self.unsent = b""  # a reply that did not fit the mailbox
 
     def handle(self, message: bytes) -> bytes:
         try:
             if not message:
-                return pack(self._shard.step(None))
+                return pack(self._loop.step(None))
             command, *arguments = pickle.loads(message)
             reply: bytes = getattr(self, command)(*arguments)
             return reply
         except (EnvError, UsageError) as error:
             return pickle.dumps(
-                ("error", (error, error.__cause__ and failure(error.__cause__)), {})
+                ("error", (error, error.__cause__ and Failure.of(error.__cause__)), {})
             )
 
     def build(self, order: Order) -> bytes:
@@ -90,11 +92,11 @@ class Commands:
             [lambda: contextlib.nullcontext(launcher)],
             Order(ids, order.plan, sources=self._sources),
         )
-        self._host = Runner(ids, recipes, order.plan, self._mark, trials, before_each)
-        self._host.drawn_from = self._global_draws
+        self._runner = Runner(ids, recipes, order.plan, self._mark, trials, before_each)
+        self._runner.drawn_from = self._global_draws
         if order.seeds is None:
             return b""
-        spec = self._host.build()
+        spec = self._runner.build()
         try:
             pickled = pickling.dumps(spec)
         except Exception as error:
@@ -140,33 +142,33 @@ class Commands:
         spec: BatchSpec = pickling.loads(pickled_spec)  # env 0's, whose key order is the batch's
         memory = mmap.mmap(self._table_fd, 0)
         self._table = Table(spec.table_format(self._plan.num_envs), memory)
-        assert self._host is not None
-        self._host.attach(spec, self._table)
-        self._shard = self._host.shard
+        assert self._runner is not None
+        self._runner.attach(spec, self._table)
+        self._loop = self._runner.loop
         return b""
 
     def reset(self, listed: list[int] | None, seeds: list[Any], options: list[Frozen]) -> bytes:
         ids = _array(listed)
         whole = len(seeds) == len(self._ids)
         if not (self._at_rest is None or (whole and None not in seeds)):
-            return pack(self._shard.reset(ids, seeds, options))
+            return pack(self._loop.reset(ids, seeds, options))
         self._drawn_from = self._global_draws()
         if whole:
             seed_globals(seeds, self._ids.start)
         try:
-            return pack(self._shard.reset(ids, seeds, options))
+            return pack(self._loop.reset(ids, seeds, options))
         finally:
             self._at_rest = GlobalGenerators()
 
     def step(self, listed: list[int] | None, objects: list[list[Frozen]]) -> bytes:
         ids = _array(listed)
         for column, values in zip(self._table.objects_in, objects, strict=True):
-            column[self._shard.span if ids is None else ids] = values
-        return pack(self._shard.step(ids))
+            column[self._loop.span if ids is None else ids] = values
+        return pack(self._loop.step(ids))
 
-    def apply(self, listed: list[int] | None, operation: str, values: list[Any]) -> bytes:
-        assert self._host is not None
-        results = self._host.apply(_array(listed), operation, values)
+    def apply(self, listed: list[int] | None, operations: list[Operation[Any]]) -> bytes:
+        assert self._runner is not None
+        results = self._runner.apply(_array(listed), operations)
         return pickle.dumps(("value", results, self._new_sources()))
 
     def fetch(self) -> bytes:
@@ -177,8 +179,8 @@ class Commands:
         return token
 
     def close(self) -> None:
-        if self._host is not None:
-            self._host.close()
+        if self._runner is not None:
+            self._runner.close()
 
 
 def _array(listed: list[int] | None) -> Array | None:

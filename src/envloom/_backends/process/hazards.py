@@ -33,7 +33,7 @@ _STARTED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "Ray": ("ray", lambda module: module.is_initialized()),
     "Polars": ("polars", lambda module: True),
     "pygame": ("pygame", lambda module: module.get_init() or module.display.get_init()),
-    "Numba's threads": ("numba.np.ufunc.parallel", lambda module: module._is_initialized),
+    "Numba's threads": ("numba.np.ufunc.parallel", lambda module: module._is_initialized),  # noqa: SLF001
 }
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 

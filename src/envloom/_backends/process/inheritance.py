@@ -121,7 +121,7 @@ def discard_writes() -> None:
 
 def finish() -> None:
     """Does for a fork what an interpreter does as it exits."""
-    atexit._run_exitfuncs()
+    atexit._run_exitfuncs()  # noqa: SLF001
     _flush_and_find_channels()  # the caller's objects are frozen, and so not among these
 
 
@@ -171,10 +171,10 @@ def _replace(fd: int, path: str, flags: int, position: int) -> None:
 def _forget_exit_handlers() -> None:
     """They would end the caller's loggers, and delete its temporary folders."""
     finalizers: Any = weakref.finalize
-    _kept_alive.append(dict(finalizers._registry))
-    finalizers._registry.clear()
-    finalizers._registered_with_atexit = False
-    atexit._clear()
+    _kept_alive.append(dict(finalizers._registry))  # noqa: SLF001
+    finalizers._registry.clear()  # noqa: SLF001
+    finalizers._registered_with_atexit = False  # noqa: SLF001
+    atexit._clear()  # noqa: SLF001
 
 
 def _reopen_standard_streams() -> None:

@@ -16,9 +16,9 @@ from envloom._backends.process.hazards import why_not_fork
 from envloom._backends.process.inheritance import thread_limits
 from envloom._backends.process.payload import Payload, Payloads, can_be_pickled
 from envloom._backends.process.template import Template
-from envloom._backends.protocol import Start
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
+from envloom._runner.plan import Start
 from envloom._state.walk import GENERATORS
 
 _log = logging.getLogger("envloom")

@@ -35,7 +35,7 @@ class Mailbox:
     def __init__(self, memory: memoryview, index: int) -> None:
         block = memory[index * SIZE : (index + 1) * SIZE]
         self.words = block[:_WORDS_BYTES].cast("q")
-        self.mark = watchdog.marks(block[_WORDS_BYTES : _WORDS_BYTES + watchdog.MARK_BYTES])
+        self.mark = watchdog.mark_in(block[_WORDS_BYTES : _WORDS_BYTES + watchdog.MARK_BYTES])
         self.reply = block[_WORDS_BYTES + watchdog.MARK_BYTES :]
 
     def clear(self) -> None:

@@ -303,7 +303,7 @@ class Pool:
         self._listen()
         self.on_loss(worker, loss, owed)
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         self.forked = True
         self._finalizer.detach()
         for worker in self.workers:
@@ -328,7 +328,7 @@ def _free(
 
 def _after_fork() -> None:
     for pool in _pools:
-        pool._disown()
+        pool.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -222,8 +222,8 @@ def _begin(
 
 def _after_fork() -> None:
     for template in _templates:
-        template._pid = None
-        template._line.close()
+        template._pid = None  # noqa: SLF001
+        template._line.close()  # noqa: SLF001
 
 
 os.register_at_fork(after_in_child=_after_fork)

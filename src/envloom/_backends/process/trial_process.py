@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import pickle
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from envloom._backends.process.handle import Worker
-from envloom._backends.process.launch import Launcher
+from envloom._backends.process.launch import Launcher, launcher_for
+from envloom._backends.process.messages import Order
 from envloom._backends.process.pool import Pool, command
-from envloom._backends.protocol import BatchSpec, Order, Plan
+from envloom._envs.recipe import Recipe
+from envloom._envs.references import References
+from envloom._runner.operations import Operation
+from envloom._runner.plan import BatchSpec, Plan, Start
 from envloom._runner.replay import Inexact
 from envloom._state.history import Refusal
 from envloom._util import pickling
 from envloom._util.errors import EnvError, UsageError
+
+_T = TypeVar("_T")
 
 _MOST_IDLE = 60.0  # seconds in which a trial does no work, after which it is taken to be stuck
 
@@ -45,23 +53,23 @@ class TrialProcess:
         self._closing = contextlib.ExitStack()
         self._pool: Pool | None = None
 
-    def apply(self, env_id: int, operation: str, value: Any) -> Any:
+    def apply(self, env_id: int, operation: Operation[_T]) -> _T | Refusal:
         """As ``Backend.apply``, for one env. Raises ``Inexact`` if the process fails."""
         try:
             if self._pool is None:
                 self._start()
-            [result] = self._ask(command("apply", [env_id], operation, [value]))
+            result: _T | Refusal = self._ask(command("apply", [env_id], [operation]))[0]
             names = self._ask(command("unmatched")) if isinstance(result, Refusal) else ()
         except (EnvError, UsageError) as error:
             self.close()
             cause = error.cause if isinstance(error, EnvError) else f"could not start: {error}"
             raise Inexact(f"a second instance {cause}") from error
-        if not names:
+        if not names or not isinstance(result, Refusal):
             return result
         if self._launchers[1:]:
             self.close()
             self._launchers = self._launchers[1:]
-            return self.apply(env_id, operation, value)
+            return self.apply(env_id, operation)
         note = f"It was tried in a fresh interpreter, which differs in {', '.join(names)}."
         return Refusal(f"{result.reason} {note}")
 
@@ -102,6 +110,22 @@ class TrialProcess:
                 raise EnvError(env_id, f"{cause}:\n{stack}")
             self._pool.take_replies(_keep_result)
         return worker.result
+
+
+def trials_for_caller(
+    recipes: Sequence[Recipe], plan: Plan, spec: BatchSpec, tick: Callable[[], None]
+) -> TrialProcess:
+    """For envs in the caller's own process. Their trials start from the program as it is now."""
+
+    def launcher(start: Start) -> contextlib.closing[Launcher]:
+        found = launcher_for(recipes, References(recipes), start, None, for_trial=True)
+        return contextlib.closing(found)
+
+    starts = [plan.start]
+    if plan.start == "auto" and sys.platform == "linux":
+        starts.append("fork")  # which is safe unless the env itself uses what spoke against it
+    launchers = [functools.partial(launcher, start) for start in starts]
+    return TrialProcess(launchers, Order(range(plan.num_envs), plan), spec, tick)
 
 
 def _processor_time(pid: int) -> list[bytes] | None:

@@ -8,7 +8,6 @@ import socket
 from collections.abc import Sequence
 
 from envloom._backends.process.payload import Payloads
-from envloom._backends.protocol import Plan
 from envloom._backends.ray import resources
 from envloom._backends.ray.actors import Actors, NoActor, Remote
 from envloom._backends.ray.cargo import Columns, Outline
@@ -19,6 +18,7 @@ from envloom._backends.sharded import ShardedBackend
 from envloom._data.table import Format, Table
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
+from envloom._runner.plan import Plan
 from envloom._util.errors import UsageError
 
 _log = logging.getLogger("envloom")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import urllib.parse
-from typing import Any, NoReturn
+from typing import Any, cast
 
 import numpy as np
 
-from envloom._backends.protocol import BatchSpec
+from envloom._batch.core import BatchCore
+from envloom._batch.env_settings import EnvSettings
 from envloom._batch.env_status import EnvStatus
+from envloom._batch.records import Records
 from envloom._batch.session import Session
-from envloom._batch.vec_env import EnvIds, VecEnv
+from envloom._batch.vec_env import VecEnv
 from envloom._data.arrays import Arrays, arrays_for
 from envloom._data.layout import Array
 from envloom._data.reader import Reader
@@ -23,42 +25,22 @@ from envloom._http.client.codec import FIELDS_TO_ATTACH
 from envloom._http.client.transport import Refused, Request, Transport
 from envloom._http.wire.spaces import rebuilt
 from envloom._http.wire.values import untagged
+from envloom._runner.plan import BatchSpec
 from envloom._util.errors import UsageError
 
 _TRIES = 3  # to read a batch's state while no other client moves it
 _IDS_IN_A_QUERY = 1000
 
 
-class _RemoteSession(Session):
-    backend: RemoteBackend
-
-    def require_unmoved(self) -> None:
-        try:
-            self.backend.look("/observe?fields=flags&env_ids=0")
-        except BaseException as error:
-            self._fail(error)
-
-    def _fail(self, error: BaseException) -> NoReturn:
-        if isinstance(error, Refused):  # nothing has moved, so nothing is lost
-            raise UsageError(str(error)) from None
-        super()._fail(error)
-
-
 class _RemoteEnvs(VecEnv):
-    _session: _RemoteSession
-
     def observe(self) -> Step:
+        """Also checks that no other client has moved the batch since."""
         step = super().observe()
-        self._session.require_unmoved()
+        try:
+            cast(RemoteBackend, self._session.backend).look("/observe?fields=flags&env_ids=0")
+        except BaseException as error:
+            self._core.supervisor.fail(error)
         return step
-
-    def _ask(self, operation: str, name: str, value: Any, env_ids: EnvIds) -> NoReturn:
-        raise UsageError(
-            "a served batch has no call, get_attr or set_attr: the server runs no code for a client"
-        )
-
-    def _stop_autoreset(self) -> bool:
-        return False  # the batch is not this client's to change
 
 
 def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
@@ -92,23 +74,24 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
     backend = RemoteBackend(transport, spec, count, response.headers["etag"])
     seeds = Seeds(status["next_seeds"])
     seeds.latest = status["seeds"]
-    session = _RemoteSession(backend, EnvStatus(count, about["autoreset"]), seeds)
-    options = session.standing.options_with(untagged(status["options"]), range(count))
-    session.standing.keep_options(options, range(count))
+    records = Records(EnvStatus(count, about["autoreset"]), seeds, EnvSettings(count))
+    options = records.settings.options_with(untagged(status["options"]), range(count))
+    records.settings.keep_options(options, range(count))
     if status["started"]:
         ids = None if len(status["started"]) == count else np.array(status["started"], np.int64)
-        rows = _latest_rows(backend, ids, session.ledger.every)
+        rows = _latest_rows(backend, ids, records.status.every)
         # The ledger takes each row's prev_obs from the row before it.
         before = rows.with_columns(rows.columns(), opening=True)
         before.obs = rows.prev_obs
-        session.ledger.record(before, ids)
-        session.ledger.record(rows, ids)
+        records.status.record(before, ids)
+        records.status.record(rows, ids)
     settings = about["settings"] | where
     if isinstance(levels := settings["levels"], dict):
         settings["levels"] = range(levels["start"], levels["stop"], levels["step"])
     device = None if arrays.device is None else str(arrays.device)
     settings |= {"backend": backend.name, "array": arrays.name, "device": device}
-    envs = _RemoteEnvs(session, Reader(*spec.layouts(), arrays, None, None), settings)
+    reader = Reader(*spec.layouts(), arrays, None, None)
+    envs = _RemoteEnvs(BatchCore(Session(backend, records), reader, settings))
     backend.hold_lease(about["instance"], about["lease"])
     return envs
 

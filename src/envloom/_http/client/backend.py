@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from envloom._backends.protocol import BatchSpec, Loss
+from envloom._backends.protocol import Loss
 from envloom._data.layout import Array
 from envloom._data.rows import MergedRows, Rows
 from envloom._http.client.codec import FIELDS, Codec
 from envloom._http.client.transport import Refused, Request, Response, Transport
 from envloom._http.wire.messages import JSON, TENSORS, to_json
 from envloom._http.wire.values import Speller
+from envloom._runner.operations import Operation, PinLevel, Render, SetOptions
+from envloom._runner.plan import BatchSpec
 from envloom._util.errors import BadValue, EnvError, UsageError
 from envloom._util.frozen import Frozen, freeze_result, thaw
 
@@ -35,6 +37,7 @@ class RemoteBackend:
     """
 
     name = "remote"
+    interruptible = True
 
     def __init__(self, transport: Transport, spec: BatchSpec, num_envs: int, etag: str) -> None:
         self.spec, self.codec = spec, Codec(*spec.layouts())
@@ -80,16 +83,19 @@ class RemoteBackend:
         parts, self._ready = self._ready, []
         return MergedRows(parts)
 
-    def apply(self, operation: str, ids: Array | None, values: Sequence[Any]) -> list[Any]:
-        if operation == "render":
+    def apply(self, ids: Array | None, operations: Sequence[Operation[Any]]) -> list[Any]:
+        if all(isinstance(operation, Render) for operation in operations):
             return [freeze_result(self._frame(i), "a picture") for i in self._spelled(ids).tolist()]
-        if operation == "options":
-            self._move("PUT", "/options?tagged=true", _json(ids, options=_tagged(values)), JSON)
-        elif operation == "level":
-            self._move("PUT", "/next_levels", _json(ids, levels=list(map(int, values))), JSON)
+        if options := [x.options for x in operations if isinstance(x, SetOptions)]:
+            self._move("PUT", "/options?tagged=true", _json(ids, options=_tagged(options)), JSON)
+        elif levels := [int(x.level) for x in operations if isinstance(x, PinLevel)]:
+            self._move("PUT", "/next_levels", _json(ids, levels=levels), JSON)
         else:
-            raise Refused(f"a served batch does not take the operation {operation!r}")
-        return [None] * len(values)
+            raise Refused(
+                "a served batch has no call, get_attr or set_attr: the server runs no code for a "
+                "client"
+            )
+        return [None] * len(operations)
 
     def losses(self) -> list[Loss]:
         return []

@@ -10,6 +10,7 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from envloom._backends.protocol import Rejected
 from envloom._util.errors import EnvError, UsageError, summary
 
 _CONNECT_SECONDS = 10.0
@@ -18,7 +19,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_US
 _NOT_MADE = (400, 401, 403, 404, 409, 410, 412, 413, 415, 429)
 
 
-class Refused(UsageError):
+class Refused(Rejected, UsageError):
     """The server did not make the call."""
 
     def __init__(self, message: str, code: str = "") -> None:

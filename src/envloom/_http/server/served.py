@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from envloom._batch.vec_env import VecEnv
-from envloom._data.rows import IS_SET, OVER, Rows
+from envloom._batch.vec_env import VecEnv, core_of
+from envloom._data.rows import OVER, Rows
+from envloom._data.step import rows_of
 from envloom._http.server import pictures
 from envloom._http.server.bodies import StepReader, json_object, number, query_of, switch
 from envloom._http.server.config import RETURNS_KEPT, Config
@@ -44,9 +45,9 @@ class Served:
     """
 
     def __init__(self, envs: VecEnv, config: Config) -> None:
-        self._envs, self._session, self._trusted = envs, envs._session, config.trusted
-        self._writer = StepWriter(envs._reader)
-        self._reader = StepReader(envs._reader.action_layout)
+        self._envs, self._session, self._trusted = envs, core_of(envs).session, config.trusted
+        self._writer = StepWriter(core_of(envs).reader)
+        self._reader = StepReader(core_of(envs).reader.action_layout)
         levels = envs.describe()["levels"]
         self._levels = frozenset(levels) if isinstance(levels, list) else levels
         self.instance = secrets.token_hex(8)
@@ -86,7 +87,7 @@ class Served:
         options = self._screened(given.get("options"), form.tagged)
 
         def reset() -> Rows:
-            return self._envs.reset(given.get("seed"), options, given.get("env_ids"))._rows
+            return rows_of(self._envs.reset(given.get("seed"), options, given.get("env_ids")))
 
         if seq is not None:
             return self._counted(call, seq, form, reset)
@@ -99,7 +100,7 @@ class Served:
         form, seq = _amended(asked, given)
 
         def step() -> Rows:
-            rows = self._envs.step(given["actions"], given.get("env_ids"))._rows
+            rows = rows_of(self._envs.step(given["actions"], given.get("env_ids")))
             self._count(rows)
             return rows
 
@@ -121,8 +122,8 @@ class Served:
         self._require_unchanged(call)
         if self._levels is None:
             raise bad("this batch was made without levels")
-        ids, levels = self._session.ledger.at_rest(given.get("env_ids")), given.get("levels")
-        count = len(self._session.ledger.spelled(ids))
+        ids, levels = self._session.status.at_rest(given.get("env_ids")), given.get("levels")
+        count = len(self._session.status.spelled(ids))
         if type(levels) is not list or len(levels) != count:
             raise bad(f"levels must be a list of {count}, one for each env, got {levels!r:.80}")
         for level in levels:
@@ -136,7 +137,7 @@ class Served:
         form, text = _form(query, call.accept), query.get("env_ids")
         ids = None if text is None else [number(word, "an env id") for word in text.split(",")]
         self._require_unchanged(call)
-        return self._written(self._session.ledger.latest(ids), form)
+        return self._written(self._session.status.latest(ids), form)
 
     def _sample(self, call: Call) -> Reply:
         form = _form(query_of(call.query, ("tagged",)), call.accept)
@@ -153,7 +154,7 @@ class Served:
         self._require_unchanged(call)
         if self._undrawable:
             raise Refusal(422, "no_picture", self._undrawable)
-        self._session.ledger.to_render(ids)
+        self._session.status.to_render(ids)
         try:
             frame = self._envs.render(ids)[0]
         except EnvError as error:  # which costs the batch its episodes, so it must not recur
@@ -168,20 +169,20 @@ class Served:
     def _status(self, call: Call) -> Reply:
         spell = Speller(_tagged(query_of(call.query, ("tagged",))))
         self._require_unchanged(call)
-        session, ledger = self._session, self._session.ledger
-        every = ledger.every.tolist()
-        options = session.standing.options_with(None, every)
-        status = {
+        session, status = self._session, self._session.status
+        every = status.every.tolist()
+        options = session.records.settings.options_with(None, every)
+        body = {
             "instance": self.instance,
             "seq": self.seq,
-            "started": ledger.started().tolist(),
-            "running": ledger.running().tolist(),
+            "started": status.started().tolist(),
+            "running": status.running().tolist(),
             "seeds": self._envs.seeds,
-            "next_seeds": session.seeds.for_reset([None] * len(every), every),
+            "next_seeds": session.records.seeds.for_reset([None] * len(every), every),
             "options": [spell(thaw(frozen) or {}) for frozen in options],
             "pids": [os.getpid(), *self._envs.worker_pids],
         }
-        return Reply(200, to_json(status))
+        return Reply(200, to_json(body))
 
     def _counted(self, call: Call, seq: int | None, form: Form, move: Callable[[], Rows]) -> Reply:
         """Makes a move that takes the next number, or repeats the reply of the last one."""
@@ -233,7 +234,7 @@ class Served:
 
     def _count(self, rows: Rows) -> None:
         self._env_steps += len(rows.flags)
-        returns = rows.episode_return[IS_SET[OVER].take(rows.flags)]
+        returns = rows.episode_return[rows.flagged(OVER)]
         if len(returns):
             self._episodes += len(returns)
             self._returns = returns.tolist()[-RETURNS_KEPT:]

@@ -10,7 +10,7 @@ import numpy as np
 from envloom._data.infos import thaw_info
 from envloom._data.layout import Array
 from envloom._data.reader import Reader, since_reset
-from envloom._data.rows import DONE, IS_SET, RESTARTED, Rows
+from envloom._data.rows import DONE, Rows
 from envloom._data.step import FIELDS
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS, Reply, to_json
@@ -72,7 +72,7 @@ class StepWriter:
     def step(self, rows: Rows, form: Form) -> Reply:
         """``final_obs`` and ``final_info`` hold the done rows only."""
         body: dict[str, Any] = {}
-        done = IS_SET[DONE].take(rows.flags).nonzero()[0]
+        done = rows.flagged(DONE).nonzero()[0]
         as_they_lie = {} if rows.opening else _COLUMNS
         for name in form.fields:
             if name in as_they_lie:
@@ -125,7 +125,7 @@ class StepWriter:
 
 def _final(plain: list[Array], final: list[Array], rows: Rows, done: Array) -> list[Array]:
     """The done rows: from ``final`` where the env has started anew, else from ``plain``."""
-    restarted = RESTARTED.take(rows.flags.take(done))
+    restarted = rows.restarted().take(done)
     parts = [column.take(done, 0) for column in final]
     if np.count_nonzero(restarted) < len(done):
         for part, column in zip(parts, plain, strict=True):

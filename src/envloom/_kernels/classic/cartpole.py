@@ -63,7 +63,7 @@ class CartPole(Stock):
     def read(self, core: Any, env: Any) -> None:
         super().read(core, env)
         env["euler"] = equals(core.kinematics_integrator, "euler", "kinematics_integrator")
-        env["sutton_barto"] = bool(core._sutton_barto_reward)
+        env["sutton_barto"] = bool(core._sutton_barto_reward)  # noqa: SLF001
         beyond = core.steps_beyond_terminated
         if beyond is not None and (type(beyond) is not int or beyond < 0):
             raise Unfit(f"steps_beyond_terminated must be None or a count, got {beyond!r:.80}")

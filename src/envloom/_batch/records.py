@@ -1,0 +1,18 @@
+"""Everything that the caller knows about the envs of a batch. It outlives any worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from envloom._batch.env_settings import EnvSettings
+from envloom._batch.env_status import EnvStatus
+from envloom._data.seeds import Seeds
+from envloom._state.journal import Journal
+
+
+@dataclass(frozen=True)
+class Records:
+    status: EnvStatus
+    seeds: Seeds
+    settings: EnvSettings
+    journal: Journal | None = None  # None for a back end that can give an env's state at any time
