@@ -11,11 +11,11 @@ import numpy as np
 
 from envloom._data.layout import Array
 
-# The bits of Rows.flags.
+# The bits of `Rows.flags`. They are the fields of `Step` with these names; OVER is `episode_over`.
 TERMINATED, TRUNCATED, FIRST, OVER, FAULT = 1, 2, 4, 8, 16
 DONE = TERMINATED | TRUNCATED
 
-# Tables from a flags byte to a truth: one `take` is faster than a mask and a comparison.
+# Look-up tables from a flags byte to a bool: one `take` is faster than a mask and a comparison.
 _FLAGS = np.arange(32, dtype=np.uint8)
 IS_SET: dict[int, Array] = {
     bits: (_FLAGS & bits) != 0 for bits in (TERMINATED, TRUNCATED, DONE, FIRST, OVER, FAULT)
@@ -24,6 +24,22 @@ RESTARTED: Array = IS_SET[DONE] & IS_SET[FIRST]
 _JUST_RESET: Array = ~IS_SET[DONE] & IS_SET[FIRST]
 _FINISHED: Array = IS_SET[DONE] & ~IS_SET[FIRST]
 _AS_RUNNING = np.where(RESTARTED, np.uint8(FIRST), _FLAGS)
+
+
+def end_flags(terminated: bool, truncated: bool, game_over: bool, autoreset: bool) -> int:
+    """The episode rule: the flags of a row, from what the env's step returned.
+
+    The Python loop and the compiled loop both call this, so it must stay code that Numba compiles.
+    Where the result has ``FIRST``, the loop keeps the observation as ``final_obs``, and resets the
+    env in the same step.
+
+    Args:
+        game_over: False if a termination is only a lost life, after which the totals run on.
+    """
+    if not (terminated or truncated):
+        return 0
+    over = game_over or truncated
+    return TERMINATED * terminated | TRUNCATED * truncated | OVER * over | FIRST * autoreset
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from envloom._data.infos import FrozenInfo, ObjectCells, freeze_info
 from envloom._data.layout import UNROUNDED_ACTION, Array, is_integer_box
-from envloom._data.rows import FAULT, FIRST, OVER, TERMINATED, TRUNCATED
+from envloom._data.rows import FAULT, FIRST, OVER, end_flags
 from envloom._data.table import Table
 from envloom._envs.layers import after_a_failure
 from envloom._render.picture import picture
@@ -196,18 +196,17 @@ class StepLoop:
             terminated = checked_flag(terminated, "terminated")
         if type(truncated) is not bool:
             truncated = checked_flag(truncated, "truncated")
-        if not (terminated or truncated):
-            return False
         table, i, engine = self._table, state.id, state.engine
-        flags = TERMINATED * terminated | TRUNCATED * truncated
+        game_over = engine is None or not engine.game_goes_on
+        flags = end_flags(terminated, truncated, game_over, state.settings.autoreset)
+        if not flags:
+            return False
         if engine is not None and engine.score is not None:
             table.episode_return[i] = engine.score
-        lost_life = engine is not None and engine.game_goes_on and not truncated
-        if not lost_life:
-            flags |= OVER
-            if state.recorder is not None:
-                state.recorder.finish()
-        if state.settings.autoreset:
+        lost_life = not flags & OVER
+        if state.recorder is not None and not lost_life:
+            state.recorder.finish()
+        if flags & FIRST:
             # This comes before the reset, in which an env may reuse the array and clear the dict.
             self._write(self._final_obs, self._final_info, i, obs, info)
             if engine is not None or state.draws is not None:
@@ -217,7 +216,6 @@ class StepLoop:
             else:
                 with restore_points.around_reset(state, automatic=True):
                     self._begin_episode(state, None)
-            flags |= FIRST
         else:
             self._write(self._obs, self._info, i, obs, info)
         self._flags[i] = flags
