@@ -1,5 +1,8 @@
-"""The Python in the README and the manual runs, and the package installs as users install it."""
+"""The code in the manual and in the docstrings runs, links lead somewhere, and a wheel installs."""
 
+import doctest
+import functools
+import inspect
 import os
 import re
 import shutil
@@ -8,8 +11,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scripts import output_of
+
+import envloom
+from envloom._envs import catalogue
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,10 +31,60 @@ def test_the_code_runs(tmp_path, page):
     assert output_of(tmp_path, code_of(page) + "\nprint('the end')").endswith("the end")
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """The anchors that a git host gives to a page's headings. mkdocs.yml asks for the same."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    texts = (re.sub(r"\[(.*?)\]\(.*?\)", r"\1", heading) for heading in headings)
+    return {re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in texts}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert not broken
+
+
+def public_objects(module=envloom, prefix=""):
+    """Yields each public module, class, function, method and property, with its dotted name."""
+    yield prefix.rstrip(".") or "envloom", module
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_objects(value, f"{prefix}{name}.")
+        elif callable(value):
+            yield prefix + name, value
+        if inspect.isclass(value):
+            for member_name, member in inspect.getmembers(value, is_method_or_property):
+                if not member_name.startswith("_"):
+                    yield f"{prefix}{name}.{member_name}", member
+
+
+def is_method_or_property(member):
+    kinds = property | functools.cached_property
+    return inspect.isfunction(member) or inspect.ismethod(member) or isinstance(member, kinds)
+
+
+PUBLIC = dict(public_objects())
+
+
+@pytest.mark.parametrize("name", [n for n in PUBLIC if ">>>" in (PUBLIC[n].__doc__ or "")])
+def test_the_docstring_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(catalogue, "_registered", {})  # some examples register an env
+    predefined = {"__name__": "__main__", "envloom": envloom, "np": np}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, predefined, name, None, 0)
+    flags, report = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE, []
+    result = doctest.DocTestRunner(verbose=False, optionflags=flags).run(example, out=report.append)
+    assert not result.failed, "".join(report)
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):

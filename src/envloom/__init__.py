@@ -1,6 +1,14 @@
 """Any reinforcement-learning environment as a batch of NumPy, torch or JAX arrays.
 
-The names in ``__all__`` are the public interface. Every module with an underscore is private.
+The names in `__all__` are the public interface. A module whose name begins with an underscore is
+private.
+
+Example:
+    >>> with envloom.make_vec("CartPole-v1", 4, seed=0, backend="serial") as envs:
+    ...     step = envs.reset()
+    ...     step = envs.step(envs.sample_actions())
+    >>> step.obs.shape
+    (4, 4)
 """
 
 import importlib
@@ -50,8 +58,9 @@ __all__ = [
     "rollout",
 ]
 
-# Each is imported when it is first used, so that a worker pays only for what steps envs.
-_HOMES = {
+# The module that defines each public name. It is imported when the name is first used, so that a
+# worker process, which only steps envs, does not spend time and memory on the rest.
+_MODULES = {
     "_collect.decision": ("Decision",),
     "_collect.evaluate": ("Evaluation", "evaluate"),
     "_collect.gap": ("SplitsEvaluation",),
@@ -67,14 +76,14 @@ _HOMES = {
     "_render.recording": ("Record",),
 }
 
-if not TYPE_CHECKING:  # or a checker would take any misspelt name
+if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name in ("adapters", "compiled"):
             return importlib.import_module(f"{__name__}.{name}")
-        for home, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
