@@ -62,6 +62,6 @@ def batch(build, backend):
 
 @pytest.fixture
 def short_journal(monkeypatch):
-    """New anchors every few calls, so that a short test has many."""
+    """New restore points every few calls, so that a short test has many."""
     monkeypatch.setattr(journal, "PERIOD", 5)
     monkeypatch.setattr(journal, "PATIENCE", 0)

@@ -13,6 +13,7 @@ from envs import Counter
 
 import envloom
 from envloom import Step
+from envloom._data import modes
 from envloom._data.trees import Leaves
 
 LAYER = torch.nn.Linear(1, 2)
@@ -164,6 +165,18 @@ def test_under_a_mode_of_torch(build, mode, arguments):
 )
 def test_under_a_trace_of_jax(build, mode, arguments):
     check(build, JAX_MODES[mode], array="jax", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("array", "mode"), [("torch", TORCH_MODES["several"]), ("jax", JAX_MODES["jit"])]
+)
+def test_without_the_private_functions_of_torch_and_jax(build, monkeypatch, array, mode):
+    found = modes._private
+    monkeypatch.setattr(modes, "_private", lambda _, *rest: found(object(), *rest))
+    monkeypatch.setattr(modes, "of_torch", modes._TorchModes)
+    monkeypatch.setattr(modes, "_jax_is_untraced", modes._jax_is_untraced.__wrapped__)
+    transform = {"torch": torch_transform, "jax": jax_transform}[array]
+    check(build, mode, array=array, transform=transform)
 
 
 def test_a_numpy_batch_whose_transform_uses_another_library(build):

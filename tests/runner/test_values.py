@@ -317,9 +317,9 @@ def _spoil(value):
 @given(st.dictionaries(_INFO_KEYS, st.recursive(_INFO_LEAVES, _nested, max_leaves=6), max_size=4))
 def test_any_info_comes_back_as_it_was(info):
     info = copy.deepcopy(info)
-    expected, parcel = _spelled(info), [{0: freeze_info(info)}]
+    expected, cells = _spelled(info), [{0: freeze_info(info)}]
     _spoil(info)  # as an env that reuses it does
-    for sent in (parcel, pack(parcel), pickle.loads(pickle.dumps(parcel))):
+    for sent in (cells, pack(cells), pickle.loads(pickle.dumps(cells))):
         (column,) = unpack([sent], 1)
         _spoil(thaw_info(column[0], 0))
         assert _spelled(thaw_info(column[0], 0)) == expected

@@ -19,7 +19,7 @@ import envloom
 from envloom import compiled
 
 FOLDER = Path(__file__).parents[1] / "stored/release_1"
-PAST, FUTURE = 608, 60  # steps; the journal asks for new anchors every 256
+PAST, FUTURE = 608, 60  # steps; the journal asks for restore points every 256
 
 
 class Pace(enum.Enum):

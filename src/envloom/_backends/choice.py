@@ -1,4 +1,4 @@
-"""Which back end a batch gets."""
+"""Chooses and starts the back end of a batch. A new one gets a name and a branch here."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class Choice:
     """Checks the arguments at once, and starts a back end when asked.
 
     Attributes:
-        journalled: False for one that can give an env's state at any moment.
+        journalled: The batch needs a journal. A back end that can read an env's state at any
+            moment, as the compiled one can, needs none.
     """
 
     def __init__(

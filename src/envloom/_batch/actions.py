@@ -1,4 +1,4 @@
-"""Checks a batch of actions whole, before any env moves, and draws random ones."""
+"""Checks all the actions of a step before any env moves, and samples random ones."""
 
 from __future__ import annotations
 
@@ -46,13 +46,16 @@ class ActionChecker:
         self._usual = ((num_envs, *leaf.shape), leaf.dtype) if leaf and usual else None
 
     def usual(self, actions: Any) -> list[Array] | None:
-        """A short cut for a valid array or tensor for the whole batch. ``None``: ask ``batch``."""
+        """The fast path, for one valid array or tensor with an action for every env.
+
+        For anything else it returns ``None``, and ``batch`` then converts or refuses the actions.
+        """
         if type(actions) is not np.ndarray:
             if type(actions) is not getattr(sys.modules.get("torch"), "Tensor", None):
                 return None
             try:
                 actions = actions.numpy()
-            except (TypeError, RuntimeError):  # it has a gradient, a device or a dtype of its own
+            except (TypeError, RuntimeError):  # it needs a gradient, is on a GPU, or is bfloat16
                 return None
         if (actions.shape, actions.dtype) != self._usual:
             return None
@@ -94,13 +97,13 @@ class ActionChecker:
 
 
 def _choices(space: Space) -> int:
-    """``n`` for the usual Discrete, whose range has a fast check; else 0."""
+    """``n`` for an int64 Discrete that starts at 0, whose range has a fast check; otherwise 0."""
     usual = isinstance(space, spaces.Discrete) and space.start == 0 and space.dtype == _INT64
     return int(space.n) if usual else 0  # type: ignore[attr-defined]
 
 
 def _all_below(array: Array, choices: int) -> bool:
-    if array.size <= _FEW and choices <= _FEW:  # in a fifth of NumPy's time, for one env
+    if array.size <= _FEW and choices <= _FEW:  # for one env, this takes a fifth of NumPy's time
         return _BELOW[choices].issuperset(array.tolist())
     unsigned = array.view(_UINT64)  # a negative action is now a huge one
     return bool(unsigned.item(unsigned.argmax()) < choices)
@@ -170,6 +173,7 @@ def _split_batch(space: Space, actions: Any, name: str, count: int, found: list[
 
 
 def _is_rows(space: Space, actions: Any, name: str, count: int) -> bool:
+    """Whether ``actions`` is a list with one whole action per env, and not a batch per part."""
     if not isinstance(space, spaces.Tuple):
         return isinstance(actions, list | tuple) and all(isinstance(a, Mapping) for a in actions)
     if not isinstance(actions, list | np.ndarray) or not getattr(actions, "ndim", 1):
@@ -185,7 +189,7 @@ def _is_rows(space: Space, actions: Any, name: str, count: int) -> bool:
 
 
 class ActionSampler:
-    """Random actions. Each env's do not depend on which others are running."""
+    """Samples for the whole batch, so an env's actions do not depend on which others run."""
 
     def __init__(self, layout: Layout, num_envs: int, arrays: Arrays) -> None:
         self._layout, self._num_envs, self._arrays = layout, num_envs, arrays
@@ -193,7 +197,7 @@ class ActionSampler:
         self._spaces: list[Space] | None = None
 
     def seed(self, seed: int | None) -> None:
-        # Drawn now, so that a checkpoint holds it.
+        # A missing seed is drawn now, and not at the first sample, so that a checkpoint holds it.
         self._seed, self._spaces = secrets.randbits(128) if seed is None else seed, None
 
     def state(self) -> tuple[int | None, Attributes | None]:

@@ -1,4 +1,4 @@
-"""From the arguments of ``make_vec`` to a source, a back end and its front."""
+"""Checks the arguments of ``make_vec``, starts a back end, and assembles the ``VecEnv``."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from envloom._util.arguments import flag, one_of, positive, seconds
 from envloom._util.errors import EnvError, UsageError
 from envloom._util.machine import available_memory, require_memory
 
-_LEAST_PER_ENV = 1024  # bytes: the env object, its slot and its bookkeeping
+_LEAST_PER_ENV = 1024  # bytes: the env object, its EnvState and the caller's records
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ class Builder:
             "num_envs": plan.num_envs,
             "backend": backend.name,
             "workers": len(backend.worker_pids),
-            "start": None,  # a back end with workers says, in its survey
+            "start": None,  # a back end with workers overrides this in spec.settings
             "isolate_random": self._isolate,
             "autoreset": plan.autoreset,
             "array": reader.arrays.name,

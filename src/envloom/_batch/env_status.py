@@ -1,4 +1,4 @@
-"""Where each env of a batch stands, and its latest row."""
+"""Whether each env of a batch is running, finished, not reset or in flight, and its latest row."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from envloom._data.values import as_numbers
 from envloom._state.history import LastRow
 from envloom._util.errors import BadValue, UsageError
 
-# Checkpoints hold these numbers. The first two are also a row's `finished()`, as an int.
+# Checkpoints hold these numbers. The first two equal `Rows.finished()` as an int. They are ordered
+# so that a call which accepts one status also accepts all lower ones.
 _RUNNING, _FINISHED, _UNRESET, _IN_FLIGHT = range(4)
 _WHY_NOT = {
     _FINISHED: "has finished its episode: call reset(), or leave it out",
@@ -33,12 +34,13 @@ class EnvStatus:
         self.autoreset = autoreset
         self._status = np.full(num_envs, _UNRESET, np.uint8)
         self.all_running = False
-        self.moves = 0  # calls that have moved an env
-        self.unseen: set[int] = set()  # not reset since a fault or an interrupt
+        self.moves = 0  # counts the calls that have moved an env
+        self.unseen: set[int] = set()  # the envs not reset since a fault or an interrupt
         self._latest: Rows | None = None  # a row for every env
         self._latest_is_shared = False  # with a Step, so it must be copied before it is changed
-        # Later rows of disjoint groups of envs, by their ids. Groups that take turns, as the halves
-        # of an overlapped rollout do, replace their own entry and are never copied into _latest.
+        # Rows that are newer than _latest, for disjoint groups of envs, keyed by the group's ids.
+        # When groups take turns, as in an overlapped rollout, each step only replaces its group's
+        # entry. They are merged into _latest when somebody needs the whole batch.
         self._groups: dict[bytes, Rows] = {}
         self._grouped: set[int] = set()
 
@@ -54,7 +56,7 @@ class EnvStatus:
         return self.every if self.all_running else np.flatnonzero(self._status == _RUNNING)
 
     def to_sample(self) -> Array:
-        """The running envs. There may be none, but not for want of a reset."""
+        """The running envs, possibly none. Raises if no env has been reset."""
         if np.all(self._status == _UNRESET):
             self._require(None, _RUNNING)
         return self.running()
@@ -63,7 +65,7 @@ class EnvStatus:
         return int(np.count_nonzero(self._status == _IN_FLIGHT))
 
     def to_step(self, env_ids: Any) -> Array | None:
-        """The given envs, or by default the running ones. There is at least one."""
+        """The given envs, or by default the running ones. Raises unless there is at least one."""
         if env_ids is not None:
             ids = self._parse(env_ids)
             self._require(ids, _RUNNING)
@@ -78,13 +80,13 @@ class EnvStatus:
         return ids
 
     def at_rest(self, env_ids: Any) -> Array | None:
-        """The given envs, or by default all. None of them is in flight."""
+        """The given envs, or by default all. Raises if one of them is in flight."""
         ids = None if env_ids is None else self._parse(env_ids)
         self._require(ids, _UNRESET)
         return ids
 
     def to_render(self, env_ids: Any) -> Array | None:
-        """The given envs, or by default all. There is at least one, and each has been reset."""
+        """The given envs, or by default all. Raises if there is none, or one is not reset."""
         ids = self.at_rest(env_ids)
         self._require(ids, _FINISHED)
         if ids is not None and not len(ids):
@@ -92,7 +94,7 @@ class EnvStatus:
         return ids
 
     def idle_note(self) -> str:
-        """Why a step is about fewer envs than the batch has; for an error."""
+        """Text for an error, which says why a step is about fewer envs than the batch has."""
         counts = np.bincount(self._status, minlength=4)
         labels = {_FINISHED: "finished", _UNRESET: "not reset", _IN_FLIGHT: "in flight"}
         parts = [f"{counts[status]} {label}" for status, label in labels.items() if counts[status]]
@@ -103,12 +105,12 @@ class EnvStatus:
         self._status[... if ids is None else ids] = _IN_FLIGHT
 
     def set_aside(self, ids: Array | None) -> None:
-        """These envs, which are at rest, take no action until they are reset."""
+        """Marks these envs as not reset, so that steps leave them out."""
         self.all_running = False
         self._status[... if ids is None else ids] = _UNRESET
 
     def lose(self) -> None:
-        """After a fault or an interrupt: envs have moved whose rows nobody saw."""
+        """Marks every env as needing a reset, since some have moved whose rows nobody saw."""
         self.all_running, self.unseen = False, set(self.every.tolist())
         self._status[...] = _UNRESET
 
@@ -175,7 +177,7 @@ class EnvStatus:
         return bool(self._status[env_id] == _RUNNING)
 
     def rows_of(self, env_id: int) -> Rows:
-        """Of an env that has been reset, even if it is now in flight."""
+        """The latest row of an env that has been reset, even if it is now in flight."""
         return self._whole().take(np.array([env_id]))
 
     def last_row(self, env_id: int) -> LastRow | None:
@@ -186,7 +188,7 @@ class EnvStatus:
         return bool(status != _UNRESET)
 
     def state(self) -> tuple[Array, Rows | None]:
-        """Where each env stands, and its latest row. Neither may be changed."""
+        """Each env's status and latest row, for a checkpoint. Neither may be changed."""
         return self._status, self._whole() if self._groups else self._latest
 
     def load(self, status: Array, latest: Rows | None) -> None:
@@ -197,6 +199,7 @@ class EnvStatus:
         self._groups, self._grouped = {}, set()
 
     def _require(self, ids: Array | None, worst: int) -> None:
+        """Raises ``UsageError`` if the status of one of these envs is above ``worst``."""
         if self.all_running:
             return
         status = self._status if ids is None else self._status.take(ids)

@@ -1,24 +1,21 @@
-"""NumPy arrays as NumPy, torch or JAX arrays on a device, whatever mode the caller is in."""
+"""Turns NumPy columns into the user's kind of array: NumPy, torch or JAX, on some device."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
+from envloom._data import modes
 from envloom._data.layout import Array
 from envloom._data.values import fit, integer_range
 from envloom._util.errors import BadValue, UsageError, summary
 from envloom._util.machine import installed
 
 _JAX_ALIGNMENT = 64  # XLA borrows a host buffer only at this alignment, and copies any other
-_TORCH_DEFAULTS = ("float32", "cpu")
 _T = TypeVar("_T")
 
 
@@ -37,78 +34,6 @@ class Dtype:
         return Dtype(native, -limit, limit, float(info.max))
 
 
-class _TorchModes:
-    """Finds the modes of torch that are on, and gives contexts that turn them off.
-
-    torch has no public way to ask about ``torch.func`` or to leave it. If a private name is gone,
-    that mode is left as it is.
-    """
-
-    def __init__(self) -> None:
-        self._torch = torch = sys.modules["torch"]
-        self.in_inference = torch.is_inference_mode_enabled
-        self.in_func = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)  # noqa: SLF001
-        self._in_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)  # noqa: SLF001
-        self._has_function_modes = getattr(torch._C, "_len_torch_function_stack", lambda: True)  # noqa: SLF001
-        self._dtype_name = functools.cache(lambda dtype: str(dtype).removeprefix("torch."))
-
-    def defaults(self) -> tuple[str, str]:
-        """torch's default dtype and device, by name, so that a pickle of them needs no torch."""
-        torch = self._torch
-        device = str(torch.get_default_device()) if self._has_function_modes() else "cpu"
-        return self._dtype_name(torch.get_default_dtype()), device
-
-    def exits(self, defaults: tuple[str, str], operands: Iterable[Any]) -> list[Any]:
-        torch, exits = self._torch, []
-        if self.in_func():
-            exits += self._out_of_func(operands)
-        if self.in_inference():
-            exits.append(torch.inference_mode(False))  # which also turns gradients on
-        elif not torch.is_grad_enabled():
-            exits.append(torch.enable_grad())
-        if self._in_autocast():
-            kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
-            exits += [torch.autocast(kind, enabled=False) for kind in kinds]
-        dtype, device = self.defaults()
-        if dtype != defaults[0]:
-            exits.append(self._default_dtype(getattr(torch, defaults[0])))
-        if device != defaults[1]:
-            exits.append(torch.device(defaults[1]))
-        return exits
-
-    def _out_of_func(self, operands: Iterable[Any]) -> list[Any]:
-        torch = self._torch
-        try:
-            is_traced = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
-            leave = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack  # noqa: SLF001
-        except AttributeError:
-            return []
-        traced = any(isinstance(x, torch.Tensor) and is_traced(x) for x in operands)
-        return [] if traced else [leave()]
-
-    @contextlib.contextmanager
-    def _default_dtype(self, dtype: Any) -> Any:
-        before = self._torch.get_default_dtype()
-        self._torch.set_default_dtype(dtype)
-        try:
-            yield
-        finally:
-            self._torch.set_default_dtype(before)
-
-
-_torch_modes = functools.cache(_TorchModes)
-
-
-def _jax_exits(jax: Any, operands: Iterable[Any]) -> list[Any]:
-    """A context that leaves JAX's trace. The private check only saves the 3 us of entering it."""
-    at_top_level = getattr(sys.modules.get("jax._src.core"), "trace_state_clean", None)
-    if at_top_level is not None and at_top_level():
-        return []
-    if any(isinstance(x, jax.core.Tracer) for x in operands):
-        return [jax.ensure_compile_time_eval()]  # which traces only what depends on them
-    return [getattr(jax.core, "eval_context", jax.ensure_compile_time_eval)()]
-
-
 class Arrays:
     """Makes NumPy arrays. Its subclasses make those of the other libraries."""
 
@@ -119,41 +44,16 @@ class Arrays:
         if device is not None and str(device) != "cpu":
             raise UsageError(f'device={device!r} needs array="torch" or array="jax"')
         self.device: Any = None
-        self._note_defaults()
+        self._defaults = modes.torch_defaults()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._device_name(),), {"_defaults": self._defaults}
 
-    def plainly(self, make: Callable[..., _T], *args: Any, operands: Iterable[Any] = ()) -> _T:
-        """``make(*args)``, as if the caller were in no mode of torch's and no trace of JAX's.
-
-        A field is made when it is first read, and is then kept. Without this, it would stay an
-        inference tensor or a dead tracer. torch's defaults are those that the batch was made under.
-
-        Args:
-            operands: The user's own arrays that ``make`` works on. If one of them is being traced,
-                the result must be traced too, so that trace is not left.
-        """
-        exits: list[Any] = []
-        # A transform may use either library, whatever the batch's arrays.
-        if torch := sys.modules.get("torch"):
-            if torch.compiler.is_dynamo_compiling():  # which cannot trace a question about a mode
-                return make(*args)
-            exits += _torch_modes().exits(self._defaults, operands)
-        if jax := sys.modules.get("jax"):
-            exits += _jax_exits(jax, operands)
-        if not exits:
-            return make(*args)
-        if len(exits) == 1:  # as under no_grad, where an ExitStack would double the cost
-            with exits[0]:
-                return make(*args)
-        with contextlib.ExitStack() as stack:
-            for context in exits:
-                stack.enter_context(context)
-            return make(*args)
-
-    def _note_defaults(self) -> None:
-        self._defaults = _torch_modes().defaults() if sys.modules.get("torch") else _TORCH_DEFAULTS
+    def outside_modes(
+        self, make: Callable[..., _T], *args: Any, operands: Iterable[Any] = ()
+    ) -> _T:
+        """``make(*args)``, as if the caller were in no mode of torch's and no trace of JAX's."""
+        return modes.outside(make, args, self._defaults, operands)
 
     def _device_name(self) -> Any:
         """The device, in a form that can be pickled."""
@@ -193,20 +93,20 @@ class TorchArrays(Arrays):
             raise UsageError(f"torch cannot use device={device!r}: {summary(error)}") from None
         self._on_cpu = self.device.type == "cpu"
         self.adopts = self._on_cpu
-        self._note_defaults()
+        self._defaults = modes.torch_defaults()
         self._compiling = torch.compiler.is_dynamo_compiling
-        # No other mode changes what from_numpy and a cast give.
-        self._in_inference, self._in_func = _torch_modes().in_inference, _torch_modes().in_func
+        # Only these two modes change the result of from_numpy or a cast, so only they are checked.
+        self._in_inference, self._in_func = modes.of_torch().in_inference, modes.of_torch().in_func
 
     def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
         if not self._compiling() and (self._in_inference() or self._in_func()):
-            return self.plainly(self._copy, host, dtype)
+            return self.outside_modes(self._copy, host, dtype)
         return self._copy(host, dtype)
 
     def adopt(self, host: Array, name: str) -> Any:
         wrap = self._torch.from_numpy if self._on_cpu else self._upload
         if not self._compiling() and (self._in_inference() or self._in_func()):
-            return self.plainly(wrap, host)
+            return self.outside_modes(wrap, host)
         return wrap(host)
 
     def _copy(self, host: Array, dtype: Any) -> Any:
@@ -263,7 +163,7 @@ class JaxArrays(Arrays):
                 raise UsageError(f"JAX cannot use device={device!r}: {summary(error)}") from None
         elif device is not None and not isinstance(device, jax.Device):
             raise UsageError(f'device must be a jax.Device or a name such as "gpu", got {device!r}')
-        self._note_defaults()
+        self._defaults = modes.torch_defaults()
 
     def _device_name(self) -> Any:
         if (device := self.device) is None:
@@ -284,7 +184,7 @@ class JaxArrays(Arrays):
         start = -memory.ctypes.data % _JAX_ALIGNMENT
         aligned = memory[start : start + size].view(narrow).reshape(host.shape)
         aligned[...] = host
-        return self.plainly(self._put, aligned, dtype)
+        return self.outside_modes(self._put, aligned, dtype)
 
     def _put(self, aligned: Array, dtype: Any) -> Any:
         array = self._jax.device_put(aligned, self.device, may_alias=True)

@@ -1,4 +1,4 @@
-"""Copies of one large array, step after step, in memory that is used again."""
+"""Copies one large array at every step, into recycled memory."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ def copier(source: Array) -> Callable[[], Array]:
 
 
 class _Blocks:
-    """A block is used again once no array refers to it. With none free, a copy is a plain one.
+    """A few blocks of memory for the copies. One is recycled once no array refers to it.
 
-    New memory is slow in two ways. malloc gives large blocks back to the system, so that each page
-    faults again. And it puts equal blocks of whole pages, such as Procgen's, 16 bytes further into
-    a page each; glibc takes ten times as long to copy between those on AMD's Zen 3.
+    Plain ``copy`` is slow for two reasons. malloc gives large blocks back to the system, so every
+    page of a new one faults. It also places successive page-sized blocks, such as Procgen's frames,
+    16 bytes apart within a page, and glibc copies between those ten times more slowly on AMD's
+    Zen 3. If the user holds every block, we fall back to plain ``copy``.
     """
 
     def __init__(self, source: Array) -> None:
@@ -44,7 +45,7 @@ class _Blocks:
             block = bytearray(source.nbytes + _PAGE)
             address = np.frombuffer(block, np.uint8).ctypes.data
             self._blocks[index:] = [(block, (_PAGE // 2 - address) % _PAGE)]
-        # As a bytearray is no ndarray, every view of this array has it as its base, and keeps it.
+        # Every view of this array has it as its base, so the weak reference outlives them all.
         array: Array = np.ndarray(source.shape, source.dtype, *self._blocks[index])
         users[index : index + 1] = [weakref.ref(array)]
         array[...] = source

@@ -1,10 +1,13 @@
-"""What a call to a shard gives besides numbers in the table: infos and shapeless leaves.
+"""Infos and shapeless leaves, on their way from an env to the user.
 
-An env may reuse its info, so it is frozen at once. Pickle needs 2.5 us for a NumPy scalar and 6 us
-for an array, which is more than Gymnasium spends on them. So an info is frozen as a copy that holds
-only Python's own types, in which a tuple of a tag and some parts stands for a NumPy value, a list
-or a tuple. Pickles of a ``Step`` hold such copies, so a tag may be added but never changed. An info
-with any other object in it is pickled whole.
+An env may change its info dict after it has returned it, so the loop *freezes* the info at once,
+and the user's read *thaws* it into a new dict.
+
+Pickle is too slow for this: it needs 2.5 us for a NumPy scalar and 6 us for an array. So a frozen
+info is a copy that holds only Python's own types. In it, a tuple that starts with a tag stands for
+a NumPy value, a list or a tuple. An info with any other object in it is pickled whole.
+
+Pickles of a ``Step`` hold frozen infos, so a tag may be added but never changed.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from envloom._util.frozen import Frozen, freeze_result, thaw
 
 FrozenInfo: TypeAlias = dict[Any, Any] | Frozen
 
-# For each of the table's objects_out, the frozen values by env id.
+# What one call to a shard gives besides the table: for each object column, frozen values by env id.
 ObjectCells: TypeAlias = list[dict[int, Any]]
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
@@ -59,16 +62,16 @@ def thaw_info(cell: FrozenInfo | _Scalars, env_id: int) -> Any:
     return cell.info(env_id) if isinstance(cell, _Scalars) else thaw(cell)
 
 
-def pack(parcel: ObjectCells | None) -> bytes:
-    """A parcel as a worker's reply, which never begins as a pickle does."""
-    return b"" if parcel is None else marshal.dumps(parcel)
+def pack(cells: ObjectCells | None) -> bytes:
+    """The cells as bytes for a worker's reply. They never start as a pickle does."""
+    return b"" if cells is None else marshal.dumps(cells)
 
 
-def unpack(parcels: Sequence[ObjectCells | bytes], columns: int) -> ObjectCells:
-    """The parcels of several shards, as one."""
+def unpack(shards: Sequence[ObjectCells | bytes], columns: int) -> ObjectCells:
+    """Joins the cells of several shards, packed or not."""
     joined: ObjectCells = [{} for _ in range(columns)]
-    for parcel in parcels:
-        opened = marshal.loads(parcel) if isinstance(parcel, bytes) else parcel
+    for cells in shards:
+        opened = marshal.loads(cells) if isinstance(cells, bytes) else cells
         for column, values in zip(joined, opened, strict=True):
             column.update(values)
     return joined
@@ -84,7 +87,7 @@ def _frozen_dict(info: dict[Any, Any], depth: int) -> dict[Any, Any]:
         if type(key) is not str and type(key) not in _IMMUTABLE:
             raise _Unusual
         kind = type(value)
-        if kind is _FLOAT64:  # most of MuJoCo's, so it is spared a call
+        if kind is _FLOAT64:  # most values of MuJoCo's infos, so it is inlined
             frozen[key] = "float64", float(value)
         elif kind not in _IMMUTABLE:
             frozen[key] = _frozen(value, kind, depth)
@@ -132,7 +135,7 @@ def _thawed(frozen: Any) -> Any:
 
 
 class _Scalars:
-    """Only in pickles of format version 1, where it holds the infos of numbers of several envs."""
+    """Reads numeric infos as pickles of format version 1 hold them. Nothing makes a new one."""
 
     _TYPES = (float, int, bool, np.float64, np.float32, np.bool_, np.int64, np.int32, np.uint8)
     _infos: dict[int, dict[Any, Any]] | None

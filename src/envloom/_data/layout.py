@@ -18,15 +18,20 @@ Space: TypeAlias = spaces.Space[Any]
 OBJECT = np.dtype(object)
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
-# The column of an integer Box cannot hold an action with a fraction, which other libraries hand to
-# the env. An adapter sends it ahead as a setting of this name, and the next step uses that up. As a
-# setting it is in the journal and the anchors, so restarts and checkpoints stay exact.
+# Gymnasium and SB3 pass an action with a fraction to an env whose space is an integer Box, but our
+# integer column cannot hold one. So an adapter first sends the action by `set_attr` under this
+# name, and the next step uses it in place of the column. Settings are journalled, which keeps
+# restarts and checkpoints exact.
 UNROUNDED_ACTION = "<unrounded action>"
 
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """One part of a space. A part with no fixed shape has shape ``()`` and dtype object."""
+    """A part of a space that is no Dict or Tuple.
+
+    A *shapeless* leaf, such as Text or Graph, has no fixed shape. Its column holds one Python
+    object per env, so its shape is ``()`` and its dtype is object.
+    """
 
     name: str  # as an error spells it: obs['image']
     space: Space
@@ -49,7 +54,7 @@ class Layout:
         return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in self.leaves)
 
     def split(self, value: Any, *, loosely: bool = False) -> list[Any]:
-        """The leaves of one value, in order. Raises ``BadValue`` if it is nested otherwise.
+        """The leaves of one value, in order. Raises ``BadValue`` if its nesting is wrong.
 
         Args:
             loosely: A Dict's value may be anything that has its keys. Other keys are left out.
@@ -59,7 +64,7 @@ class Layout:
         return found
 
     def join(self, leaves: Sequence[Any]) -> Any:
-        """Dicts and tuples around the given leaves, be they single values or batches."""
+        """Nests the given leaves as the space does. They may be single values or batches."""
         return _join(self.space, iter(leaves)) if self.nested else leaves[0]
 
 
@@ -94,19 +99,6 @@ def check_nesting(space: Space, value: Any, name: str) -> None:
             raise BadValue(f"{name} must have {len(space.spaces)} parts, got {len(value)}")
 
 
-def same_space(a: Space, b: Space) -> bool:
-    """Equality, but a user's space class that defines none equals others of its name."""
-    parts, others = children(a), children(b)
-    if parts is not None and others is not None:
-        by_key = dict(others)
-        return dict(parts).keys() == by_key.keys() and all(
-            same_space(part, by_key[key]) for key, part in parts
-        )
-    if type(a).__eq__ is object.__eq__:
-        return type(a).__qualname__ == type(b).__qualname__
-    return a is b or bool(a == b)
-
-
 def _leaves(space: Space, name: str) -> Iterator[Leaf]:
     parts = children(space)
     if parts is not None:
@@ -135,7 +127,7 @@ def _split(space: Space, value: Any, name: str, found: list[Any], loosely: bool)
 
 
 def _has_keys(value: Any, space: spaces.Dict) -> bool:
-    """For a mapping, something like one such as a pandas row, or a NumPy record."""
+    """Whether a mapping, a pandas row or a NumPy record has all the keys of this space."""
     if callable(getattr(value, "keys", None)):
         keys = value.keys()
     else:

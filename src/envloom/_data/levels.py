@@ -33,7 +33,7 @@ def checked_levels(levels: Any) -> Sequence[int] | None:
 
 
 class LevelDraws:
-    """One env's draws: uniform, with replacement, and decided by that env's seed alone."""
+    """Draws one env's levels: uniformly, with replacement, and from that env's seed alone."""
 
     def __init__(self, levels: Sequence[int]) -> None:
         self._levels = levels

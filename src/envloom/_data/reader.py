@@ -29,7 +29,7 @@ from envloom._util.errors import UsageError
 from envloom._util.frozen import thaw
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
-_MANY = 512  # rows, from which two vectorised passes over the flags beat one look-up
+_MANY = 512  # rows, from which a mask and a cast are faster than the look-up table
 _T = TypeVar("_T")
 
 
@@ -45,7 +45,11 @@ def _flag(bits: int) -> Callable[[Reader, Rows], Any]:
 
 
 class Reader:
-    """A method per field. Each call gives a new value, which shares memory with nothing."""
+    """Has a method for each field of ``Step``, of the same name.
+
+    Each call gives a new value, which shares memory with nothing. Pickles of a ``Step`` hold a
+    reader, so the names of its attributes are part of their format.
+    """
 
     def __init__(
         self,
@@ -60,11 +64,11 @@ class Reader:
         self.obs_dtype = obs_dtype
         self.transform = transform
         self._unsure = {leaf.name for leaf in obs.leaves if _may_not_fit(leaf, obs_dtype)}
-        # One array, handed on as it is: worth a short cut of 1.5 us.
+        # The usual observation is one array that needs no change. Its short cut saves 1.5 us.
         flat = not (obs.nested or obs.leaves[0].shapeless)
         self._plain = flat and obs_dtype is None and transform is None
         self._plain_action = not (action.nested or action.leaves[0].shapeless)
-        self._numpy = type(arrays) is Arrays  # which needs no call to adopt an array
+        self._numpy = type(arrays) is Arrays  # saves the call of `adopt`
 
     def on(self, device: Any) -> Reader:
         reader = copy.copy(self)
@@ -73,14 +77,16 @@ class Reader:
 
     @functools.cached_property
     def on_host(self) -> Reader:
-        """A reader of NumPy arrays, which have 64 bits on every platform."""
+        """A reader of raw NumPy arrays, which keeps the 64-bit types that JAX would narrow."""
         return Reader(self.obs_layout, self.action_layout, Arrays(None), None, None)
 
     def plainly(self, make: Callable[..., _T], *args: Any, given: Any = None) -> _T:
-        """As ``Arrays.plainly``. ``given`` is a tree of the values that the user put in."""
+        """As ``Arrays.outside_modes``. ``given`` is a tree of the values that the user put in."""
         if self._numpy and self.transform is None and given is None:
             return make(*args)
-        return self.arrays.plainly(make, *args, operands=() if given is None else Leaves(given))
+        return self.arrays.outside_modes(
+            make, *args, operands=() if given is None else Leaves(given)
+        )
 
     terminated = _flag(TERMINATED)
     truncated = _flag(TRUNCATED)
@@ -141,7 +147,7 @@ class Reader:
             return self.arrays.copy(columns[0], "obs")
         if self.transform is None:
             return self._batch(self.obs_layout, columns, self.obs_dtype)
-        return self.arrays.plainly(self._transformed, self.transform, columns)
+        return self.arrays.outside_modes(self._transformed, self.transform, columns)
 
     def _transformed(self, transform: Callable[[Any], Any], columns: list[Array]) -> Any:
         if columns and not len(columns[0]):
@@ -168,7 +174,7 @@ class Reader:
         if self.transform is None:
             return batch
         with np.errstate(all="ignore"):
-            return _with_rows(self.arrays.plainly(self.transform, batch), 1)
+            return _with_rows(self.arrays.outside_modes(self.transform, batch), 1)
 
     def _patched(self, columns: list[Array], mask: Array, others: list[Array]) -> Any:
         pairs = zip(columns, others, strict=True)
@@ -196,7 +202,7 @@ def since_reset(rows: Rows, column: Array) -> Array:
 
 
 def _with_rows(batch: Any, count: int) -> Any:
-    """The result of a transform, which must have kept the batch axis."""
+    """Returns the result of a transform, after checking that it has kept the batch axis."""
 
     def check(leaf: Any) -> None:
         shape = (
@@ -226,7 +232,7 @@ def _sample(leaf: Leaf) -> Any:
 
 
 def _may_not_fit(leaf: Leaf, dtype: Dtype | None) -> bool:
-    """Whether a cast of this leaf needs a look at the values. Refuses floats to integers."""
+    """Whether a cast of this leaf could change a value. Raises for floats cast to integers."""
     if dtype is None or leaf.shapeless:
         return False
     if leaf.dtype.kind != "f":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -44,14 +45,17 @@ def end_flags(terminated: bool, truncated: bool, game_over: bool, autoreset: boo
 
 @dataclass(slots=True)
 class Rows:
-    """What a ``Step`` is made from. No user ever holds one of these arrays.
+    """What a ``Step`` is made from.
+
+    The user is never given one of these arrays, and nobody writes to them. So a step, the next
+    step's ``prev_obs`` and ``observe()`` can share them.
 
     Observations and actions are lists with a column for each leaf of their space. Infos and
     shapeless leaves are object columns of frozen values.
 
-    The flags say which cells count, so that nobody writes a value twice. The ``final_`` columns
-    count in restarted rows only, and elsewhere mean "as the plain column". In a row that was just
-    reset, only ``obs``, ``level`` and ``info`` count, whatever the other cells hold.
+    To save copies, some cells are left unwritten, and the flags say which. The ``final_`` columns
+    are valid only in restarted rows; elsewhere, read the column without that prefix. In a row that
+    was just reset, only ``obs``, ``level`` and ``info`` are valid.
     """
 
     env_id: Array
@@ -67,23 +71,18 @@ class Rows:
     final_obs: list[Array]
     prev_obs: list[Array]
     action: list[Array]
-    opening: bool = False  # False promises that no row was just reset
+    opening: bool = False  # some rows may come from a reset; if false, none does
 
     def columns(self) -> list[Array]:
-        return [
-            *(self.env_id, self.flags, self.reward, self.episode_return, self.episode_length),
-            *(self.level, self.final_level, self.info, self.final_info),
-            *(*self.obs, *self.final_obs, *self.prev_obs, *self.action),
-        ]
+        return [*_single_columns(self), *itertools.chain(*_leaf_columns(self))]
 
     def with_columns(self, columns: Sequence[Array], opening: bool) -> Rows:
         """Rows of the same form as these, from a list like that of ``columns``."""
-        rest = iter(columns)
-        plain: list[Any] = [next(rest) for _ in range(9)]
-        groups = (self.obs, self.final_obs, self.prev_obs, self.action)
-        plain += [[next(rest) for _ in group] for group in groups]
-        plain.append(opening)
-        return Rows(*plain)
+        values: list[Any] = list(columns[: len(_SINGLE)])
+        rest = iter(columns[len(_SINGLE) :])
+        values += [[next(rest) for _ in leaves] for leaves in _leaf_columns(self)]
+        values.append(opening)
+        return Rows(*values)
 
     def take(self, index: Array) -> Rows:
         return self.with_columns([c.take(index, 0) for c in self.columns()], self.opening)
@@ -105,7 +104,7 @@ class Rows:
         return _JUST_RESET.take(self.flags)
 
     def last_obs(self) -> Array:
-        """A new array with what each action led to, for a space of one leaf."""
+        """A new array with the valid ``final_obs`` of each row, for a space of one leaf."""
         index = self.restarted().nonzero()[0]
         return patched(self.obs[0], index, self.final_obs[0]) if len(index) else self.obs[0].copy()
 
@@ -128,11 +127,20 @@ class Rows:
         return parts[0].with_columns([np.concatenate(column) for column in columns], opening)
 
 
-class Lazy:
-    """A column that is made on first use. A class with ``__getattr__`` reads all names slower."""
+# The names of the fields of Rows that hold one column, and of those that hold one for each leaf.
+_SINGLE = [field.name for field in fields(Rows) if field.type == "Array"]
+_PER_LEAF = [field.name for field in fields(Rows) if field.type == "list[Array]"]
+_single_columns, _leaf_columns = operator.attrgetter(*_SINGLE), operator.attrgetter(*_PER_LEAF)
 
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self._make = make
+
+class Lazy:
+    """A column that is made on first use.
+
+    This is a descriptor, because ``__getattr__`` on the class would slow every other attribute.
+    """
+
+    def __init__(self, make: Callable[[Any], Any], name: str = "") -> None:
+        self._make, self._name = make, name
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -152,47 +160,19 @@ class LazyRows(Rows):
         return Rows, tuple(getattr(self, field.name) for field in fields(self))
 
 
-def _of_source(name: str) -> Any:
-    return Lazy(operator.attrgetter(f"source.{name}"))
-
-
 class _Running(LazyRows):
-    """Other rows with other flags. A policy reads little but ``obs``, so the rest waits."""
+    """A view of rows in which restarted envs look as after a reset.
+
+    A policy reads little but ``obs``, so the other columns are lazy.
+    """
 
     source: Rows
 
     flags: Any = Lazy(lambda rows: _AS_RUNNING.take(rows.source.flags))
-    reward = _of_source("reward")
-    episode_return = _of_source("episode_return")
-    episode_length = _of_source("episode_length")
-    level = _of_source("level")
-    final_level = _of_source("level")
-    info = _of_source("info")
-    final_info = _of_source("info")
-    final_obs = _of_source("obs")
-    prev_obs = _of_source("prev_obs")
-    action = _of_source("action")
-
-
-def _of_parts(name: str) -> Any:
-    return Lazy(lambda rows: rows.merge([getattr(part, name) for part in rows.parts]))
 
 
 class MergedRows(LazyRows):
-    """The rows of different envs, in the order of their ids."""
-
-    flags = _of_parts("flags")
-    reward = _of_parts("reward")
-    episode_return = _of_parts("episode_return")
-    episode_length = _of_parts("episode_length")
-    level = _of_parts("level")
-    final_level = _of_parts("final_level")
-    info = _of_parts("info")
-    final_info = _of_parts("final_info")
-    obs = _of_parts("obs")
-    final_obs = _of_parts("final_obs")
-    prev_obs = _of_parts("prev_obs")
-    action = _of_parts("action")
+    """The rows of several disjoint groups of envs, as one set in the order of their ids."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
         self.parts, self.opening = parts, any(part.opening for part in parts)
@@ -200,18 +180,28 @@ class MergedRows(LazyRows):
         self.env_id.sort()
         self._places = [self.env_id.searchsorted(part.env_id) for part in parts]
 
-    def merge(self, columns: Sequence[Any]) -> Any:
+    def merged(self, name: str) -> Any:
+        return self._merge([getattr(part, name) for part in self.parts])
+
+    def _merge(self, columns: Sequence[Any]) -> Any:
         """One column, or one list of them, from each part's."""
         if isinstance(columns[0], list):
-            return list(map(self.merge, zip(*columns, strict=True)))
+            return list(map(self._merge, zip(*columns, strict=True)))
         merged = np.empty((len(self.env_id), *columns[0].shape[1:]), columns[0].dtype)
         for places, column in zip(self._places, columns, strict=True):
             merged[places] = column
         return merged
 
 
+for _name in {*_SINGLE, *_PER_LEAF} - {"env_id"}:
+    setattr(MergedRows, _name, Lazy(operator.methodcaller("merged", _name), _name))
+    if _name not in ("flags", "obs"):  # no running env has ended, so its final values are its own
+        _from_source = operator.attrgetter(f"source.{_name.removeprefix('final_')}")
+        setattr(_Running, _name, Lazy(_from_source, _name))
+
+
 def patched(column: Array, index: Array, other: Array) -> Array:
-    """A copy of ``column``, with ``other``'s rows at ``index``. A mask takes 4 times as long."""
+    """A copy of ``column``, with ``other``'s rows at ``index``, which is faster than a mask."""
     column = column.copy()
     if len(index):
         column[index] = other.take(index, 0)

@@ -14,7 +14,8 @@ from envloom._util.errors import UsageError
 
 Seed: TypeAlias = int | Sequence[int | None] | None
 
-# The first element of a two-element spawn key, which no env's key of one element can equal.
+# Each stream other than an env's has a spawn key of two elements, which starts with one of these.
+# An env's key has one element, so no two streams collide.
 _ACTIONS, _GLOBALS, _REBUILT, _LEVELS = range(4)
 
 
@@ -55,7 +56,7 @@ class Seeds:
                 self.latest[i], self.unused[i] = seed, None
 
     def renew(self, ids: Iterable[int]) -> None:
-        """For envs that were built again: their streams are lost, and must not start over."""
+        """Gives rebuilt envs new seeds. With their old ones, they would repeat their episodes."""
         for i in ids:
             seed = self.latest[i]
             if seed is not None and self.unused[i] is None:
@@ -63,7 +64,7 @@ class Seeds:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """For episodes with seeds of their own, which must not decide what the envs play later."""
+        """Lets an evaluation seed the envs. They get new seeds afterwards, independent of those."""
         latest, unused = list(self.latest), list(self.unused)
         try:
             yield
@@ -91,10 +92,10 @@ def for_constructors(seeds: Sequence[int | None], entropy: int) -> dict[int, int
 
 
 def seed_globals(seeds: Sequence[int | None], first_id: int, entropy: Sequence[int] = ()) -> None:
-    """Seeds a worker's global generators, if all of its envs have a seed. Not for the caller.
+    """Seeds a worker's global generators from its envs' seeds. Never call it in the caller.
 
     Args:
-        entropy: Otherwise, a number for each of NumPy's, Python's and torch's.
+        entropy: Used if some env has no seed: a number each for NumPy, Python and torch.
     """
     known = [seed for seed in seeds if seed is not None]
     if len(known) == len(seeds):

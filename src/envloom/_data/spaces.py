@@ -1,15 +1,23 @@
-"""One space for the observations of envs whose own spaces differ in their bounds."""
+"""Compares the spaces of a batch's envs. Those of observations may differ in their bounds."""
 
 from __future__ import annotations
 
 import numpy as np
 from gymnasium import spaces
 
-from envloom._data.layout import Space, children, same_space
+from envloom._data.layout import Space, children
+
+
+def same_space(a: Space, b: Space) -> bool:
+    """Like ``==``, except that a class with no ``__eq__`` equals any other of its name."""
+    return widest(a, b) is a
 
 
 def widest(a: Space, b: Space) -> Space | None:
-    """A space that holds the values of both, or ``None`` if they differ in more than bounds."""
+    """A space that holds the values of both, or ``None`` if they differ in more than bounds.
+
+    If the two are equal, it is ``a`` itself.
+    """
     parts, others = children(a), children(b)
     if parts is not None and others is not None:
         by_key = dict(others)
@@ -23,7 +31,9 @@ def widest(a: Space, b: Space) -> Space | None:
             return a
         is_dict = isinstance(a, spaces.Dict)
         return spaces.Dict(wide) if is_dict else spaces.Tuple([space for _, space in wide])
-    if same_space(a, b):
+    if type(a).__eq__ is object.__eq__:
+        return a if type(a).__qualname__ == type(b).__qualname__ else None
+    if a is b or a == b:
         return a
     if type(a) is not type(b) or (a.shape, a.dtype) != (b.shape, b.dtype):
         return None

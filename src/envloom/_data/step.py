@@ -21,12 +21,15 @@ _T = TypeVar("_T")
 
 _OBSERVATIONS = frozenset({"prev_obs", "final_obs", "obs"})
 _INFOS = frozenset({"final_info", "info"})
-# After a reset, each of these repeats another field.
-_ECHOES = {"prev_obs": "obs", "final_obs": "obs", "final_info": "info"}
+# In a row that comes from a reset, each of these fields equals another.
+_SAME_AFTER_RESET = {"prev_obs": "obs", "final_obs": "obs", "final_info": "info"}
 
 
 class _Field(Generic[_T]):
-    """Makes a value on first use, and leaves it in the instance's dict, where it is found next."""
+    """A field of ``Step``. The ``Reader`` method of the same name makes its value on first use.
+
+    The value is then kept in the instance's dict, where Python finds it without calling us.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -45,33 +48,53 @@ class _Field(Generic[_T]):
 
 
 class Step:
-    """One row for each env that took part in a call. Immutable; every array in it is yours.
+    """The result of `reset`, `step`, `recv` or `observe`: a row for each env in the call.
+
+    After `step`, each row is one real transition, from `prev_obs` by `action` to `final_obs`. If
+    that ended the episode and the env was reset, `obs` is the first observation of the next one.
+
+    A step is immutable, and no later call overwrites its arrays. They are NumPy, torch or JAX
+    arrays, as `make_vec` was told. `len(step)` is the number of rows, and `step[rows]` copies some.
 
     Attributes:
-        env_id: int64. Whose row this is.
-        prev_obs: What the env showed before the action. After a reset, ``obs``.
-        action: What the env was told. After a reset, zeros (``None`` in a shapeless leaf).
-        reward: float32.
+        env_id: int64. The env that each row belongs to.
+        prev_obs: The observation before the action. After a reset, it equals `obs`.
+        action: The action that the env took. After a reset, zeros (`None` for Text and the like).
+        reward: float32. After a reset, zero.
         terminated: bool. The episode reached an end of its own.
-        truncated: bool. The episode was cut short, so a learner bootstraps from ``final_obs``.
-        done: bool. Either of the two.
-        final_obs: What the action led to, before any reset.
-        final_info: The info that came with ``final_obs``.
-        obs: What to act on next. It differs from ``final_obs`` where an env was reset.
-        info: A tuple with each env's own dict for ``obs``.
-        first: bool. ``obs`` opens an episode.
-        episode_return: float64. The total up to ``final_obs``.
-        episode_length: int64. The steps up to ``final_obs``.
-        episode_over: bool. Those totals are final.
-        level: int64. The level of ``final_obs``, or -1.
-        fault: bool. The episode was cut by a fault, and this row is no transition.
-        running: The rows that await an action, as a policy should see them: finished envs are
-            gone, or look as after a reset if they have started anew.
+        truncated: bool. The episode was cut short, so a learner bootstraps from `final_obs`.
+        done: bool. `terminated | truncated`.
+        final_obs: The observation that the action led to, before any automatic reset.
+        final_info: A tuple with each env's info dict for `final_obs`.
+        obs: The observation to act on next. It differs from `final_obs` where an env was reset.
+        info: A tuple with each env's info dict for `obs`.
+        first: bool. `obs` is the first observation of an episode.
+        episode_return: float64. The sum of the episode's rewards up to `final_obs`.
+        episode_length: int64. The number of the episode's steps up to `final_obs`.
+        episode_over: bool. Those two totals are final. It equals `done`, except after a lost life
+            in Atari with `episodic_life=True`.
+        level: int64. The level of `final_obs`, or -1 if the env has no levels.
+        fault: bool. A fault cut the episode, and this row is no transition. It is only ever true
+            with `on_fault="restart"`.
+        running: A `Step` of the rows that await an action, as a policy should see them. An env
+            that has started a new episode looks as it would after a reset. One that has finished
+            and was not reset is left out.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 3, seed=0, backend="serial") as envs:
+        ...     start = envs.reset()
+        ...     step = envs.step([0, 1, 1])
+        >>> step.obs.shape, step.reward
+        ((3, 4), array([1., 1., 1.], dtype=float32))
+        >>> np.array_equal(step.prev_obs, start.obs)
+        True
+        >>> step[step.action == 1].env_id
+        array([1, 2])
     """
 
     _rows: Rows
     _reader: Reader
-    # The fields whose value in __dict__ cannot be made again from the rows.
+    # The fields that `replace` or `to` has set. They cannot be made again from the rows.
     _replaced: frozenset[str] = frozenset()
 
     env_id: _Field[Any] = _Field()
@@ -103,20 +126,36 @@ class Step:
         return len(self._rows.flags)
 
     def __getitem__(self, rows: Any) -> Step:
-        """A copy of some rows, by slice, mask or indices. An int gives a ``Step`` of one row."""
+        """Returns a copy of some rows.
+
+        Args:
+            rows: A slice, a mask or indices. An int gives a `Step` of one row.
+        """
         step = self._batched()
         index = _positions(rows, len(step))
         values = step._derived(step._made(), lambda name, value: trees.take(value, index))
         return _assemble(Step, step._rows.take(index), step._reader, step._replaced, values)
 
     def replace(self, **fields: Any) -> Self:
-        """A copy with other values in some fields. ``done`` follows a new flag unless given."""
+        """Returns a copy with other values in some fields.
+
+        Args:
+            **fields: The new values, each with a row for every row of this step. If you replace
+                `terminated` or `truncated` but not `done`, then `done` follows them.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, seed=0, backend="serial") as envs:
+            ...     _ = envs.reset()
+            ...     step = envs.step([0, 1])
+            >>> step.replace(reward=step.reward / 4).reward
+            array([0.25, 0.25], dtype=float32)
+        """
         unknown = sorted(fields.keys() - set(FIELDS))
         if unknown:
             raise UsageError(f"cannot replace {unknown}: the fields of a Step are {list(FIELDS)}")
         kept = {name: value for name, value in self._made().items() if name not in fields}
         values = self._derived(kept, lambda name, value: self._copy(value))
-        values.update({name: self._admit(name, value) for name, value in fields.items()})
+        values.update({name: self._checked(name, value) for name, value in fields.items()})
         replaced = self._replaced | fields.keys()
         if "done" not in fields and fields.keys() & {"terminated", "truncated"}:
             ended, cut = (fields.get(n, getattr(self, n)) for n in ("terminated", "truncated"))
@@ -126,7 +165,11 @@ class Step:
         return _assemble(type(self), self._rows, self._reader, replaced, values)
 
     def to(self, device: Any) -> Self:
-        """A copy with every array on ``device``."""
+        """Returns a copy with every array on another device.
+
+        Args:
+            device: A device of the step's array library, or its name, such as `"cpu"`.
+        """
         reader = self._reader.on(device)
         # A transform may work on its own device only.
         replaced = self._replaced | (frozenset() if reader.transform is None else _OBSERVATIONS)
@@ -139,12 +182,23 @@ class Step:
         return _assemble(type(self), self._rows, reader, replaced, values)
 
     def as_dict(self) -> dict[str, Any]:
-        """Every field but ``running``, by name."""
+        """Returns every field except `running`, by name."""
         return {name: getattr(self, name) for name in FIELDS}
 
     @staticmethod
     def concat(steps: Iterable[Step]) -> Step:
-        """The rows of all these steps, in order. They need equal shapes, arrays and devices."""
+        """Returns one step with the rows of several, in order.
+
+        Args:
+            steps: One or more steps with equal shapes, array libraries and devices.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, seed=0, backend="serial") as envs:
+            ...     _ = envs.reset()
+            ...     steps = [envs.step([0, 1]) for _ in range(3)]
+            >>> envloom.Step.concat(steps).episode_length
+            array([1, 1, 2, 2, 3, 3])
+        """
         given = list(steps)
         if not given or not all(isinstance(step, Step) for step in given):
             raise UsageError("Step.concat needs a list of one or more Steps")
@@ -188,7 +242,7 @@ class Step:
         return {name: value for name, value in self.__dict__.items() if name in FIELDS}
 
     def _derived(self, fields: dict[str, Any], make: Callable[[str, Any], Any]) -> dict[str, Any]:
-        """``make`` of each field, for a copy. Its fields are alike whether made here or later."""
+        """The fields of a copy: ``make(name, value)`` for each, outside any torch or JAX mode."""
         plainly, replaced = self._reader.plainly, self._replaced
         return {
             name: plainly(make, name, value, given=value if name in replaced else None)
@@ -201,7 +255,7 @@ class Step:
     def _copy(self, value: Any) -> Any:
         return trees.take(value, np.arange(len(self)))
 
-    def _admit(self, name: str, value: Any) -> Any:
+    def _checked(self, name: str, value: Any) -> Any:
         def check(leaf: Any) -> None:
             rows = leaf.shape[:1] if trees.is_array(leaf) else None
             if isinstance(leaf, Sequence):
@@ -229,12 +283,12 @@ class Step:
         restarted = self._rows.restarted()[kept]
         mixed = np.where(restarted, len(self) + np.arange(len(kept)), kept)
         values: dict[str, Any] = {}
-        for name in sorted(self._replaced, key=lambda name: name in _ECHOES):
+        for name in sorted(self._replaced, key=lambda name: name in _SAME_AFTER_RESET):
             value = getattr(self, name)
             if name in ("env_id", "obs", "info") or not restarted.any():
                 values[name] = trees.take(value, kept)
             else:
-                source = _ECHOES.get(name, name)
+                source = _SAME_AFTER_RESET.get(name, name)
                 fresh = values[source] if source in values else running._make(source)
                 values[name] = trees.take(trees.concat([value, fresh], self._reader.arrays), mixed)
         return values
@@ -244,9 +298,9 @@ FIELDS = tuple(n for n, v in vars(Step).items() if isinstance(v, _Field) and n !
 
 
 class SingleStep(Step):
-    """The ``Step`` of an ``Env``: no batch axis, and Python scalars but for what a space shapes.
+    """The ``Step`` of an ``Env``. It has no batch axis, and its numbers are Python scalars.
 
-    Indexing and ``Step.concat`` give batched steps of what the env returned.
+    Observations and actions stay arrays. Indexing and ``Step.concat`` give batched steps.
     """
 
     def _make(self, name: str) -> Any:
@@ -275,7 +329,7 @@ class SingleStep(Step):
     def _copy(self, value: Any) -> Any:
         return copy.deepcopy(value)
 
-    def _admit(self, name: str, value: Any) -> Any:
+    def _checked(self, name: str, value: Any) -> Any:
         return value
 
     def __repr__(self) -> str:
@@ -310,6 +364,7 @@ def _unpickle(data: bytes) -> Any:
 
 
 def _form(reader: Reader) -> str:
+    """Describes what two steps must have in common to be joined."""
     leaves = reader.obs_layout.leaves + reader.action_layout.leaves
     shapes = ", ".join(f"{leaf.name} {leaf.dtype}{list(leaf.shape)}" for leaf in leaves)
     return f"{shapes} in {reader.arrays.name} on {reader.arrays.device or 'the default device'}"

@@ -1,4 +1,4 @@
-"""The memory in which a back end keeps each env's row, and copies out of it."""
+"""The block of memory into which envs write their rows, and the copy that each call takes of it."""
 
 from __future__ import annotations
 
@@ -14,18 +14,22 @@ from envloom._data.layout import OBJECT, Array, Layout
 from envloom._data.rows import Lazy, LazyRows, Rows
 
 _CACHE_LINE = 64
-_WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only the rows that count are copied
+_WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only restarted rows are copied
 _F64, _I64, _U8 = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.uint8)
 
-# A column's shape, dtype and offset in bytes. An object column lives apart, and its "offset" is
-# its place in objects_out.
+# A column's shape, dtype and offset in bytes. An object column is not in the block, and its
+# "offset" is its index in ObjectCells.
 _Place: TypeAlias = tuple[tuple[int, ...], np.dtype[Any], int]
 
 
 class Format:
     """Where each column lies in one block of bytes.
 
-    Those that are read at every step come first, up to ``rest_start``. ``final_obs`` comes last.
+    The columns that are read at every step come first, up to ``rest_start``. The others follow, so
+    that one copy takes them all. ``final_obs`` is last, since most steps need no copy of it.
+
+    Attributes:
+        objects_out: The number of object columns that envs fill: infos and shapeless leaves.
     """
 
     def __init__(self, obs: Layout, action: Layout, num_envs: int) -> None:
@@ -77,7 +81,7 @@ class Table:
         self.obs = list(map(self._column, form.obs))
         self.final_obs = list(map(self._column, form.final_obs))
         self.action = list(map(self._column, form.action))
-        # What shared memory cannot carry toward the envs. The way back is by parcel.
+        # Shapeless actions. Shared memory cannot hold them, so a back end sends them in a message.
         self.objects_in = [column for column in self.action if column.dtype == OBJECT]
         self._copiers = list(map(copier, self.obs))
         self._rest = self._bytes[form.rest_start :]
@@ -98,18 +102,19 @@ class Table:
         for index, column in enumerate(self.action):
             column[where] = actions[index]
 
-    def read(self, ids: Array | None, parcels: Sequence[ObjectCells | bytes]) -> Rows:
-        """A copy of these envs' rows (``None``: all), with ``prev_obs`` left to the ledger.
+    def read(self, ids: Array | None, cells: Sequence[ObjectCells | bytes]) -> Rows:
+        """A copy of these envs' rows (``None``: all). ``EnvStatus`` fills in ``prev_obs`` later.
 
         Args:
-            parcels: Those of the same call. They are opened only if an info is read.
+            cells: The objects that each shard returned from this call, possibly still packed.
+                They are unpacked only if an info or a shapeless leaf is read.
         """
         if ids is None and not self.objects_in:
-            return self.read_all(parcels)
+            return self.read_all(cells)
         rows = PickedRows.__new__(PickedRows)
         rows.form = form = self.form
         rows.env_id = index = form.env_id if ids is None else ids
-        rows.opening, rows.parcels, rows.objects = False, parcels, None
+        rows.opening, rows.cells, rows.objects = False, cells, None
 
         def picked(columns: list[Array], places: list[_Place]) -> list[Array]:
             pairs = zip(columns, places, strict=True)
@@ -127,11 +132,11 @@ class Table:
             rows.final_obs = picked(self.final_obs, form.final_obs)
         return rows
 
-    def read_all(self, parcels: Sequence[ObjectCells | bytes]) -> Rows:
-        """As ``read``, for every row, if no action is an object."""
+    def read_all(self, cells: Sequence[ObjectCells | bytes]) -> Rows:
+        """The fast path of ``read``: for every row, when no action is shapeless."""
         rows = _Snapshot.__new__(_Snapshot)
         rows.form = form = self.form
-        rows.env_id, rows.opening, rows.parcels = form.env_id, False, parcels
+        rows.env_id, rows.opening, rows.cells = form.env_id, False, cells
         rows.objects = rows.finals = None
         rows.flags = self.flags.copy()
         rows.reward = self.reward.copy()
@@ -158,33 +163,33 @@ def _from_bytes(name: str) -> Any:
 
 
 class _Packed(LazyRows):
-    """Rows whose object columns stay in their parcels until one is read."""
+    """Rows whose object columns stay packed until one is read."""
 
-    __slots__ = ("form", "objects", "parcels")
+    __slots__ = ("cells", "form", "objects")
     form: Format
-    parcels: Sequence[ObjectCells | bytes]
-    objects: ObjectCells | None  # once the parcels have been opened
+    cells: Sequence[ObjectCells | bytes]
+    objects: ObjectCells | None  # the cells of all shards, once they are unpacked
 
     info: Any = Lazy(lambda rows: rows.unpacked(rows.form.info))
     final_info: Any = Lazy(lambda rows: rows.unpacked(rows.form.final_info))
 
     def unpacked(self, place: _Place) -> Array:
         if self.objects is None:
-            self.objects = unpack(self.parcels, self.form.objects_out)
-        cells = map(self.objects[place[2]].get, self.env_id.tolist())
-        return np.fromiter(cells, OBJECT, len(self.env_id))
+            self.objects = unpack(self.cells, self.form.objects_out)
+        values = map(self.objects[place[2]].get, self.env_id.tolist())
+        return np.fromiter(values, OBJECT, len(self.env_id))
 
 
 class PickedRows(_Packed):
-    """Some rows of a table, whose other columns have been copied one by one."""
+    """Some rows of a table. Each numeric column has been copied at once."""
 
 
 class _Snapshot(_Packed):
-    """Rows whose less wanted columns are made on first use, from one copy of the table's bytes."""
+    """All rows of a table. Seldom-read columns are made on first use, from one copy of bytes."""
 
     __slots__ = ("finals", "rest")
-    rest: bytearray  # from form.rest_start on, less final_obs if that is unneeded or in finals
-    finals: tuple[Array, list[Array]] | None  # some rows of final_obs, and their index
+    rest: bytearray  # the table from form.rest_start on; final_obs may be left off
+    finals: tuple[Array, list[Array]] | None  # a large final_obs: which rows, and their values
 
     episode_return = _from_bytes("episode_return")
     episode_length = _from_bytes("episode_length")
@@ -200,7 +205,7 @@ class _Snapshot(_Packed):
             for column, part in zip(columns, parts, strict=True):
                 column[index] = part
             return columns
-        # Where final_obs takes no bytes, as when it is all text, the whole is always there.
+        # If final_obs was left off, no env restarted. One that is all text takes no bytes.
         whole = self.form.rest_start + len(self.rest) == self.form.size
         return list(map(self.column, self.form.final_obs)) if whole else self.obs
 

@@ -1,4 +1,8 @@
-"""Row operations on the values of a ``Step``: arrays, in dicts and tuples."""
+"""Takes, joins and moves rows of the fields of a ``Step``, which are trees of arrays.
+
+This follows the nesting of a value, where ``layout`` follows that of a space. The two differ once
+a ``transform`` or ``Step.replace`` has been used.
+"""
 
 from __future__ import annotations
 
@@ -69,6 +73,7 @@ def move(tree: Any, arrays: Arrays) -> Any:
 
 
 def _is_parts(tree: Any) -> bool:
+    """Whether this is a tuple of sub-trees, and not a leaf with one item per row."""
     if not isinstance(tree, tuple) or isinstance(tree, Objects):
         return False
     # A user's own tuple of strings or numbers can only be rows.

@@ -79,10 +79,10 @@ def fit(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> 
 
 
 def fit_loosely(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:
-    """As ``fit``, for what an env returns.
+    """A more tolerant ``fit``, for what an env returns.
 
-    It may have more axes of length 1 than ``shape``, or fewer, since no value then moves or is
-    repeated. It may hold numbers that NumPy has no type for, such as a ``Decimal``.
+    The value may have extra or missing axes of length 1, since a reshape then moves no element.
+    It may also hold numbers that NumPy has no type for, such as a ``Decimal``.
     """
     try:
         return fit(value, shape, dtype, name)

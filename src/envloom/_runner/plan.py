@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from envloom._data.layout import Layout, Space, same_space
-from envloom._data.spaces import widest
+from envloom._data.layout import Layout, Space
+from envloom._data.spaces import same_space, widest
 from envloom._data.table import Format
 from envloom._render.recording import Record
 from envloom._util.errors import UsageError
