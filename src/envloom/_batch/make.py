@@ -1,4 +1,4 @@
-"""``make_vec`` and ``make``."""
+"""`make_vec` and `make`: their signatures and documentation. `builder` does the work."""
 
 from __future__ import annotations
 
@@ -44,54 +44,71 @@ def make_vec(
     start: Start = "auto",
     isolate_random: bool = False,
 ) -> VecEnv:
-    """Builds a batch of envs.
+    """Builds a batch: several envs that step together.
 
     Args:
-        env: A Gymnasium id, ``atari/<Game>``, ``procgen/<game>``, a name given to ``register``, a
-            callable that returns a new env, or a list of these with equal spaces (the bounds
-            of observations may differ). Envs with the old Gym API work as they are.
-        num_envs: By default 1, or the length of the list.
-        seed: Used by the first ``reset()``. An int gives env ``i`` the seed
-            ``SeedSequence(seed, spawn_key=(i,)).generate_state(1)[0]``; a list is used as given.
-        autoreset: If true, a finished env starts anew in the same step. If false, it drops out
-            until it is reset.
-        backend: ``"auto"`` is ``"compiled"`` where a kernel gives the same results and ``workers``
-            is not given; else ``"process"``, but ``"serial"`` for one env with no ``timeout``,
-            restart or ``worker_init``. ``"ray"`` spreads the workers over a Ray cluster.
-        workers: The number of processes: by default the usable cores, and at most ``num_envs``.
-            With ``backend="compiled"``, the most threads. With ``"ray"``, by default one for each
-            CPU of the cluster.
-        array: The library of every array in a ``Step``.
-        device: Their device, for torch and JAX.
-        obs_dtype: A cast of observations, made on the device.
-        transform: A pure function of a batch of observations, applied after ``obs_dtype``. It
-            treats each row by itself, as it is also called on parts of a batch.
-        wrappers: Functions from an env to a wrapped env, innermost first.
-        env_kwargs: Arguments for the constructor. Each env gets its own copy.
-        levels: A range or list, from which each episode draws one. A level is Procgen's level
-            seed, and for any other env its reset seed.
-        timeout: Seconds that one env call may take. With ``None``, a warning comes after 60 s.
-        on_fault: With ``"restart"``, a failed env is brought back and tried once more. If it
-            fails again, or cannot be brought back exactly, its episode is cut: see ``Step.fault``.
-        max_restarts: More faults of one env than this, with no finished episode between, raise.
+        env: What to build: a Gymnasium id, `"atari/<Game>"`, `"procgen/<game>"`, a name given to
+            `register`, or a function that returns a new env, with Gymnasium's API or old Gym's.
+            A list gives one of these for each env. Their spaces must be equal, except for the
+            bounds of the observations.
+        num_envs: The number of envs. By default it is 1, or the length of the list.
+        seed: The seed of the first `reset()`. A list has one seed for each env. An int gives env
+            `i` the seed `SeedSequence(seed, spawn_key=(i,)).generate_state(1)[0]`.
+        autoreset: If true, an env whose episode ends is reset within the same step. If false, it
+            takes no more actions until you reset it.
+        backend: Where the envs run: `"serial"` in this process, `"process"` in worker processes,
+            `"compiled"` as machine code in this process, or `"ray"` on a Ray cluster. `"auto"`
+            takes `"compiled"` if a kernel gives the same results and `workers` is not given.
+            Otherwise it takes `"process"`, or `"serial"` for one env that needs no worker for
+            `timeout`, restarts or `worker_init`.
+        workers: The number of worker processes, at most `num_envs`. By default there is one for
+            each usable core, or on Ray for each CPU of the cluster. With `backend="compiled"`,
+            it is the greatest number of threads.
+        array: The library of every array in a `Step`: `"numpy"`, `"torch"` or `"jax"`.
+        device: The device of those arrays, for torch and JAX.
+        obs_dtype: A dtype to which observations are cast, once they are on the device.
+        transform: A pure function that is applied to a batch of observations, after `obs_dtype`.
+            It must treat each row by itself, because it is also called on parts of a batch.
+        wrappers: Functions that take one env and return it wrapped, innermost first.
+        env_kwargs: Arguments for the env's constructor. Each env gets its own copy.
+        levels: A range or list of ints, from which each episode draws one. Procgen takes it as
+            its level seed, and any other env as the seed of its `reset`.
+        timeout: The seconds that one call of one env may take before that is a fault. With
+            `None` there is no limit, but a warning comes after 60 seconds.
+        on_fault: What to do when an env raises, crashes, times out or returns a bad value.
+            `"raise"` raises `EnvError`. `"restart"` restores the env and tries the call once
+            more. If it fails again, or cannot be restored exactly, its episode is cut short and
+            the row has `Step.fault` set.
+        max_restarts: With `on_fault="restart"`, how many faults one env may have without
+            finishing an episode. One more raises `EnvError`.
         check_nan: If true, a NaN in an observation or a reward is a fault.
-        record: Which envs to record, and where.
-        ray_options: For ``backend="ray"``: each actor's ``num_cpus``, ``num_gpus``, ``memory``,
-            ``resources``, ``accelerator_type``, ``label_selector``, ``scheduling_strategy`` and
-            ``runtime_env``; ``start_timeout``, the seconds to wait for actors; and ``direct``,
-            false to send steps through Ray's own calls.
+        record: A `Record` that says which envs to record as videos, and where.
+        ray_options: Settings for `backend="ray"`. Each actor gets `num_cpus`, `num_gpus`,
+            `memory`, `resources`, `accelerator_type`, `label_selector`, `scheduling_strategy` and
+            `runtime_env`. `start_timeout` is the seconds to wait for the actors, and
+            `direct=False` sends steps through Ray's own calls.
         worker_init: A function with no arguments, which each worker runs once before it builds its
-            envs. ``backend="serial"`` runs it in this process.
-        start: ``"fork"`` makes each worker a copy of this process as it is now. ``"fresh"`` starts
-            a new interpreter. ``"auto"`` forks on Linux, unless this process has started something
-            that a fork cannot use, such as CUDA, JAX or OpenGL.
-        isolate_random: If true, each env has its own state of ``random``, ``np.random`` and
-            torch's CPU generator, which follows from its seed. An env that draws from those can
-            then be saved and restarted, and repeats with any number of workers.
+            envs. `backend="serial"` runs it in this process.
+        start: How workers are started. `"fork"` makes each a copy of this process as it is at this
+            call, and `"fresh"` starts a new interpreter. `"auto"` forks on Linux, unless this
+            process has started something that a fork cannot use, such as CUDA, JAX or OpenGL.
+        isolate_random: If true, each env has its own state of `random`, `np.random` and torch's
+            CPU generator, which follows from its seed. An env that draws from those can then be
+            saved and restarted, and gives the same results with any number of workers.
+
+    Returns:
+        The batch. Call `reset` before the first `step`, and `close` at the end, or use `with`.
 
     Raises:
         UsageError: An argument is wrong, or the batch cannot fit in memory.
-        EnvError: A constructor failed.
+        EnvError: An env's constructor failed.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 3, seed=0, backend="serial") as envs:
+        ...     step = envs.reset()
+        ...     step = envs.step([0, 1, 0])
+        >>> step.obs.shape, step.reward
+        ((3, 4), array([1., 1., 1.], dtype=float32))
     """
     arguments = Arguments(
         env=env,
@@ -144,8 +161,43 @@ def make(
 ) -> Env:
     """Builds one env, with no batch axis and no automatic reset.
 
-    The arguments are those of ``make_vec``, but the env gets ``seed`` as given. ``transform``
-    sees a batch of one, so the same function serves both. ``backend="process"`` isolates the env.
+    `make_vec` describes each argument in full.
+
+    Args:
+        env: A name, or a function that returns a new env.
+        seed: The seed of the first `reset()`. The env gets it as given, as in Gymnasium.
+        backend: Where the env runs. `"process"` keeps a crash of the env out of this process.
+        array: The library of the observations and actions in a `Step`.
+        device: The device of those arrays, for torch and JAX.
+        obs_dtype: A dtype to which observations are cast.
+        transform: A pure function of a batch of observations. It is given a batch of one, so the
+            same function serves `make` and `make_vec`.
+        wrappers: Functions that take the env and return it wrapped, innermost first.
+        env_kwargs: Arguments for the env's constructor.
+        levels: A range or list of ints, from which each episode draws its level.
+        timeout: The seconds that one call of the env may take.
+        on_fault: `"raise"` or `"restart"`: what to do when the env fails.
+        max_restarts: How many faults the env may have without finishing an episode.
+        check_nan: If true, a NaN in an observation or a reward is a fault.
+        record: A `Record` that says where to write a video of each episode.
+        ray_options: Settings for `backend="ray"`.
+        worker_init: A function that the worker runs before it builds the env.
+        start: How the worker is started: `"auto"`, `"fork"` or `"fresh"`.
+        isolate_random: If true, the env has its own state of the global random generators.
+
+    Returns:
+        The env. Call `reset` before each episode, and `close` at the end, or use `with`.
+
+    Raises:
+        UsageError: An argument is wrong.
+        EnvError: The env's constructor failed.
+
+    Example:
+        >>> with envloom.make("CartPole-v1", seed=0) as env:
+        ...     step = env.reset()
+        ...     step = env.step(1)
+        >>> step.obs.shape, step.reward, step.done
+        ((4,), 1.0, False)
     """
     return Env(
         make_vec(

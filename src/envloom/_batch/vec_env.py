@@ -1,4 +1,4 @@
-"""``VecEnv``: a batch of envs. It checks each call whole, and hands out ``Step``s."""
+"""`VecEnv`, the batch that users hold. It checks each call, and wraps its rows in a `Step`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from envloom._state import checkpoint_file
 from envloom._util.errors import UsageError
 
 Options: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
-EnvIds: TypeAlias = Any  # a list or range of ints, or an array of any of the three libraries
+EnvIds: TypeAlias = Any  # a list or range of ints, or an array of NumPy, torch or JAX
 
 
 _P = ParamSpec("_P")
@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 def _guarded(
     method: Callable[Concatenate[VecEnv, _P], _T],
 ) -> Callable[Concatenate[VecEnv, _P], _T]:
-    """Makes a method one whole call, into which no other thread or signal handler can cut."""
+    """Runs a method under the batch's guard, so that no thread or signal handler cuts into it."""
 
     @functools.wraps(method)
     def call(self: VecEnv, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -42,22 +42,34 @@ def _guarded(
 
 
 class VecEnv:
-    """A batch of envs, made by ``make_vec``. It takes one call at a time.
+    """A batch of envs that step together. `make_vec` builds one.
 
-    A wrong call raises ``UsageError`` before any env moves. A fault of an env raises
-    ``EnvError``, unless ``on_fault="restart"``; after that, or after an interrupt, every env needs
-    a ``reset`` or a ``load``. After an interrupt it can still be saved.
+    The envs have the ids 0 to `num_envs - 1`. Wherever a method takes `env_ids`, that is a list,
+    a range or an array of ids. A batch takes one call at a time.
+
+    A wrong call raises `UsageError` before any env moves, and the batch stays usable. An env that
+    fails raises `EnvError`, unless the batch has `on_fault="restart"`. After an `EnvError`, or a
+    `KeyboardInterrupt` inside a call, every env needs a `reset`, or the batch a `load`. After the
+    interrupt, the batch can still be saved.
 
     Attributes:
-        num_envs: The size of the batch.
-        single_observation_space: One env's, before ``obs_dtype`` and ``transform``.
-        single_action_space: One env's.
-        action_size: ``n`` for Discrete, else the number of values in one action; ``None`` if
-            actions have no fixed shape.
+        num_envs: The number of envs.
+        single_observation_space: One env's observation space, before `obs_dtype` and `transform`.
+        single_action_space: One env's action space.
+        action_size: The outputs that a policy network needs: `n` for a Discrete space, else the
+            number of values in one action. It is `None` if actions have no fixed shape.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 4, seed=0, backend="serial") as envs:
+        ...     step = envs.reset()
+        ...     for _ in range(100):
+        ...         step = envs.step(envs.sample_actions())
+        >>> envs.num_envs, envs.obs_shape, envs.action_size
+        (4, (4,), 2)
     """
 
     def __init__(self, core: BatchCore) -> None:
-        """Not for users: call ``make_vec``."""
+        """Not for users: call `make_vec`."""
         self._core, self._session, self._status = core, core.session, core.status
         self._reader, self._checker, self._guard = core.reader, core.checker, core.guard
         self.num_envs = len(core.status.every)
@@ -77,27 +89,43 @@ class VecEnv:
 
     @functools.cached_property
     def obs_shape(self) -> Any:
-        """One row's shape after ``transform``; nested like the observation, ``None`` if none."""
+        """The shape of one env's observation, after `transform`.
+
+        For a Dict or Tuple space it is a dict or tuple of shapes. A part with no fixed shape,
+        such as text, has `None`.
+        """
         return self._reader.obs_shape()
 
     @property
     def seeds(self) -> list[int | None]:
-        """Each env's latest seed; ``None`` for an env that was never given one."""
+        """The latest seed of each env, or `None` for an env that was never given one."""
         return list(self._core.records.seeds.latest)
 
     @property
     def worker_pids(self) -> list[int]:
-        """The worker processes; none on the serial back end, or after ``close``."""
+        """The process ids of the workers. It is empty if there are none, as after `close`."""
         return self._session.backend.worker_pids
 
     def reset(self, seed: Seed = None, options: Options = None, env_ids: EnvIds = None) -> Step:
-        """Starts a new episode in every env, or in ``env_ids``, and returns their rows.
+        """Starts a new episode in every env, or in some.
 
         Args:
-            seed: An int, from which each env's seed is derived, or a list with one for each env
-                that is reset. ``None`` goes on with each env's own stream.
-            options: One dict, or a list with one for each env that is reset. They hold for all
-                later resets, automatic ones too. ``None`` keeps them, and ``{}`` clears them.
+            seed: An int, from which each env's seed is derived, or a list with a seed for each env
+                that is reset. With `None`, each env goes on with its own random generator.
+            options: The `options` for the env's `reset`: one dict, or a list with one for each env
+                that is reset. They hold for all later resets, automatic ones too. `None` keeps
+                the options that an env has, and `{}` clears them.
+            env_ids: The envs to reset. By default, all.
+
+        Returns:
+            A row for each env that was reset.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 4, backend="serial") as envs:
+            ...     print(envs.reset(seed=0).obs.shape)
+            ...     print(envs.reset(env_ids=[1, 3]).env_id)
+            (4, 4)
+            [1 3]
         """
         return self._core.move(self._reset, seed, options, env_ids)
 
@@ -109,32 +137,64 @@ class VecEnv:
         frozen = core.records.settings.options_with(options, listed)
         unseeded = not any(known is not None for known in seeds.latest)
         rows = self._session.reset(ids, given, frozen)
+        # Seeding only some envs of a seeded batch must not restart sample_actions for the others.
         if any(s is not None for s in given) and (unseeded or len(listed) == self.num_envs):
             core.sampler.seed(seeds.for_actions())
         return Step(rows, self._reader)
 
     @_guarded
     def set_options(self, options: Options, env_ids: EnvIds = None) -> None:
-        """Changes the standing reset options, from each env's next episode on."""
+        """Changes the reset options for later episodes, and leaves the current ones running.
+
+        Args:
+            options: As for `reset`: one dict, or a list with one for each of the envs.
+            env_ids: The envs to change. By default, all.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     envs.set_options({"low": 0.125, "high": 0.125}, env_ids=[0])
+            ...     print(envs.reset().obs[0])
+            [0.125 0.125 0.125 0.125]
+        """
         ids = self._core.at_rest(env_ids)
         frozen = self._core.records.settings.options_with(options, self._status.listed(ids))
         self._session.set_options(ids, frozen)
 
     def step(self, actions: Any, env_ids: EnvIds = None) -> Step:
-        """Steps the running envs in id order, or ``env_ids`` in the order given.
+        """Gives each running env an action, and waits for the results.
 
         Args:
-            actions: One for each of those envs: a list, or an array of NumPy, torch or JAX. For
-                a Dict or Tuple space, a dict or tuple of those, or a list of single actions.
+            actions: One action for each env that steps: a list, or an array of NumPy, torch or
+                JAX. For a Dict or Tuple space, a dict or tuple of those, or a list of single
+                actions.
+            env_ids: The envs to step, in the order of `actions`. By default, all running envs in
+                the order of their ids.
+
+        Returns:
+            A row for each env that stepped, in the order of `actions`.
+
+        Raises:
+            UsageError: An action does not fit the space, or an env cannot step. No env has moved.
+            EnvError: An env failed.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 3, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     print(envs.step([0, 1, 0]).episode_length)
+            ...     print(envs.step([1], env_ids=[2]).episode_length)
+            [1 1 1]
+            [2]
         """
         moves = self._status.moves
-        try:  # as BatchCore.move does; a call to that would cost 3% of a compiled step
+        # This repeats BatchCore.move, because calling it would cost 3% of a compiled step.
+        try:
             return self._guard.run(self._step, actions, env_ids)
         except BaseException:
             self._core.supervisor.pause_if_moved(moves)
             raise
 
     def _step(self, actions: Any, env_ids: EnvIds) -> Step:
+        # The short way, for the most common call: a well-formed array of actions for every env.
         columns = self._checker.usual(actions) if env_ids is None else None
         if columns is not None and self._status.all_running:
             return Step(self._session.step(None, columns), self._reader)
@@ -143,42 +203,104 @@ class VecEnv:
 
     @_guarded
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
-        """Starts a ``step`` and returns at once. The envs are in flight until ``recv`` has them."""
+        """Starts a step and returns, so that you can compute while the workers step.
+
+        The envs are then in flight: they take no other call until `recv` has returned their rows.
+
+        Args:
+            actions: As for `step`.
+            env_ids: As for `step`.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     envs.send([0, 1])
+            ...     print(envs.recv().reward)
+            [1. 1.]
+        """
         self._session.send(*self._core.checked_step(actions, env_ids))
 
     def recv(self, min_envs: int | None = None) -> Step:
-        """The rows that are ready, in id order: at least ``min_envs``, by default all in flight."""
+        """Waits for steps that `send` has started.
+
+        Args:
+            min_envs: Return as soon as this many envs are ready. By default, wait for all that
+                are in flight.
+
+        Returns:
+            A row for each env that is ready, in the order of their ids. There may be more than
+            `min_envs`, since the envs that one `send` gave to one worker become ready together.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 4, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     for _ in range(10):  # act for whichever envs are ready
+            ...         envs.send(step.obs[:, 2] > 0, step.env_id)
+            ...         step = envs.recv(min_envs=2)
+            >>> len(step) >= 2
+            True
+        """
         return self._core.move(self._recv, min_envs)
 
     def _recv(self, min_envs: int | None) -> Step:
         self._core.supervisor.require_open()
-        flying = self._status.in_flight()
-        if not flying:
+        in_flight = self._status.in_flight()
+        if not in_flight:
             raise UsageError("no env is in flight: call send() before recv()")
         if min_envs is None:
-            min_envs = flying
-        elif not isinstance(min_envs, int | np.integer) or not 1 <= min_envs <= flying:
+            min_envs = in_flight
+        elif not isinstance(min_envs, int | np.integer) or not 1 <= min_envs <= in_flight:
             raise UsageError(
-                f"min_envs must be an int from 1 to {flying}, the number of envs in flight, got "
+                f"min_envs must be an int from 1 to {in_flight}, the number of envs in flight, got "
                 f"{min_envs!r}"
             )
         return Step(self._session.recv(int(min_envs)), self._reader)
 
     def observe(self) -> Step:
-        """The latest row of every env, without stepping."""
+        """Returns the latest row of every env, without stepping.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     step = envs.step([0], env_ids=[1])
+            ...     print(envs.observe().episode_length)
+            [0 1]
+        """
         self._core.supervisor.require_open()
         return Step(self._status.latest(), self._reader)
 
     @_guarded
     def sample_actions(self) -> Any:
-        """Random valid actions for the running envs. They repeat with the envs' seeds."""
+        """Returns a random valid action for each running env. A seeded batch repeats them.
+
+        Example:
+            >>> with envloom.make_vec("Pendulum-v1", 3, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     print(envs.sample_actions().shape)
+            (3, 1)
+        """
         self._core.supervisor.require_open()
         return self._core.sampler.sample(self._status.to_sample())
 
     def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> list[Any]:
-        """Calls a method of each env, on the outermost layer that has it.
+        """Calls a method of each env, on the outermost wrapper or env that has it.
 
-        An exception is no fault: it is raised here as it is, and the batch goes on.
+        If the method raises, that is not a fault: the exception is raised here as it is, and the
+        batch stays usable.
+
+        Args:
+            name: The method's name. It cannot be `reset`, `step` or `close`.
+            *args: The method's positional arguments.
+            env_ids: The envs to call. By default, all.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            What each env returned.
+
+        Example:
+            >>> with envloom.make_vec("Taxi-v4", 2, backend="serial") as envs:
+            ...     print(envs.call("encode", 0, 0, 1, 2))
+            [6, 6]
         """
         if name in ("reset", "step", "close"):
             raise UsageError(f"call({name!r}) would go behind the batch's back: use {name}()")
@@ -186,18 +308,65 @@ class VecEnv:
         return self._core.ask(env_ids, Call(_checked_name(name), arguments))
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> list[Any]:
-        """A copy of an attribute of each env. A missing name raises ``AttributeError``."""
+        """Reads an attribute of each env, from the outermost wrapper or env that has it.
+
+        Args:
+            name: The attribute's name.
+            env_ids: The envs to read. By default, all.
+
+        Returns:
+            A copy of each env's value.
+
+        Raises:
+            AttributeError: An env has no such attribute.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     print(envs.get_attr("gravity"))
+            [9.8, 9.8]
+        """
         return self._core.ask(env_ids, GetAttr(_checked_name(name)))
 
     def set_attr(self, name: str, value: Any, env_ids: EnvIds = None) -> None:
-        """Gives each env a copy of ``value``. If any env lacks the name, none is changed."""
+        """Sets an attribute of each env, on the outermost wrapper or env that has it.
+
+        Args:
+            name: The attribute's name.
+            value: One value, of which each env gets a copy. A list is not spread over the envs.
+            env_ids: The envs to change. By default, all.
+
+        Raises:
+            AttributeError: An env has no such attribute. No env has been changed.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     envs.set_attr("gravity", 1.6, env_ids=[1])
+            ...     print(envs.get_attr("gravity"))
+            [9.8, 1.6]
+        """
         self._core.ask(env_ids, CheckAttr(_checked_name(name)))
         frozen = frozen_argument(value, f"the value given for {name!r}")
         self._core.ask(env_ids, SetAttr(name, frozen))
 
     @_guarded
     def render(self, env_ids: EnvIds = None) -> Array:
-        """A picture of each env as it is now: a NumPy array, uint8 ``[n, H, W, 3]``."""
+        """Draws a picture of each env. The envs need no `render_mode`.
+
+        Args:
+            env_ids: The envs to draw. By default, all.
+
+        Returns:
+            A NumPy array of uint8, with the shape `[envs, height, width, 3]`.
+
+        Raises:
+            UsageError: An env cannot draw, or the pictures differ in size.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     print(envs.render().shape)
+            (2, 400, 600, 3)
+        """
         self._core.supervisor.require_open()
         frames = self._session.ask(self._status.to_render(env_ids), Render())
         shapes = sorted({frame.shape for frame in frames})
@@ -206,44 +375,94 @@ class VecEnv:
         return np.stack(frames)
 
     def show(self, env_id: int = 0, scale: float | None = None) -> None:
-        """Draws an env in the terminal, over the last picture.
+        """Draws one env in the terminal, over the picture of the previous call.
 
         Args:
-            scale: Columns of text for each pixel. By default the picture fits the terminal.
+            env_id: The env to draw.
+            scale: The columns of text for each pixel. By default the picture fits the terminal.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     print("env 1:")
+            ...     envs.show(1, scale=0.1)
+            env 1:
+            ...
         """
         from envloom._render import terminal
 
         terminal.show(self.render([env_id])[0], scale)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that decides the future, as text, an int and bytes: ``torch.save`` takes it.
+        """Returns a checkpoint: all that decides the batch's future, in mid-episode too.
 
-        Each env is first rebuilt from it in a throw-away process, and compared with the live one.
+        To check that it is exact, each env is first rebuilt from it in a throw-away process and
+        compared with the live one.
+
+        Returns:
+            A dict of text, an int and bytes, which `torch.save` can store beside a model.
 
         Raises:
-            CheckpointError: It would not be exact. The error names the env and the layer.
+            CheckpointError: An env could not be restored exactly. The error names the env and the
+                wrapper.
             UsageError: Another call is under way, as when this one comes from a signal handler.
+
+        Example:
+            >>> with envloom.make_vec("Taxi-v4", 2, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     state = envs.state_dict()
+            ...     step = envs.step([0, 1])
+            ...     envs.load_state_dict(state)
+            ...     print(envs.observe().episode_length)
+            [0 0]
         """
         return checkpoint_file.as_state_dict(self._core.checkpoints().content())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a ``state_dict`` of a batch like this one, on any back end. Needs no reset.
+        """Puts every env back where a checkpoint has it. No `reset` is needed, before or after.
+
+        Args:
+            state: The `state_dict()` of a batch of the same envs, on any back end.
 
         Raises:
-            CheckpointError: It is damaged, or of another batch. Nothing has then changed.
+            CheckpointError: It is damaged, or of another kind of batch. Nothing has changed.
         """
         self._core.checkpoints().load(checkpoint_file.from_state_dict(state))
 
     def save(self, path: checkpoint_file.Where) -> None:
-        """As ``state_dict``, to a safetensors file, which replaces any earlier one atomically."""
+        """Writes the checkpoint of `state_dict` to a safetensors file.
+
+        Args:
+            path: The file. Its folder is created, and an earlier file is replaced atomically.
+
+        Example:
+            >>> with envloom.make_vec("Taxi-v4", 2, seed=0, backend="serial") as envs:
+            ...     step = envs.reset()
+            ...     envs.save("taxi.safetensors")
+            >>> with envloom.make_vec("Taxi-v4", 2, backend="serial") as envs:
+            ...     envs.load("taxi.safetensors")
+            ...     print(envs.observe().obs == step.obs)
+            [ True  True]
+        """
         checkpoint_file.write(path, self._core.checkpoints().content())
 
     def load(self, path: checkpoint_file.Where) -> None:
-        """As ``load_state_dict``, from a file of ``save``. It runs no code from the file."""
+        """Like `load_state_dict`, from a file. It runs no code from the file.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         self._core.checkpoints().load(checkpoint_file.read(path))
 
     def describe(self) -> dict[str, Any]:
-        """The settings in effect, as plain values. Those of the env itself are env 0's."""
+        """Returns the settings in effect, as plain values. An env's own are read from env 0.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     settings = envs.describe()
+            >>> settings["backend"], settings["time_limit"]
+            ('serial', 500)
+        """
         return copy.deepcopy(self._core.description) | {"backend": self._session.backend.name}
 
     def close(self) -> None:
@@ -265,7 +484,10 @@ class VecEnv:
 
 
 def core_of(envs: VecEnv) -> BatchCore:
-    """The inside of a batch, for envloom's own code."""
+    """Returns the parts of a batch, for the rollouts, adapters and servers that are built on it.
+
+    This is a function beside the class, because an attribute or a method would be public.
+    """
     return envs._core  # noqa: SLF001
 
 
