@@ -3,7 +3,7 @@ BIN := .venv/bin
 BENCHMARKS ?= policy gymnasium_envs compiled atari procgen_speed beyond rollout overlap sb3_ppo \
 	serving ray_speed journal saving footprint chaos
 
-.PHONY: run test lint bench
+.PHONY: run test lint docs bench
 
 run: .venv/.base
 	$(BIN)/envloom run CartPole-v1 --num-envs 64 --steps 2000 --seed 0
@@ -17,6 +17,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The manual, and a reference from the docstrings: open site/index.html
+docs: .venv/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # EnvPool's Procgen needs Qt 5: apt-get install libqt5gui5
 bench: .venv/.bench
