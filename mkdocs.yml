@@ -68,6 +68,7 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_section_style: list
             extensions: [docs/hooks.py]
             filters: ["!^_"]
             heading_level: 3
