@@ -87,6 +87,43 @@ def test_the_docstring_example_runs(name, tmp_path, monkeypatch):
     assert not result.failed, "".join(report)
 
 
+def classes_and_functions():
+    """The public names that are not modules, or members of a class."""
+    return [
+        name
+        for name, value in PUBLIC.items()
+        if callable(value) and not inspect.isclass(PUBLIC.get(name.rpartition(".")[0]))
+    ]
+
+
+@pytest.mark.parametrize("name", classes_and_functions())
+def test_each_class_and_function_has_an_example(name):
+    assert re.search(r"^Example:\n+ +>>> ", inspect.cleandoc(PUBLIC[name].__doc__), re.MULTILINE)
+
+
+def test_the_reference_lists_each_class_and_function():
+    listed = re.findall(r"^::: envloom\.(\S+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert sorted(listed) == sorted(classes_and_functions())
+
+
+def arguments_of(value):
+    """The names of the arguments that a user passes to a function, a method or a class."""
+    function = value.__init__ if inspect.isclass(value) else value
+    if not inspect.isroutine(function) or inspect.ismethoddescriptor(function):
+        return []  # a property, or a constructor that is inherited from a built-in class
+    if (function.__doc__ or "").startswith("Not for users"):
+        return []
+    return [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if callable(PUBLIC[name])])
+def test_each_argument_is_documented(name):
+    docstring = PUBLIC[name].__doc__
+    assert docstring
+    documented = re.findall(r"^ +\*{0,2}(\w+): ", docstring, re.MULTILINE)
+    assert not [argument for argument in arguments_of(PUBLIC[name]) if argument not in documented]
+
+
 def test_a_wheel_works_outside_the_checkout(tmp_path):
     def run(*command, **arguments):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **arguments)
