@@ -1,4 +1,8 @@
-"""The wrappers around an env: which layer owns a name, and what they set."""
+"""Looks into the *layers* of an env: its wrappers, and the env itself at the bottom.
+
+Gymnasium's wrappers have no public way to tell their counts and limits. Each such attribute is read
+here with a default, so a version without it only loses a shortcut, or an entry of ``describe()``.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
     """The outermost layer that has ``name`` itself. Raises ``AttributeError`` if none has.
 
     ``hasattr`` will not do: old wrappers forward reads but not writes, so a value set on one
-    would read back right and never reach the env.
+    would read back right and never reach the env. The adapter for old Gym owns no name.
     """
     stack = [layer for layer in layers(env) if vars(type(layer)).get("envloom_adapter") is not True]
     for layer in stack:
@@ -44,38 +48,56 @@ def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
 def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
     """The outermost layer that must see each step, and the ``TimeLimit`` outside it, if any.
 
-    ``gymnasium.make`` adds three wrappers, which cost a seventh of a CartPole step. Two check only
-    an env's first calls. The third only counts, and is skipped if its count is ``elapsed``: whoever
-    skips it must then truncate in its place.
+    ``gymnasium.make`` adds three wrappers, which cost a seventh of a CartPole step. Two of them
+    check only an env's first calls, and can be skipped after those. ``TimeLimit`` only counts, and
+    can be skipped if its count is ``elapsed``. The caller must then truncate in its place, and
+    call ``set_elapsed_steps`` before anything else uses that wrapper.
     """
     limit = None
     while True:
-        if type(env) is TimeLimit and limit is None and env._elapsed_steps == elapsed:  # noqa: SLF001
+        if type(env) is TimeLimit and limit is None and get_time_limit(env)[0] == elapsed:
             limit = env
         elif type(env) is PassiveEnvChecker:
-            if not (env.checked_step and getattr(env, "checked_data_reuse", True)):
+            stepped = getattr(env, "checked_step", False)
+            if not (stepped and getattr(env, "checked_data_reuse", True)):
                 return env, limit
         elif not (type(env) is OrderEnforcing and env.has_reset):
             return env, limit
         env = env.env
 
 
+def get_time_limit(wrapper: Any) -> tuple[Any, Any]:
+    """A ``TimeLimit``'s count and its limit. Both are ``None`` if it keeps them by other names."""
+    try:
+        return wrapper._elapsed_steps, wrapper._max_episode_steps  # noqa: SLF001 (checked here)
+    except AttributeError:
+        return None, None
+
+
+def set_elapsed_steps(wrapper: Any, count: int) -> None:
+    """Sets the count of a ``TimeLimit`` in which ``get_time_limit`` has found one."""
+    wrapper._elapsed_steps = count  # noqa: SLF001 (checked in get_time_limit)
+
+
 def after_a_failure(env: Any) -> None:
-    """Gymnasium's checker takes a first reset that raised for checked, and fails in the step."""
+    """Makes Gymnasium's checker check the next reset again, if the env has not yet stepped.
+
+    It counts a first reset as checked even if that raised, and would then fail in the first step.
+    """
     for layer in layers(env):
-        if type(layer) is PassiveEnvChecker and not layer.checked_step:
+        if type(layer) is PassiveEnvChecker and not getattr(layer, "checked_step", True):
             layer.checked_reset = False
 
 
 def settings(env: Any) -> dict[str, Any]:
-    """What the layers say about time limits, skipped frames and clipped rewards."""
+    """The time limit, frame skip and reward clipping that the layers set, for ``describe()``."""
     stack = layers(env)
     engine = stack[-1].settings() if isinstance(stack[-1], Engine) else {}
     outer = [layer for layer in stack if not isinstance(layer, Engine)]
     names = [type(layer).__name__ for layer in stack]
 
-    def numbers(engines: Any, *keys: str) -> list[int]:
-        found = [engines, *(_own(layer, key) for layer in outer for key in keys)]
+    def numbers(of_engine: Any, *keys: str) -> list[int]:
+        found = [of_engine, *(_own(layer, key) for layer in outer for key in keys)]
         return [number for number in found if isinstance(number, int)]
 
     limits = numbers(engine.get("time_limit"), "_max_episode_steps")
@@ -92,7 +114,7 @@ def settings(env: Any) -> dict[str, Any]:
 def _own(layer: Any, name: str) -> Any:
     """An attribute that is not forwarded from another layer, or ``None``.
 
-    Not through ``vars``: once an object's dict has been asked for, Python reads its attributes
+    It avoids ``vars``: once an object's dict has been asked for, Python reads its attributes
     more slowly, which costs CartPole 3%.
     """
     try:

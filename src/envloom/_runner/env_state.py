@@ -17,7 +17,7 @@ from envloom._data.layout import Array
 from envloom._data.levels import LevelDraws
 from envloom._envs.engine import Engine
 from envloom._envs.isolation import OwnGenerators
-from envloom._envs.layers import layers, past_stock_wrappers
+from envloom._envs.layers import get_time_limit, layers, past_stock_wrappers, set_elapsed_steps
 from envloom._envs.recipe import GymEnv
 from envloom._render.picture import frame_rate, picture
 from envloom._render.recording import Recorder
@@ -177,12 +177,12 @@ class EnvState(StepFields):
             inner, self._time_limit = past_stock_wrappers(self.env, self.length)
             self.target = self._isolated(inner)
             if self._time_limit is not None:
-                self.limit = self._time_limit._max_episode_steps  # noqa: SLF001 (Gymnasium's)
+                _, self.limit = get_time_limit(self._time_limit)
 
     def sync_wrappers(self) -> None:
         """Ends the skipping, and brings the wrappers up to date. Call it before using ``env``."""
         if self._time_limit is not None:
-            self._time_limit._elapsed_steps = self.length  # noqa: SLF001 (Gymnasium's)
+            set_elapsed_steps(self._time_limit, self.length)
         self.target = self._isolated(self.env)
         if self.recorder is not None:
             self.target = _Recorded(self.target, self.env, self.recorder)
