@@ -1,1 +1,1 @@
-"""Where envs come from: names, factories, the old Gym API, Atari and Procgen."""
+"""Where envs come from. Start at ``catalogue.py``, which also says how to add a family."""

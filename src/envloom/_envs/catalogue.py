@@ -1,4 +1,17 @@
-"""Env names: those given to ``register``, the built-in engines', and Gymnasium's."""
+"""Turns what the user passes as ``env`` into a ``Recipe``, and lists the known names.
+
+A name is looked up in the built-in ``FAMILIES``, then among those given to ``register``, and then
+in Gymnasium's registry.
+
+To add a family with names such as ``chess/Blitz``:
+
+1. Write the package ``_envs/chess/``, with the two functions of ``Family`` in its ``__init__.py``.
+2. Make its env a subclass of ``Engine``, whose docstring has its contract with the step loop.
+3. Add the package to ``FAMILIES`` below.
+
+``make``, ``make_vec``, ``list_envs``, the command and the server then know its names, and it runs
+on every back end that steps Python envs. ``atari/`` and ``procgen/`` are the examples.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +21,80 @@ import fnmatch
 import functools
 import importlib
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from envloom._envs import atari, procgen
 from envloom._envs.recipe import Recipe
 from envloom._util.errors import UsageError, summary
 
-# Packages that register their Gymnasium ids when imported: what those ids look like, and what
-# to install.
+
+class Family(Protocol):
+    """A module that provides the envs named ``<family>/<game>``.
+
+    It is imported with envloom, so it must import its simulator only inside functions.
+    """
+
+    def names(self) -> list[str]:
+        """Every name, with its prefix. It must not fail if the simulator is not installed."""
+
+    def recipe(
+        self, game: str, kwargs: Mapping[str, Any], autoreset: bool, levels: Sequence[int] | None
+    ) -> Recipe:
+        """Checks the user's arguments in the caller's process, and says how to build one env.
+
+        The recipe's factory takes no arguments, and is pickled for workers.
+
+        Args:
+            game: The name, less its prefix.
+            kwargs: The user's ``env_kwargs``, less ``render_mode``, which envloom handles.
+            autoreset: As given to ``make_vec``, since a default may depend on it.
+            levels: As given to ``make_vec``, only to be checked. The step loop draws from them.
+
+        Raises:
+            UsageError: For a bad game, argument or level, or a package that is not installed.
+        """
+
+
+# Each key is the prefix of a family's names, as in "atari/Pong", and their tag in list_envs.
+FAMILIES: dict[str, Family] = {"atari": atari, "procgen": procgen}
+
+# Packages that register Gymnasium ids when they are imported, which envloom does for the user.
+# Each has a pattern that its ids match, and advice for when it is missing.
 _PACKAGES = {
     "minigrid": (re.compile("MiniGrid-|BabyAI-"), "`pip install minigrid`"),
     "ale_py": (re.compile(r"ALE/|\w+NoFrameskip"), "install the extra envloom[atari]"),
 }
-_ENGINES = ("atari", "procgen")  # modules beside this one, whose names begin with "atari/"
 IMPORT_HINT = "; if a package registers it, import that first, or write 'package:Name-v0'"
 
 _registered: dict[str, tuple[Callable[..., Any], frozenset[str]]] = {}
 
 
 def register(name: str, factory: Callable[..., Any], tags: Iterable[str] = ()) -> None:
-    """Names a factory for ``make`` and ``make_vec``, which call it with ``env_kwargs``.
+    """Gives an env a name, which `make` and `make_vec` accept and `list_envs` lists.
 
-    Registering a name again replaces it, as when a notebook cell is run twice. A Gymnasium id
-    is refused: it means what it means to ``gymnasium.make``.
+    Registering a name again replaces it, as when a notebook cell is run twice.
+
+    Args:
+        name: Any name that is not a Gymnasium id, and does not begin with the prefix of a built-in
+            family, such as `atari/`.
+        factory: A class or function that returns a new env. It is called with `env_kwargs`.
+        tags: Words by which `list_envs` finds this name.
+
+    Raises:
+        UsageError: If the name is empty or reserved, or the factory cannot be called.
+
+    Example:
+        >>> from gymnasium.envs.classic_control import PendulumEnv
+        >>> envloom.register("MoonPendulum", lambda: PendulumEnv(g=1.62), tags=["moon"])
+        >>> envloom.list_envs(tag="moon")
+        ['MoonPendulum']
+        >>> with envloom.make("MoonPendulum") as env:
+        ...     env.get_attr("g")
+        1.62
     """
     if not isinstance(name, str) or not name:
         raise UsageError(f"an env's name must be a non-empty str, got {name!r}")
@@ -41,26 +102,39 @@ def register(name: str, factory: Callable[..., Any], tags: Iterable[str] = ()) -
         raise UsageError(f"the factory of {name!r} must be callable, got {type(factory).__name__}")
     if name in gymnasium.registry:
         raise UsageError(f"{name!r} is already a Gymnasium id; choose another name")
-    if name.startswith(tuple(f"{family}/" for family in _ENGINES)):
+    if family_of(name) is not None:
         raise UsageError(f"names such as {name!r} belong to a built-in engine; choose another")
     _registered[name] = factory, frozenset([tags] if isinstance(tags, str) else tags)
 
 
 def factories() -> dict[str, Callable[..., Any]]:
+    """Everything that was given to ``register``, by name."""
     return {name: factory for name, (factory, _) in _registered.items()}
 
 
 def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
-    """The known env names, sorted.
+    """Lists the names that `make` and `make_vec` accept.
+
+    It imports MiniGrid and ale-py if they are installed, so that their ids are listed too.
 
     Args:
-        pattern: Part of a name, or a glob such as ``"*-v5"`` for the whole; in any case.
-        tag: ``"atari"``, ``"procgen"``, ``"gymnasium"``, one of its families such as ``"mujoco"``,
-            or a tag given to ``register``.
+        pattern: Part of a name, or a glob such as `"*-v5"` that the whole name must match. Case
+            does not matter.
+        tag: `"atari"`, `"procgen"`, `"gymnasium"`, a group of Gymnasium ids such as `"mujoco"` or
+            `"minigrid"`, or a tag given to `register`.
+
+    Returns:
+        The names that match both, sorted.
+
+    Example:
+        >>> envloom.list_envs("cartpole", tag="classic_control")
+        ['CartPole-v0', 'CartPole-v1']
+        >>> envloom.list_envs("procgen/c*r")
+        ['procgen/caveflyer', 'procgen/chaser', 'procgen/climber']
     """
     for package in _PACKAGES:
         _try_import(package)
-    names = [name for name, tags in _tagged().items() if tag is None or tag in tags]
+    names = [name for name, tags in _tags_by_name().items() if tag is None or tag in tags]
     if pattern is not None:
         glob = pattern if any(sign in pattern for sign in "*?[") else f"*{pattern}*"
         names = [name for name in names if fnmatch.fnmatchcase(name.lower(), glob.lower())]
@@ -70,25 +144,22 @@ def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
 def resolve(
     env: Any, kwargs: dict[str, Any], autoreset: bool = True, levels: Sequence[int] | None = None
 ) -> Recipe:
-    """The recipe for a name, an ``EnvSpec`` or a factory. An engine's has no ``render_mode``."""
-    if is_engine(env):
-        family, _, game = env.partition("/")
+    """The recipe for a name, an ``EnvSpec`` or a factory.
+
+    A family is not given ``render_mode``. ``_render/window.py`` handles that on top of this.
+    """
+    if (family := family_of(env)) is not None:
         own = {name: value for name, value in kwargs.items() if name != "render_mode"}
-        recipe: Recipe = _engine(family).recipe(game, own, autoreset, levels)
-        return recipe
-    return dataclasses.replace(_factory(env), kwargs=kwargs)
+        return family.recipe(env.partition("/")[2], own, autoreset, levels)
+    return dataclasses.replace(_recipe_without_kwargs(env), kwargs=kwargs)
 
 
-def is_engine(env: Any) -> bool:
-    """Whether this is a name such as ``atari/Pong`` or ``procgen/coinrun``."""
-    return isinstance(env, str) and "/" in env and env.partition("/")[0] in _ENGINES
+def family_of(env: Any) -> Family | None:
+    """The built-in family of a name such as ``atari/Pong``, or ``None`` for anything else."""
+    return FAMILIES.get(env.partition("/")[0]) if isinstance(env, str) and "/" in env else None
 
 
-def _engine(family: str) -> Any:
-    return importlib.import_module(f"{__package__}.{family}")
-
-
-def _factory(env: Any) -> Recipe:
+def _recipe_without_kwargs(env: Any) -> Recipe:
     if isinstance(env, str):
         return Recipe(env, _registered[env][0]) if env in _registered else _gymnasium_id(env)
     if isinstance(env, EnvSpec):
@@ -109,6 +180,7 @@ def name_of(function: Any) -> str:
 
 
 def _gymnasium_id(given: str) -> Recipe:
+    """The recipe for ``Name-v0`` or ``module:Name-v0``. It imports what registers that id."""
     module, _, name = given.rpartition(":")
     modules = [module] if module else []
     if module and (error := _try_import(module)):
@@ -119,7 +191,7 @@ def _gymnasium_id(given: str) -> Recipe:
             raise UsageError(f"{given!r} needs {package} ({summary(error)}): {advice}")
     spec = spec or _find(name)
     if spec is None:
-        list_envs()  # imports every known package, one of which may have it: Pong-v4
+        list_envs()  # imports all of _PACKAGES, for an id such as Pong-v4 that fits no pattern
         spec = _find(name)
     if spec is None:
         raise UsageError(f"there is no env named {given!r}{_suggestion(name)}{IMPORT_HINT}")
@@ -145,15 +217,15 @@ def _suggestion(name: str) -> str:
     return f"; the nearest are {', '.join(known[match] for match in nearest)}" if nearest else ""
 
 
-def _tagged() -> dict[str, frozenset[str]]:
-    tagged = {id_: frozenset({"gymnasium", _family(s)}) for id_, s in gymnasium.registry.items()}
-    for family in _ENGINES:
-        tagged |= dict.fromkeys(_engine(family).names(), frozenset({family}))
+def _tags_by_name() -> dict[str, frozenset[str]]:
+    tagged = {id_: frozenset({"gymnasium", _group(s)}) for id_, s in gymnasium.registry.items()}
+    for prefix, family in FAMILIES.items():
+        tagged |= dict.fromkeys(family.names(), frozenset({prefix}))
     return tagged | {name: tags for name, (_, tags) in _registered.items()}
 
 
-def _family(spec: EnvSpec) -> str:
-    """The sub-package of a stock env, such as ``toy_text``; else the env's own package."""
+def _group(spec: EnvSpec) -> str:
+    """The tag of a Gymnasium id: its sub-package of Gymnasium, or else its own package."""
     module = next(iter(_entry_module(spec)), None) or getattr(spec.entry_point, "__module__", "")
     parts = str(module).split(".")
     stock = parts[:2] == ["gymnasium", "envs"] and len(parts) > 2 and parts[2] != "registration"

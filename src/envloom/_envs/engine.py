@@ -1,4 +1,4 @@
-"""What a built-in engine tells the stepping loop, beyond Gymnasium's API."""
+"""The base class of built-in envs. ``catalogue.py`` says how to add a family of them."""
 
 from __future__ import annotations
 
@@ -10,21 +10,39 @@ from envloom._data.layout import Array
 
 
 class Engine(gymnasium.Env[Any, Any]):
-    """A Gymnasium env, so that wrappers work on it. The loop talks to it past those wrappers.
+    """A built-in env, which tells the step loop more than Gymnasium's API can.
 
-    A module of engines offers ``names() -> list[str]``, which imports nothing heavy, and
-    ``recipe(game, kwargs, autoreset, levels) -> Recipe``, which raises ``UsageError`` for a bad
-    game, argument or level, or a missing extra.
+    The loop (``_runner/loop.py``) calls ``step`` and ``reset`` through the user's wrappers, as for
+    any env. It uses the members below directly, past those wrappers. Only ``settings`` is required.
+
+    - **Once, before the first reset**, it calls ``draw_into``, if the engine has no wrapper and its
+      observation is one array.
+    - **Before each reset** it sets ``resume``, and ``next_level`` if it has drawn a level.
+    - **After each reset** it reads ``level``.
+    - **After each step** it reads ``score``, and if the episode has ended, ``game_goes_on``.
+
+    The rest of envloom also treats an engine in its own way:
+
+    - **Saving** ignores its attributes. It uses ``get_state() -> bytes`` and ``set_state(bytes)``,
+      which must cover the engine's whole future, and ``set_state`` must need no reset before it.
+      ``engine_state.py`` has a format for them. If ``get_state`` is missing or raises, a save
+      replays every step since the engine was built, and so needs a seed.
+    - **Pictures** come from a plain call of ``render()``. It must return uint8 ``[H, W, 3]`` and
+      leave the future as it is. Declare ``render_mode = "rgb_array"``, and ``render_modes`` and
+      ``render_fps`` in ``metadata``.
 
     Attributes:
-        score: The raw total of the game so far, if that is not the sum of the episode's rewards.
-        game_goes_on: The last step ended the episode by a lost life, and the game is not over.
-        resume: Set by the loop before an automatic reset that must go on with the same game.
-            Any other reset starts a new game. ``reset`` clears it.
-        level: The level that the last reset began, or ``None`` for an engine that has no levels.
-            One that has them starts at -1.
-        next_level: Set by the loop before a reset that must begin this level. Otherwise the
-            engine draws one, as its seed decides. ``reset`` clears it.
+        score: The game's raw total so far, which the loop reports as ``episode_return``. With
+            ``None``, the loop adds up the rewards.
+        game_goes_on: The last step ended the episode by a lost life. Unless that step was also
+            truncated, the row is then not ``episode_over``, and the episode's length, its level and
+            its recording carry on after the automatic reset.
+        resume: True only for the automatic reset after such a step, which must go on with the same
+            game. Any other reset starts a new game. ``reset`` must clear it.
+        level: The level that the last reset began, which becomes ``Step.level``. An engine with
+            levels of its own starts at -1. With ``None``, a drawn level is passed as reset's seed.
+        next_level: The level that this reset must begin. With ``None``, the engine chooses one, as
+            its seed decides. ``reset`` must clear it.
     """
 
     score: float | None = None
@@ -34,7 +52,12 @@ class Engine(gymnasium.Env[Any, Any]):
     next_level: int | None = None
 
     def draw_into(self, row: Array) -> None:
-        """With no wrapper on it, an engine may write observations to ``row`` and return that."""
+        """Offers the engine its row of the batch's observations, to save a copy at each step.
+
+        An engine that takes the offer copies its present observation there, writes every later one
+        there, and returns ``row`` itself. The row is contiguous, and keeps its content between
+        calls.
+        """
 
     def settings(self) -> dict[str, Any]:
         """Plain values for ``describe()``, with ``time_limit``, ``frame_skip``, ``clip_reward``."""

@@ -1,7 +1,8 @@
-"""The bytes of an engine's ``get_state``. Checkpoints hold them, so old formats stay readable.
+"""The format of an engine's ``get_state``. Checkpoints hold these bytes, so old ones must load.
 
 A state is a line that names its format, the SHA-256 of the rest, a line of JSON, and buffers.
-The engines check nothing that they load, and may end the process, so all is checked here.
+The simulators check nothing that they load, and a bad state may end the process. So every check is
+made here, before they see it.
 """
 
 from __future__ import annotations
@@ -35,7 +36,14 @@ def pack(
     *,
     compress: bool = False,
 ) -> bytes:
-    """``identity`` is whatever must be the same in the env that takes this state."""
+    """Makes the bytes of a state.
+
+    Args:
+        engine: The family's prefix, such as ``"atari"``.
+        identity: What must be the same in the env that loads this state. It includes ``"game"``.
+        values: The part of the state that JSON can hold.
+        buffers: The rest of it.
+    """
     header = json.dumps([engine, identity, values, list(map(len, buffers)), compress]).encode()
     joined = b"".join(buffers)
     body = b"\n".join([header, zlib.compress(joined, 1) if compress else joined])
@@ -45,7 +53,7 @@ def pack(
 def unpack(
     engine: str, identity: Mapping[str, Any], state: bytes
 ) -> tuple[dict[str, Any], list[bytes]]:
-    """The values and buffers that ``pack`` was given, if that was for an env like this one."""
+    """The values and buffers that ``pack`` was given. Raises ``UsageError`` for any other env's."""
     refusal = f"{engine}/{identity['game']} cannot load this state"
     if not isinstance(state, bytes | bytearray | memoryview):
         raise UsageError(f"{refusal}: expected bytes from get_state(), got {type(state).__name__}")

@@ -1,9 +1,11 @@
 """``isolate_random=True``: an env's own states of ``random``, ``np.random`` and torch's generator.
 
-Around each call of the env, the process's generators are given the env's states, and afterwards
-their own again. NumPy's ``get_state`` and ``set_state`` take 110 us for that and Python's 13 us, so
-the states are exchanged as raw memory, in under 1 us. Where each lies in memory is found by
-experiment, and the public functions serve if it is not found.
+Around each call of the env, the process's global generators are given the env's states, and
+afterwards the caller's again. NumPy's ``get_state`` and ``set_state`` take 110 us for that, and
+Python's take 13 us. So the states are swapped as raw memory, in under 1 us.
+
+That memory's layout is private to CPython and NumPy. Only ``_state_memory`` knows it, and finds it
+by experiment. If it does not, the public functions are used.
 """
 
 from __future__ import annotations
@@ -25,11 +27,11 @@ _T = TypeVar("_T")
 
 _WORDS = 624  # of a Mersenne Twister, which also has a position among them
 
-_running: list[OwnGenerators] = []  # whose states are in place, innermost last
+_running: list[OwnGenerators] = []  # those whose states are in place, innermost last
 
 
 class OwnGenerators:
-    """The states of one env.
+    """One env's states of the global generators.
 
     Attributes:
         build_seed: The seed that they had in the env's constructor.
@@ -39,10 +41,11 @@ class OwnGenerators:
         self.build_seed = self._seed = seed
         self._python, self._numpy = global_generators()
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        self._memory = _state_memory(self._bits)
-        self._torch: Any = None  # its generator, once it has been imported
-        self._tensor: Any = None
-        self._states = self._exchange(None)
+        self._memory = _state_memory(self._bits)  # which points into _bits, so that is kept
+        _watch_for_torch()
+        self._torch: Any = None  # torch's generator, once torch has been imported
+        self._torch_state: Any = None
+        self._states = self._swap(None)
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
@@ -51,27 +54,28 @@ class OwnGenerators:
         self.run(self._seed_all)
 
     def run(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """Calls ``function`` with this env's states in the global generators."""
         if self._torch is None and "torch" in sys.modules:
             self._adopt_torch()
-        torch, theirs = self._torch, self._exchange(self._states)
+        torch, callers = self._torch, self._swap(self._states)
         if torch is not None:
-            tensor = torch.get_state()
-            torch.set_state(self._tensor)
+            callers_torch = torch.get_state()
+            torch.set_state(self._torch_state)
         _running.append(self)
         try:
             return function(*args, **kwargs)
         finally:
             _running.pop()
-            self._states = self._exchange(theirs)
+            self._states = self._swap(callers)
             if self._torch is not None:
-                self._tensor = self._torch.get_state()
-                self._torch.set_state(self._unseeded if torch is None else tensor)
+                self._torch_state = self._torch.get_state()
+                self._torch.set_state(self._callers_torch_state if torch is None else callers_torch)
 
     def dumps(self) -> bytes:
         """The states, in a form that any version of these libraries can load."""
         states = self.run(lambda: (random.getstate(), np.random.get_state(legacy=False)))
-        fresh = self._torch is None or self._tensor.equal(self._seeded_tensor())
-        return plain.dumps((*states, self._seed, None if fresh else self._tensor.numpy()))
+        fresh = self._torch is None or self._torch_state.equal(self._seeded_torch_state())
+        return plain.dumps((*states, self._seed, None if fresh else self._torch_state.numpy()))
 
     def load(self, data: bytes) -> None:
         python, numpy, seed, tensor = plain.loads(data)
@@ -80,7 +84,7 @@ class OwnGenerators:
         if tensor is not None:
             import torch
 
-            self._torch, self._tensor = torch.default_generator, torch.from_numpy(tensor)
+            self._torch, self._torch_state = torch.default_generator, torch.from_numpy(tensor)
 
     def _seed_all(self) -> None:
         random.seed(self._seed)
@@ -89,19 +93,20 @@ class OwnGenerators:
         if self._torch is not None:
             self._torch.manual_seed(self._seed % 2**64)
 
-    def _seeded_tensor(self) -> Any:
+    def _seeded_torch_state(self) -> Any:
         return sys.modules["torch"].Generator().manual_seed(self._seed % 2**64).get_state()
 
     def _adopt_torch(self) -> None:
-        self._torch, self._tensor = sys.modules["torch"].default_generator, self._seeded_tensor()
+        self._torch = sys.modules["torch"].default_generator
+        self._torch_state = self._seeded_torch_state()
 
     def torch_has_loaded(self) -> None:
-        """The env has imported torch just now, and is about to draw from it."""
+        """Puts the env's state in place in mid-call, as the env itself has just imported torch."""
         self._adopt_torch()
-        self._unseeded = self._torch.get_state()
-        self._torch.set_state(self._tensor)
+        self._callers_torch_state = self._torch.get_state()
+        self._torch.set_state(self._torch_state)
 
-    def _exchange(self, states: Any) -> Any:
+    def _swap(self, states: Any) -> Any:
         """Puts these states in place, if any are given. Returns those that were there."""
         python = self._python
         if self._memory is None:
@@ -117,17 +122,26 @@ class OwnGenerators:
         return before
 
 
-def _on_torch(_: object) -> None:
-    if _running:
-        _running[-1].torch_has_loaded()
+@functools.cache
+def _watch_for_torch() -> None:
+    """Adds an import hook to the process, since an env may import torch and draw in one call."""
+
+    def on_import(_: object) -> None:
+        if _running:
+            _running[-1].torch_has_loaded()
+
+    if "torch" not in sys.modules:
+        imports.after_import("torch", on_import)
 
 
 @functools.lru_cache(maxsize=1)
 def _state_memory(bits: Any) -> tuple[memoryview, memoryview, memoryview] | None:
-    """Python's words, NumPy's words, and the normal number that NumPy keeps for its next draw."""
-    if "torch" not in sys.modules:
-        imports.after_import("torch", _on_torch)
-    if type(bits) is not np.random.MT19937:
+    """Writable views of the global generators' states, or ``None`` if they cannot be found.
+
+    They are Python's twister, NumPy's twister, and the normal number that NumPy keeps for its next
+    draw. Two spare generators are given known states, and searched for those bytes.
+    """
+    if type(bits) is not np.random.MT19937 or not hasattr(random.Random(1), "gauss_next"):
         return None
     python, numpy = random.Random(1), np.random.RandomState(1)
     *words, position = python.getstate()[1]

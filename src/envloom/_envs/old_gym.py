@@ -1,4 +1,4 @@
-"""Envs written for the ``gym`` package, of any version, as Gymnasium envs."""
+"""Adapts envs written for any version of the ``gym`` package to Gymnasium's API."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ def modernise(env: Any) -> gymnasium.Env[Any, Any]:
 class OldGym(gymnasium.Env[Any, Any]):
     """Adapts ``seed()``, a ``reset`` that gives no info, a four-value ``step`` and ``gym.spaces``.
 
-    Gym changed these one release at a time, so each is found out by itself.
+    Gym changed these in different releases, so each is detected separately. Checkpoints hold the
+    names of this class and of its attributes.
     """
 
     envloom_adapter = True  # owns none of the env's attributes; see layers.owner
@@ -48,7 +49,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         self.metadata = getattr(env, "metadata", None) or {}
         self.observation_space = convert_space(env.observation_space)
         self.action_space = convert_space(env.action_space)
-        # Wrappers pass **kwargs on: the first layer that names its keywords decides.
+        # Wrappers pass **kwargs on, so the first layer that names reset's keywords decides.
         for layer in layers(env):
             self._keywords = _keywords(type(layer).reset)
             if self._keywords != {_ANY_KEYWORD}:
@@ -75,7 +76,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         return (result[0], result[1] or {}) if self._has_info(result) else (result, {})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        # Gymnasium's Discrete samples a NumPy integer, and gym's a Python int.
+        # An action has the type that its space samples, which for gym's Discrete is a Python int.
         if type(action) is not np.ndarray and not isinstance(self.env.action_space, spaces.Space):
             action = _with_ints(self.action_space, action)
         result = self.env.step(action)
@@ -111,6 +112,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         return {}
 
     def _has_info(self, result: Any) -> bool:
+        """Whether ``reset`` returned ``(obs, info)``, and not the observation alone."""
         if not (isinstance(result, tuple) and len(result) == 2):
             return False
         space = self.observation_space
@@ -184,6 +186,7 @@ class _Foreign(gymnasium.Space[Any]):
 
 @functools.lru_cache(maxsize=128)
 def _keywords(method: Any) -> frozenset[str]:
+    """The names of a method's parameters after ``self``, with ``_ANY_KEYWORD`` for ``**``."""
     try:
         parameters = list(inspect.signature(method).parameters.values())[1:]
     except (TypeError, ValueError):  # compiled code may have no signature

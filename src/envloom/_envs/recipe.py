@@ -19,19 +19,30 @@ GymEnv: TypeAlias = gymnasium.Env[Any, Any]
 
 @dataclass(frozen=True)
 class Recipe:
+    """Builds any number of equal envs.
+
+    Attributes:
+        name: The env's name in errors and in ``describe()``.
+        factory: Returns a new env, with Gymnasium's API or old Gym's, when called with ``kwargs``.
+        modules: Those that the factory will import.
+        wrappers: Each takes an env and returns one. The first is the innermost.
+        worker_init: It travels here so that it is in one pickle with the factory, and the two
+            still share their objects in a worker.
+    """
+
     name: str
     factory: Callable[..., Any]
-    modules: tuple[str, ...] = ()  # what the factory will import
+    modules: tuple[str, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: tuple[Callable[[Any], Any], ...] = ()
-    worker_init: Callable[[], object] | None = None  # here, to share one pickle with the factory
+    worker_init: Callable[[], object] | None = None
 
     def load(self) -> None:
-        """Does the imports, so that they do not count toward the constructor's ``timeout``."""
+        """Does the slow work of a first build ahead, so that it does not count in ``timeout``."""
         for module in self.modules:
             importlib.import_module(module)
         if prepare := inspect.getattr_static(type(self.factory), "envloom_load", None):
-            prepare(self.factory)  # a kernel's compilation
+            prepare(self.factory)  # a kernel's factory compiles it
 
     def build(self) -> GymEnv:
         env = modernise(self.factory(**own_kwargs(self.kwargs)))
@@ -45,12 +56,15 @@ class Recipe:
 
 
 def recipes_of(recipes: Sequence[Recipe], ids: range) -> list[Recipe]:
-    """A recipe for each of ``ids``, from one for all envs or one for each."""
+    """The recipe of each of ``ids``. ``recipes`` has one for the batch, or one for each env."""
     return [recipes[0]] * len(ids) if len(recipes) == 1 else list(recipes[ids.start : ids.stop])
 
 
 def own_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Envs that shared a mutable argument would behave differently on another worker layout."""
+    """Copies the arguments for one env.
+
+    If the envs of a process shared a mutable argument, results would depend on the worker count.
+    """
     return {name: _own(value) for name, value in kwargs.items()}
 
 

@@ -1,4 +1,8 @@
-"""Finds the modules that an env's code comes from, without building the env."""
+"""Finds the modules and objects that an env's code refers to, without building the env.
+
+They tell whether a fork is safe, which settings a fresh worker must be sent, and which objects are
+shared with other envs, so that a load must not overwrite them.
+"""
 
 from __future__ import annotations
 
@@ -17,36 +21,41 @@ from envloom._envs.recipe import Recipe
 from envloom._util.imports import is_users, module_of
 from envloom._util.pickling import nested_code
 
-_MOST_OBJECTS, _MOST_ITEMS = 20_000, 256  # that are looked at: in all, and of one container
-_DEPTH = 6
+_MOST_OBJECTS = 20_000  # that one search looks at
+_MOST_ITEMS = 256  # that it looks at in one container
+_DEPTH = 6  # of attributes and items below a module
 
 
 class References:
-    """What some code refers to, through closures, globals, base classes and env ids.
+    """Follows what some code refers to, through closures, globals, base classes and env ids.
 
     Args:
         roots: Recipes, functions, classes or data.
-        skipped: Objects that are not to be entered.
+        skipped: Objects that the search must not look into.
 
     Attributes:
-        modules: The user's own, and those of installed envs and decorators, by name.
-        script: The script's globals that the code uses.
-        ids: Those of all the objects that were met.
+        modules: The modules that were met, by name: the user's own, and installed ones that define
+            an env or a decorator.
+        script: The globals of ``__main__`` that the code uses, by name.
+        ids: The ``id`` of every object that was met.
     """
 
     def __init__(self, roots: Iterable[Any], skipped: Iterable[Any] = ()) -> None:
         self.modules: dict[str, types.ModuleType] = {}
         self.script: dict[str, Any] = {}
-        self._enclosed: list[Any] = []  # in closures and partials
+        self._enclosed: list[Any] = []  # the values in closures and partials
         self.ids = set(map(id, skipped))
-        self._met = todo = list(roots)  # kept, so that no id is used again
+        self._keep_alive = todo = list(roots)  # so that no id is used again
         for item in todo:
             if id(item) not in self.ids and len(self.ids) < _MOST_OBJECTS:
                 self.ids.add(id(item))
-                todo += self._neighbours(item)
+                todo += self._referred_to_by(item)
 
     def held(self, by_script_too: bool = False) -> Iterator[tuple[str, Any]]:
-        """What the modules and their classes hold, some levels down, each with its name."""
+        """Yields the dotted name and the value of all that ``modules`` hold, some levels down.
+
+        With ``by_script_too``, it includes what ``script`` and the factory's closures hold.
+        """
         todo = [(name, module, 0) for name, module in self.modules.items()]
         if by_script_too:
             todo += [(name, value, 1) for name, value in self.script.items()]
@@ -63,7 +72,7 @@ class References:
                     if depth < _DEPTH and not str(key).startswith("__")
                 ]
 
-    def _neighbours(self, item: Any) -> Iterable[Any]:
+    def _referred_to_by(self, item: Any) -> Iterable[Any]:
         kind = type(item)
         if kind is str:
             return self._named(item)
@@ -85,10 +94,11 @@ class References:
             return item.func, item.args, item.keywords
         if kind in (types.MethodType, classmethod, staticmethod):
             return item.__func__, getattr(item, "__self__", None)
-        own = _is_own(module_of(kind)) or kind.__name__.endswith("Namespace")
+        own = _is_users_code(module_of(kind)) or kind.__name__.endswith("Namespace")
         return (kind, getattr(item, "__dict__", None)) if own else ()
 
     def _named(self, name: str) -> Iterable[Any]:
+        """What a string may stand for: a Gymnasium id, a registered name or a module."""
         spec = gymnasium.registry.get(name)
         if spec is None:
             return catalogue.factories().get(name), sys.modules.get(name)
@@ -99,6 +109,7 @@ class References:
         return entry, spec.kwargs, *self._env_module(module)
 
     def _env_module(self, name: str) -> list[Any]:
+        """Returns an env's module for searching, if it is the user's. Else only notes it."""
         module = sys.modules.get(name)
         if module is None or name == "__main__" or is_users(module):
             return [module]
@@ -106,13 +117,13 @@ class References:
         return []
 
     def _of_function(self, function: Any) -> Iterator[Any]:
-        home, wrapped = function.__globals__, vars(function).get("__wrapped__")
-        if not _is_own(home.get("__name__")):
-            if _is_own(getattr(wrapped, "__module__", None)):  # a decorator, such as gin's
-                self._add_installed(home.get("__name__"))
+        namespace, wrapped = function.__globals__, vars(function).get("__wrapped__")
+        if not _is_users_code(namespace.get("__name__")):
+            if _is_users_code(getattr(wrapped, "__module__", None)):  # a decorator, such as gin's
+                self._add_installed(namespace.get("__name__"))
                 yield wrapped
             return
-        yield from (sys.modules.get(home["__name__"]), function.__defaults__)
+        yield from (sys.modules.get(namespace["__name__"]), function.__defaults__)
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # its variable has not been assigned yet
                 self._enclosed.append(cell.cell_contents)
@@ -120,13 +131,13 @@ class References:
         for code in nested_code(function.__code__):
             yield from (constant for constant in code.co_consts if type(constant) is str)
             for name in code.co_names:
-                if name in home and home["__name__"] == "__main__":
-                    self.script[name] = home[name]
-                yield home.get(name, sys.modules.get(name))
+                if name in namespace and namespace["__name__"] == "__main__":
+                    self.script[name] = namespace[name]
+                yield namespace.get(name, sys.modules.get(name))
 
     def _of_class(self, kind: type) -> Iterator[Any]:
         for base in kind.__mro__:
-            if _is_own(module_of(base)):
+            if _is_users_code(module_of(base)):
                 yield sys.modules.get(module_of(base))
                 yield from vars(base).values()
             elif "step" in vars(base) and "reset" in vars(base):
@@ -139,6 +150,7 @@ class References:
 
 
 def _contents(value: Any, modules: Container[str]) -> list[tuple[Any, Any]]:
+    """The attributes or items of a value, with their keys. A class must be from ``modules``."""
     kind = type(value)
     # Logging and multiprocessing take care of a fork themselves.
     package = module_of(kind).partition(".")[0]
@@ -156,7 +168,7 @@ def _contents(value: Any, modules: Container[str]) -> list[tuple[Any, Any]]:
     return [pair for pair in itertools.islice(items, _MOST_ITEMS) if type(pair[1]) is not str]
 
 
-def _is_own(module_name: Any) -> bool:
+def _is_users_code(module_name: Any) -> bool:
     return isinstance(module_name, str) and (
         module_name == "__main__" or is_users(sys.modules.get(module_name))
     )

@@ -1,4 +1,4 @@
-"""``render_mode="human"``: a window for the engines, and a word where no window can open."""
+"""``render_mode="human"``: gives built-in envs a window, and reports it if there is no display."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from gymnasium.wrappers import HumanRendering
 
-from envloom._envs.catalogue import is_engine, resolve
+from envloom._envs.catalogue import family_of, resolve
 from envloom._envs.recipe import Recipe
 from envloom._render.display import has_display
 from envloom._util.errors import UsageError
@@ -22,37 +22,27 @@ def recipe_for(
     env: Any, kwargs: dict[str, Any], autoreset: bool = True, levels: Sequence[int] | None = None
 ) -> Recipe:
     """As ``catalogue.resolve``, but the env also honours its ``render_mode``."""
-    in_mode = _engine_in_mode if is_engine(env) else _env_in_mode
-    return in_mode(resolve(env, kwargs, autoreset, levels), kwargs.get("render_mode"))
+    recipe, mode = resolve(env, kwargs, autoreset, levels), kwargs.get("render_mode")
+    factory, is_human = recipe.factory, isinstance(mode, str) and mode == "human"
+    if family_of(env) is not None and mode is not None and mode != "rgb_array":
+        if not is_human:
+            raise UsageError(
+                f'{recipe.name} takes render_mode "human" or "rgb_array", got {mode!r:.80}'
+            )
+        if not installed("pygame"):
+            raise UsageError(f"a window for {recipe.name} needs pygame: `pip install pygame-ce`")
+        factory = functools.partial(_with_window, factory)
+    if is_human:
+        factory = functools.partial(_with_display_check, factory)
+    return dataclasses.replace(recipe, factory=factory)
 
 
-def _engine_in_mode(recipe: Recipe, mode: Any) -> Recipe:
-    """An engine's recipe, given the ``render_mode`` that was taken out of its arguments."""
-    if mode is None or mode == "rgb_array":
-        return recipe
-    if mode != "human":
-        raise UsageError(
-            f'{recipe.name} takes render_mode "human" or "rgb_array", got {mode!r:.80}'
-        )
-    if not installed("pygame"):
-        raise UsageError(f"a window for {recipe.name} needs pygame: `pip install pygame-ce`")
-    return _env_in_mode(
-        dataclasses.replace(recipe, factory=functools.partial(_windowed, recipe.factory)), mode
-    )
-
-
-def _env_in_mode(recipe: Recipe, mode: Any) -> Recipe:
-    """Any other recipe. It checks for a display where the env is built, which may be elsewhere."""
-    if not (isinstance(mode, str) and mode == "human"):
-        return recipe
-    return dataclasses.replace(recipe, factory=functools.partial(_displayed, recipe.factory))
-
-
-def _windowed(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+def _with_window(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
     return HumanRendering(factory(**kwargs))
 
 
-def _displayed(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+def _with_display_check(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+    """Looks for a display where the env is built, which may be on another machine."""
     env = factory(**kwargs)
     if has_display():
         return env
