@@ -60,11 +60,11 @@ def counts(folder):
     }
 
 
-def shoot(camera, frames):
-    camera.start(frames[0])
+def record_episode(recorder, frames):
+    recorder.start(frames[0])
     for frame in frames[1:]:
-        camera.add(frame)
-    camera.finish()
+        recorder.add(frame)
+    recorder.finish()
 
 
 # Through a batch
@@ -119,7 +119,7 @@ def test_an_atari_game_is_one_file_across_its_lives(build, tmp_path):
     assert len(frames_of(file)) == step.episode_length[0] + 1
 
 
-def test_a_restarted_worker_goes_on_in_a_new_file_and_films_no_replay(build, tmp_path):
+def test_a_restarted_worker_goes_on_in_a_new_file_and_records_no_replay(build, tmp_path):
     envs = build(lambda: Lamp(5), on_fault="restart", record=Record(tmp_path, format="gif"))
     envs.reset(), envs.step([0]), envs.step([0])
     os.kill(envs.worker_pids[0], signal.SIGKILL)
@@ -148,8 +148,14 @@ def test_the_command(tmp_path):
 def test_nothing_is_overwritten(tmp_path, format):
     record = Record(tmp_path, format=format)
     one, other = Recorder(record, 1, 30), Recorder(record, 1, 30)
-    for camera, count in [(one, 1), (other, 2), (one, 3), (Recorder(record, 1, 30), 4), (other, 5)]:
-        shoot(camera, [lamp(0), lamp(count)])
+    for recorder, count in [
+        (one, 1),
+        (other, 2),
+        (one, 3),
+        (Recorder(record, 1, 30), 4),
+        (other, 5),
+    ]:
+        record_episode(recorder, [lamp(0), lamp(count)])
     assert counts(tmp_path) == {f"env1-episode0000{i}": [0, i + 1] for i in range(5)}
 
 
@@ -157,7 +163,7 @@ def test_nothing_is_overwritten(tmp_path, format):
 @pytest.mark.parametrize("size", [(1, 1), (3, 2), (33, 65)])
 def test_any_size_and_its_colours(tmp_path, format, size):
     frames = [lamp(0, size), lamp(12, size), lamp(12, size), lamp(5, (8, 8))]
-    shoot(Recorder(Record(tmp_path, format=format), 0, 30), frames)
+    record_episode(Recorder(Record(tmp_path, format=format), 0, 30), frames)
     [path] = tmp_path.iterdir()
     seen = frames_of(path)
     padded = tuple(side + side % 2 for side in size) if format == "mp4" else size
@@ -172,14 +178,14 @@ def test_a_gif_is_exact_up_to_256_colours_a_frame(tmp_path):
     for top, left in rng.integers(0, 14, (9, 2)):
         frames.append(frames[-1].copy())
         frames[-1][top : top + 3, left : left + 2] = rng.integers(0, 256, (3, 2, 3))
-    shoot(Recorder(Record(tmp_path, format="gif"), 0, 30), frames)
+    record_episode(Recorder(Record(tmp_path, format="gif"), 0, 30), frames)
     same(np.stack(frames_of(tmp_path / "env0-episode00000.gif")), np.stack(frames))
 
 
 @pytest.mark.parametrize(("fps", "gif_seconds"), [(30, 1), (7.5, 4), (125, 0.6)])
 def test_the_rate_is_the_envs(tmp_path, fps, gif_seconds):
     for format in ("mp4", "gif"):
-        shoot(Recorder(Record(tmp_path, format=format), 0, fps), [lamp(0)] * 30)
+        record_episode(Recorder(Record(tmp_path, format=format), 0, fps), [lamp(0)] * 30)
     with av.open(tmp_path / "env0-episode00000.mp4") as video:
         assert (video.streams[0].frames, video.duration / 1e6) == (30, pytest.approx(30 / fps))
     with Image.open(tmp_path / "env0-episode00001.gif") as gif:
@@ -187,13 +193,13 @@ def test_the_rate_is_the_envs(tmp_path, fps, gif_seconds):
     assert sum(delays) == 1000 * gif_seconds
 
 
-CAMERAS = """
+RECORDERS = """
     import os, signal, numpy as np, psutil
-    from envloom._render.recording import Camera, Record
-    cameras = [Camera(Record("out", format=f), 0, 30) for f in ("mp4", "gif", "png")]
+    from envloom._render.recording import Record, Recorder
+    recorders = [Recorder(Record("out", format=f), 0, 30) for f in ("mp4", "gif", "png")]
     def add(count, size):
-        for camera in cameras:
-            camera.add(np.full((size, size, 3), 20 * count % 256, np.uint8))
+        for recorder in recorders:
+            recorder.add(np.full((size, size, 3), 20 * count % 256, np.uint8))
 """
 
 
@@ -203,7 +209,7 @@ def test_a_killed_process_leaves_files_that_play(tmp_path):
         add(count, 32)
     os.kill(os.getpid(), signal.SIGKILL)
     """
-    with started(tmp_path, CAMERAS + source) as process:
+    with started(tmp_path, RECORDERS + source) as process:
         assert process.wait() == -signal.SIGKILL
     mp4, gif, png = counts(tmp_path / "out").values()
     assert mp4[:5] == [0, 1, 2, 3, 4]
@@ -218,7 +224,7 @@ def test_memory_is_flat(tmp_path):
         sizes.append(psutil.Process().memory_info().rss)
     print(sizes[-1] - sizes[50])
     """
-    assert int(output_of(tmp_path, CAMERAS + source)) < 250 * 200 * 200 / 4  # of one byte a pixel
+    assert int(output_of(tmp_path, RECORDERS + source)) < 250 * 200 * 200 / 4  # of one byte a pixel
 
 
 # Arguments

@@ -210,8 +210,8 @@ def test_what_is_known_before_a_reset():
 # MuJoCo
 
 MUJOCO = """
-    from envloom._render import opengl
-    opengl._MOST_KEPT = 2
+    from envloom._render import mujoco_viewer, opengl
+    mujoco_viewer._MOST_KEPT = 2
     def made(name, **more):
         kwargs = {"width": 64, "height": 48}
         envs = envloom.make_vec(name, seed=0, backend="serial", env_kwargs=kwargs, **more)
@@ -236,7 +236,7 @@ def test_mujoco_envs_each_draw_their_own_picture(backend, variables):
     assert (hopper.render() == alone).all()
     hopper.set_attr("render_mode", "rgb_array")
     assert (hopper.call("render") == alone).all()
-    assert (poles.render() == first).all() and len(opengl._kept) == 2
+    assert (poles.render() == first).all() and len(mujoco_viewer._kept) == 2
     unwatched = made("InvertedPendulum-v5", num_envs=2)
     for _ in range(2):
         assert (poles.step([[1], [-1]]).obs == unwatched.step([[1], [-1]]).obs).all()
@@ -250,6 +250,15 @@ def test_mujoco_envs_each_draw_their_own_picture(backend, variables):
     result = run(MUJOCO + source, **variables)
     assert result.stdout.split() == [backend]
     assert "Exception ignored" not in result.stderr
+
+
+def test_a_renderer_without_gymnasiums_private_members_draws_unaided(build):
+    class OtherRenderer(Draws):
+        mujoco_renderer = object()
+
+    envs = build(lambda: OtherRenderer(np.full((2, 4, 3), 7, np.uint8)))
+    envs.reset()
+    same(envs.render(), np.full((1, 2, 4, 3), 7, np.uint8))
 
 
 def test_mujoco_with_no_opengl_says_what_to_install(tmp_path):
@@ -328,6 +337,41 @@ def test_mujoco_draws_beside_another_envs_window(display, name, variables):
     hopper.close()
     """
     run(MUJOCO + source, DISPLAY=display, **variables)
+
+
+@needs(programs=["Xvfb"], libraries=["GLX_mesa"])
+def test_glfw_stays_the_programs_own_and_pictures_survive_its_end(display):
+    source = """
+    import gc, glfw, gymnasium
+    terminate = glfw.terminate
+    hopper, pole = made("Hopper-v5"), made("InvertedPendulum-v5")
+    first = hopper.render(), pole.render()
+    assert first[0].std() > 10 and opengl.backend() == "glfw"
+
+    window = glfw.create_window(32, 32, "the program's", None, None)
+    assert glfw.get_window_attrib(window, glfw.VISIBLE)
+    glfw.terminate()
+    np.testing.assert_equal((hopper.render(), pole.render()), first)
+
+    with gymnasium.make("Reacher-v5", render_mode="rgb_array") as bare:  # its close terminates
+        bare.reset(), bare.render()
+    del bare
+    gc.collect()
+    hopper.set_attr("render_mode", "rgb_array")
+    np.testing.assert_equal(hopper.call("render")[0], first[0][0])
+
+    window = glfw.create_window(32, 32, "the program's", None, None)
+    pole.close()  # its context was destroyed
+    del pole
+    gc.collect()
+    np.testing.assert_equal(hopper.render(), first[0])
+    hopper.close()  # its context was not
+    assert tuple(glfw.get_window_size(window)) == (32, 32)
+    assert glfw.terminate is terminate
+    """
+    stderr = run(MUJOCO + source, DISPLAY=display, MUJOCO_GL="glfw").stderr
+    assert "GLFWError" not in stderr
+    assert "Exception ignored" not in stderr
 
 
 def test_human_mode_with_no_display_says_so(build, monkeypatch):

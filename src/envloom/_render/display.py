@@ -1,4 +1,4 @@
-"""Whether there is a display, and how to draw as if there were none."""
+"""Whether there is a display, and how to let pygame draw a picture without one."""
 
 from __future__ import annotations
 
@@ -18,16 +18,23 @@ def has_display() -> bool:
 
 
 def quiet_pygame() -> contextlib.AbstractContextManager[None]:
-    """Keeps an env that starts pygame from printing, seeking devices and swallowing SIGTERM."""
+    """If an env starts pygame within this block, pygame leaves the rest of the program alone.
+
+    It would otherwise print a greeting, look for audio devices and swallow SIGTERM. Environment
+    variables are the only way to tell it so. They are put back when the block ends.
+    """
     video = {} if has_display() else {"SDL_VIDEODRIVER": "dummy"}
-    return defaults(
+    return default_variables(
         PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_NO_SIGNAL_HANDLERS="1", **video
     )
 
 
 @contextlib.contextmanager
 def own_canvas(core: Any) -> Iterator[None]:
-    """Old Gym draws on pygame's one window, which any other env may resize or close."""
+    """If the env takes pygame's window as its canvas within this block, gives it a copy instead.
+
+    Old Gym's envs do so. There is one window in a process, which any other env may resize or close.
+    """
     unmade = [name for name in ("screen", "window_surface") if getattr(core, name, None) is None]
     yield
     pygame = sys.modules.get("pygame")
@@ -37,8 +44,8 @@ def own_canvas(core: Any) -> Iterator[None]:
             setattr(core, name, canvas.copy())
 
 
-def defaults(**variables: str) -> contextlib.AbstractContextManager[None]:
-    """Sets, for a while, those of these environment variables that are unset or empty."""
+def default_variables(**variables: str) -> contextlib.AbstractContextManager[None]:
+    """Within this block, sets those of these environment variables that are unset or empty."""
     return environment(
         {name: value for name, value in variables.items() if not os.environ.get(name)}
     )

@@ -17,7 +17,7 @@ from envloom._data.layout import Array
 from envloom._envs.engine import Engine
 from envloom._envs.layers import layers
 from envloom._envs.recipe import GymEnv
-from envloom._render import opengl
+from envloom._render import mujoco_viewer, opengl
 from envloom._render.display import own_canvas, quiet_pygame
 from envloom._util.errors import UsageError
 
@@ -25,7 +25,10 @@ _ADVICE = 'if it must know when it is built, pass env_kwargs={"render_mode": "rg
 
 
 def picture(env: GymEnv) -> Array:
-    """uint8 ``[H, W, 3]``, which may be the env's own buffer. The env's future is unchanged."""
+    """Draws the env without changing its future. Raises ``UsageError`` if it has no picture.
+
+    The result is uint8 ``[H, W, 3]``, and may be the env's own buffer.
+    """
     stack = _drawing_layers(env)
     core = stack[-1]
     if isinstance(core, Engine):
@@ -34,10 +37,10 @@ def picture(env: GymEnv) -> Array:
     with contextlib.ExitStack() as scope:
         scope.enter_context(quiet_pygame())
         scope.enter_context(own_canvas(core))
-        scope.enter_context(_generators_kept(core))
+        scope.enter_context(_generators_restored(core))
         scope.enter_context(_in_rgb_mode(core))
-        if (renderer := _mujoco_renderer(core)) is not None:
-            scope.enter_context(opengl.own_context(renderer))
+        if (internals := mujoco_viewer.internals_of(core)) is not None:
+            scope.enter_context(mujoco_viewer.own_context(internals))
         try:
             frame = stack[0].render()
         except DependencyNotInstalled as error:
@@ -53,7 +56,7 @@ def require_picture(env: GymEnv) -> None:
     """Raises the ``UsageError`` of ``picture``, as far as it can be known before a reset."""
     stack = _drawing_layers(env)
     _require_mode(stack)
-    if _mujoco_renderer(stack[-1]) is not None:
+    if mujoco_viewer.internals_of(stack[-1]) is not None:
         opengl.backend()
 
 
@@ -72,10 +75,10 @@ def rate_in(*metadata: Any) -> float:
 
 
 def _drawing_layers(env: GymEnv) -> list[Any]:
-    """Without the wrappers whose ``render`` hands over a list of frames, or nothing."""
+    """The env's layers, from below any wrapper whose ``render`` gives a list or nothing."""
     stack = layers(env)
-    takers = [i for i, x in enumerate(stack) if isinstance(x, HumanRendering | RenderCollection)]
-    return stack[takers[-1] + 1 :] if takers else stack
+    found = [i for i, x in enumerate(stack) if isinstance(x, HumanRendering | RenderCollection)]
+    return stack[found[-1] + 1 :] if found else stack
 
 
 def _require_mode(stack: list[Any]) -> None:
@@ -90,16 +93,16 @@ def _require_mode(stack: list[Any]) -> None:
         raise UsageError(
             f"{_name(core)} has no picture: its render_modes, {sorted(declared)}, lack 'rgb_array'"
         )
-    # Many envs draw and declare nothing.
+    # Many envs can draw but declare no mode, so ask whether any layer has a render of its own.
     methods = [getattr(type(layer), "render", None) for layer in stack]
-    homes = {getattr(method, "__module__", None) or "" for method in methods if method}
-    if all(home.partition(".")[0] in ("gymnasium", "gym", "envloom") for home in homes):
+    modules = {getattr(method, "__module__", None) or "" for method in methods if method}
+    if all(module.partition(".")[0] in ("gymnasium", "gym", "envloom") for module in modules):
         raise UsageError(f"{_name(core)} has no picture: it does not implement render")
 
 
 @contextlib.contextmanager
 def _in_rgb_mode(core: Any) -> Iterator[None]:
-    """Only for a moment: some envs draw at every step while they have a mode."""
+    """Sets the mode only for this block, since some envs draw at every step if they have one."""
     mode = getattr(core, "render_mode", None)
     if mode == "rgb_array":
         yield
@@ -110,7 +113,7 @@ def _in_rgb_mode(core: Any) -> Iterator[None]:
         raise UsageError(f"{_name(core)}'s render_mode cannot be changed: {_ADVICE}") from None
     try:
         yield
-    except (AttributeError, TypeError) as error:  # as from a canvas that was never made
+    except (AttributeError, TypeError) as error:  # as when the constructor made no canvas
         error.add_note(f"{_name(core)} was built with render_mode={mode!r}; {_ADVICE}")
         raise
     finally:
@@ -118,29 +121,29 @@ def _in_rgb_mode(core: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _generators_kept(core: Any) -> Iterator[None]:
-    """Undoes the draws of a ``render``: gym's Blackjack picks a suit with the dealer's dice."""
-    # The property would make a generator where there is none.
+def _generators_restored(core: Any) -> Iterator[None]:
+    """Puts back any random numbers that are drawn within this block.
+
+    Gym's Blackjack, for one, picks the suit that it shows with the generator that deals the cards.
+    """
+    # Reading the property np_random would make a generator where there is none. Gymnasium documents
+    # the attribute behind it.
     own = getattr(core, "_np_random" if hasattr(type(core), "np_random") else "np_random", None)
     with contextlib.ExitStack() as undo:
         if isinstance(own, np.random.Generator):
             undo.callback(setattr, own.bit_generator, "state", own.bit_generator.state)
         elif isinstance(own, np.random.RandomState):
             undo.callback(own.set_state, own.get_state(legacy=False))
-        # The global ones only if no other thread may use them: it would get its numbers twice.
+        # Another thread of the user's may be drawing from the global generators, and would get the
+        # same numbers twice if they were put back.
         if sum(not thread.name.startswith("envloom") for thread in threading.enumerate()) == 1:
             undo.callback(np.random.set_state, np.random.get_state(legacy=False))
             undo.callback(random.setstate, random.getstate())
         yield
 
 
-def _mujoco_renderer(core: Any) -> Any:
-    renderer = getattr(core, "mujoco_renderer", None)
-    return renderer if hasattr(renderer, "_viewers") else None
-
-
 def _as_rgb(frame: Any, core: Any) -> Array:
-    """Takes grey, RGBA and wider integers too."""
+    """The frame as uint8 ``[H, W, 3]``. It may also come as grey, RGBA or wider integers."""
     if frame is None:
         raise UsageError(f"{_name(core)} has no picture: its render returned None; {_ADVICE}")
     given = array = np.asarray(frame)

@@ -1,4 +1,4 @@
-"""Resizing with NumPy alone, since the terminal view needs no extra."""
+"""Resizes pictures with NumPy alone, so that the terminal view needs no other package."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def resized(frame: Array, height: int, width: int) -> Array:
         return frame
     tops = np.arange(height) * frame.shape[0] // height
     lefts = np.arange(width) * frame.shape[1] // width
-    # Where a start repeats, reduceat gives the one element there.
+    # When growing, a start repeats, and reduceat then gives the one pixel at that start.
     sums = np.add.reduceat(np.add.reduceat(frame, tops, 0, np.uint32), lefts, 1, np.uint64)
     counts = np.outer(
         np.diff(tops, append=frame.shape[0]).clip(1), np.diff(lefts, append=frame.shape[1]).clip(1)

@@ -1,9 +1,9 @@
-"""What to record, and the camera that turns one env's episodes into files."""
+"""``Record`` says what to record, and a ``Recorder`` turns one env's episodes into files."""
 
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
+import importlib
 import itertools
 import numbers
 import os
@@ -11,32 +11,39 @@ import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from envloom._data.layout import Array
+from envloom._render.video import FORMATS, VideoFile
 from envloom._util.errors import UsageError
 from envloom._util.machine import installed
 
-if TYPE_CHECKING:
-    from envloom._render.video import Film
-
 Format: TypeAlias = Literal["mp4", "gif", "png"]
-
-_MODULES = {"mp4": "av", "gif": "PIL", "png": "PIL"}  # what writes each format
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Record:
-    """Which envs to record, and where. Give it to ``make_vec`` as ``record``.
+    """Says which envs to record, and where. Pass it to `make_vec` or `make` as `record`.
 
-    Each episode becomes ``env0-episode00000.mp4`` or ``.gif``, or a folder of that name with
-    numbered PNG frames. An episode of ``n`` steps has ``n + 1`` frames. Numbers go on from the
-    highest in the folder, so nothing is overwritten.
+    Each episode becomes a file such as `env0-episode00000.mp4`, or with `"png"` a folder of
+    numbered frames. An episode of `n` steps has `n + 1` frames. Numbers go on from the highest in
+    the folder, so nothing is overwritten. Recording needs the extra `envloom[video]`.
 
-    Attributes:
-        folder: Created if it is missing.
+    Args:
+        folder: Where the files go. It is created if it is missing.
         env_ids: The envs to record. The others draw nothing.
-        format: ``"mp4"``, ``"gif"`` or ``"png"``.
+        format: `"mp4"`, `"gif"` or `"png"`.
+
+    Raises:
+        UsageError: If an argument is not of that form.
+
+    Example:
+        >>> record = envloom.Record("videos", format="gif")
+        >>> with envloom.make("CartPole-v1", record=record) as env:
+        ...     step = env.reset(seed=0)
+        ...     step = env.step(0)
+        >>> [file.name for file in record.folder.iterdir()]
+        ['env0-episode00000.gif']
     """
 
     folder: Path
@@ -49,7 +56,7 @@ class Record:
         path = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
         if not isinstance(path, str) or not path or "\0" in path:
             raise UsageError(f"Record's folder must be a path, got {folder!r:.80}")
-        if not isinstance(format, str) or format not in _MODULES:
+        if not isinstance(format, str) or format not in FORMATS:
             raise UsageError(f'Record\'s format must be "mp4", "gif" or "png", got {format!r:.80}')
         object.__setattr__(self, "folder", Path(path))
         object.__setattr__(self, "env_ids", _checked_ids(env_ids))
@@ -57,7 +64,7 @@ class Record:
 
 
 def checked_record(record: Any, num_envs: int) -> Record | None:
-    """``record`` with an absolute folder, which now exists and takes files. ``None`` stays so."""
+    """Checks the argument ``record``, creates its folder, and makes sure that it takes files."""
     if record is None:
         return None
     if not isinstance(record, Record):
@@ -66,7 +73,7 @@ def checked_record(record: Any, num_envs: int) -> Record | None:
         raise UsageError(
             f"record names env {max(record.env_ids)}, but the ids are 0 to {num_envs - 1}"
         )
-    if not installed(_MODULES[record.format]):
+    if not installed(FORMATS[record.format].module):
         raise UsageError(f"recording {record.format} needs the extra envloom[video]")
     # Absolute, since the caller or an env may change its working folder later.
     folder = Path(os.path.expanduser(record.folder)).absolute()
@@ -86,50 +93,48 @@ class Recorder:
     """
 
     def __init__(self, record: Record, env_id: int, fps: float) -> None:
-        from envloom._render.video import FILMS
-
-        importlib.import_module(_MODULES[record.format])  # now, and not within a step's timeout
-        self._kind, self._folder, self._fps = FILMS[record.format], record.folder, fps
+        self._kind, self._folder, self._fps = FORMATS[record.format], record.folder, fps
+        importlib.import_module(self._kind.module)  # here, so that it counts in no step's timeout
         self._prefix = f"env{env_id}-episode"
-        self._number: int | None = None  # the next to try
-        self._first: Array | None = None
-        self._film: Film | None = None
+        self._number: int | None = None  # the next episode number to try
+        self._first_frame: Array | None = None
+        self._video: VideoFile | None = None
 
     def start(self, frame: Array) -> None:
         """Begins an episode, and ends the file of an unfinished one."""
         self.finish()
-        self._first = frame.copy()  # the env may draw the next one over it
+        self._first_frame = frame.copy()  # the env may draw the next one over it
 
     def add(self, frame: Array) -> None:
         """Appends a step's frame. With no ``start`` before it, as after a load, it opens a file."""
-        if self._film is None:
-            self._film = self._open()
-            first, self._first = self._first, None
+        if self._video is None:
+            self._video = self._open()
+            first, self._first_frame = self._first_frame, None
             if first is not None:
-                self._film.add(first)
-        self._film.add(frame)
+                self._video.add(first)
+        self._video.add(frame)
 
     def finish(self) -> None:
         """Completes the episode's file, if there is one."""
-        film, self._film, self._first = self._film, None, None
-        if film is not None:
-            film.close()
+        video, self._video, self._first_frame = self._video, None, None
+        if video is not None:
+            video.close()
 
     def close(self) -> None:
         self.finish()
 
-    def _open(self) -> Film:
+    def _open(self) -> VideoFile:
         self._folder.mkdir(parents=True, exist_ok=True)
         start = self._first_unused() if self._number is None else self._number
         for number in itertools.count(start):
             path = self._folder / f"{self._prefix}{number:05}{self._kind.suffix}"
             try:
-                film = self._kind(path, self._fps)
+                video = self._kind(path, self._fps)
             except FileExistsError:  # another batch shares the folder
                 continue
             self._number = number + 1
             break
-        return film
+        return video
 
     def _first_unused(self) -> int:
         pattern = re.compile(rf"{self._prefix}([0-9]+)")

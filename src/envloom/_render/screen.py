@@ -1,4 +1,4 @@
-"""The whole terminal for a moving picture, given back as it was however the program ends."""
+"""Takes over the terminal for ``envloom watch``, and restores it however the program ends."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ _ENDING_OR_STOPPING = ("SIGTERM", "SIGQUIT", "SIGTSTP")
 
 
 class Screen:
-    """Pictures with a caption, each over the last; into a pipe, one after another.
+    """Shows pictures with a caption: on a terminal each over the last, in a pipe one after another.
 
-    Use it from the main thread. It takes the terminal at the first picture, so that a warning or
-    an error from before that stays in view.
+    It takes over the terminal only at the first picture, so that an earlier warning or error stays
+    in view. While it is entered, it handles the signals that would end or stop the process with the
+    terminal still taken, unless the program has handlers for them. So use it from the main thread.
     """
 
     def __init__(self, out: TextIO, scale: float | None) -> None:
@@ -28,7 +29,7 @@ class Screen:
 
     def draw(self, frame: Array, caption: str) -> None:
         out = self._out
-        text = terminal.drawn_for(out, frame, self._scale, spare_rows=1)
+        text = terminal.text_for(out, frame, self._scale, spare_rows=1)
         if terminal.is_screen(out):
             text += caption[: terminal.size_of(out).columns - 1]
             if not self._taken:
@@ -53,7 +54,7 @@ class Screen:
         self._give_back()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-        signal.signal(number, self._on_signal)  # stopped, and now continued
+        signal.signal(number, self._on_signal)  # reached when a stopped process continues
 
     def _give_back(self) -> None:
         if self._taken:
@@ -61,7 +62,7 @@ class Screen:
             self._write(_GIVE_BACK)
 
     def _write(self, text: str) -> None:
-        """With no buffer, which a signal handler could not enter and an interrupt leaves full."""
+        """Bypasses the buffer: a signal handler cannot enter it, and Ctrl-C may leave it full."""
         data, taken = text.encode(self._out.encoding, "replace"), self._taken
         while data and self._taken == taken:  # the rest of a picture is dropped after Ctrl-Z
             data = data[os.write(self._out.fileno(), data) :]

@@ -1,4 +1,4 @@
-"""A picture as terminal text, and ``show``."""
+"""Turns a picture into text for a terminal, and prints it for ``show``."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _HALF_BLOCK = "▀"
 _RAMP = np.array(list(" .:-=+*#%@"))
 _CUBE = np.array([0, 95, 135, 175, 215, 255])  # each channel's levels in colours 16 to 231
 _MOST_PIXELS = 2048  # on a side
-_PAUSE = 2.0  # seconds after which the screen may hold something that is worth keeping
+_PAUSE = 2.0  # seconds between pictures, after which show() saves the screen before it draws
 
 _last_shown = -math.inf
 
@@ -54,7 +54,7 @@ def show(frame: Array, scale: float | None = None) -> None:
     """Draws on standard output: on a terminal at the top of the screen, over the last picture."""
     global _last_shown
     out = sys.stdout
-    text = drawn_for(out, frame, scale, spare_rows=2)  # for a line of the caller's, and the cursor
+    text = text_for(out, frame, scale, spare_rows=2)  # for a line of the caller's, and the cursor
     if is_screen(out) and time.monotonic() - _last_shown > _PAUSE:
         text = "\n" * size_of(out).lines + text  # moves what is there into the scrollback
     try:
@@ -67,7 +67,7 @@ def show(frame: Array, scale: float | None = None) -> None:
     _last_shown = time.monotonic()
 
 
-def drawn_for(out: TextIO, frame: Array, scale: float | None, spare_rows: int) -> str:
+def text_for(out: TextIO, frame: Array, scale: float | None, spare_rows: int) -> str:
     """The picture in the colours and size of ``out``, with a newline at the end.
 
     On a screen it is drawn from the top left, over what was there, and cut where it overflows.
@@ -133,32 +133,35 @@ def _scaled(frame: Array, columns: int, rows: int, scale: float | None) -> Array
 
 def _lines(pixels: Array, colours: Colours) -> list[str]:
     if colours == "none":
-        return _plain(pixels)
+        return _ascii_lines(pixels)
     if colours == "true":
         codes = [[f"2;{r};{g};{b}" for r, g, b in row] for row in pixels.tolist()]
     elif colours == "256":
         codes = [[f"5;{index}" for index in row] for row in _nearest_of_256(pixels).tolist()]
     else:
         raise UsageError(f'colours must be "true", "256" or "none", got {colours!r:.80}')
-    return [_blocks(*codes[top : top + 2]) for top in range(0, len(codes), 2)]
+    return [_half_blocks(*codes[top : top + 2]) for top in range(0, len(codes), 2)]
 
 
-def _blocks(upper: list[str], lower: list[str] | None = None) -> str:
-    """One line. A colour is sent only where it changes, which matters over a slow link."""
-    parts, ink, paper = [], "", ""
+def _half_blocks(upper: list[str], lower: list[str] | None = None) -> str:
+    """One line of text for two rows of pixels. A colour is sent only where it changes.
+
+    That matters over a slow link.
+    """
+    parts, foreground, background = [], "", ""
     for column, code in enumerate(upper):
-        if code != ink:
+        if code != foreground:
             parts.append(f"\x1b[38;{code}m")
-            ink = code
-        if lower is not None and lower[column] != paper:
-            paper = lower[column]
-            parts.append(f"\x1b[48;{paper}m")
+            foreground = code
+        if lower is not None and lower[column] != background:
+            background = lower[column]
+            parts.append(f"\x1b[48;{background}m")
         parts.append(_HALF_BLOCK)
     return "".join(parts) + RESET
 
 
 def _nearest_of_256(pixels: Array) -> Array:
-    """From the cube or the greys. The first 16 colours are left out, as themes change them."""
+    """Each pixel's nearest colour of the 256. The first 16 are left out: themes change them."""
     wide = pixels.astype(np.int32)
     levels = np.abs(wide[..., None] - _CUBE).argmin(-1)
     greys = np.rint((wide.mean(-1) - 8) / 10).clip(0, 23).astype(np.int32)
@@ -168,10 +171,10 @@ def _nearest_of_256(pixels: Array) -> Array:
     return nearest
 
 
-def _plain(pixels: Array) -> list[str]:
-    """The further a colour is from the background, the more ink its character has.
+def _ascii_lines(pixels: Array) -> list[str]:
+    """The further a colour is from the background, the denser its character is.
 
-    By brightness alone, a white background would be a wall of ink, and red on green unseen.
+    By brightness alone, a white background would be solid, and red on green invisible.
     """
     if len(pixels) % 2:
         pixels = np.concatenate([pixels, pixels[-1:]])

@@ -1,4 +1,4 @@
-"""One episode on disk, in each format.
+"""Writes one episode to disk, as mp4, gif or a folder of PNGs.
 
 Every frame is written as it comes, so memory stays flat and a killed process leaves a file that
 plays. A constructor claims its path atomically, and raises ``FileExistsError`` if it is taken.
@@ -10,7 +10,6 @@ import abc
 import io
 import os
 import struct
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,8 +19,11 @@ from envloom._data.layout import Array
 from envloom._render.pixels import resized
 
 
-class Film(abc.ABC):
+class VideoFile(abc.ABC):
+    """One episode's recording, open for writing."""
+
     suffix: ClassVar[str]
+    module: ClassVar[str]  # the package that it needs
 
     @abc.abstractmethod
     def __init__(self, path: Path, fps: float) -> None: ...
@@ -34,16 +36,18 @@ class Film(abc.ABC):
     def close(self) -> None: ...
 
 
-class Mp4(Film):
+class Mp4(VideoFile):
     """H.264 in 4:2:0, the one form that every player and browser takes."""
 
-    suffix = ".mp4"
+    suffix, module = ".mp4", "av"
 
     def __init__(self, path: Path, fps: float) -> None:
+        from fractions import Fraction
+
         import av
 
         path.touch(exist_ok=False)
-        # A fragment a frame, each playable at once; closing turns them into an ordinary file.
+        # Each frame is a fragment that can be played at once. Closing makes it an ordinary file.
         options = {"movflags": "hybrid_fragmented+frag_every_frame", "flush_packets": "1"}
         self._container = av.open(f"file:{path}", "w", format="mp4", container_options=options)
         self._from_array = av.VideoFrame.from_ndarray
@@ -68,9 +72,9 @@ class Mp4(Film):
                 self._container.mux(self._stream.encode(None))
 
     def _begin(self, height: int, width: int) -> None:
-        # With zerolatency the encoder holds back no frame. Its threads would take the envs' cores.
+        # With zerolatency the encoder holds back no frame. More threads would take the envs' cores.
         options = {"crf": "18", "preset": "veryfast", "tune": "zerolatency", "threads": "1"}
-        # Untagged, players guess the colour matrix from the size.
+        # Without these tags, players guess the colour matrix from the picture's size.
         options |= {"colorspace": "smpte170m", "color_range": "tv"}
         stream: Any = self._container.add_stream("libx264", self._rate, options)
         stream.height, stream.width = height + height % 2, width + width % 2
@@ -78,10 +82,10 @@ class Mp4(Film):
         self._stream, self._size = stream, (height, width)
 
 
-class Gif(Film):
+class Gif(VideoFile):
     """Pillow's own writer holds every frame until the end, so it is given one at a time."""
 
-    suffix = ".gif"
+    suffix, module = ".gif", "PIL"
 
     _LOOP_FOR_EVER = b"!\xff\x0bNETSCAPE2.0\x03\x01\x00\x00\x00"
     _TRAILER = b";"
@@ -104,7 +108,7 @@ class Gif(Film):
             frame = resized(frame, *self._shown.shape[:2])
             parts, (rows, columns) = [], _changed(self._shown, frame)
             self._file.seek(-len(self._TRAILER), os.SEEK_END)
-        # Rounding the clock, and not each delay, keeps the rate true.
+        # A delay is a whole number. Rounding the total time keeps the errors from adding up.
         delay = round((self._count + 1) * self._delay) - round(self._count * self._delay)
         parts += GifImagePlugin.getdata(
             Image.fromarray(frame[rows, columns]).quantize(),
@@ -121,10 +125,10 @@ class Gif(Film):
         self._file.close()
 
 
-class Pngs(Film):
+class Pngs(VideoFile):
     """A folder of numbered frames, each exact."""
 
-    suffix = ""
+    suffix, module = "", "PIL"
 
     def __init__(self, path: Path, fps: float) -> None:
         path.mkdir()
@@ -140,7 +144,7 @@ class Pngs(Film):
         pass
 
 
-FILMS: dict[str, type[Film]] = {"mp4": Mp4, "gif": Gif, "png": Pngs}
+FORMATS: dict[str, type[VideoFile]] = {"mp4": Mp4, "gif": Gif, "png": Pngs}
 
 
 def png(frame: Array) -> bytes:
