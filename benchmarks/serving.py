@@ -18,7 +18,7 @@ from envloom._cli.bench.contenders import Window, action_batches, envloom_batch,
 from envloom._http.client.transport import Request, Transport
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS
-from envloom._http.wire.spaces import rebuilt
+from envloom._http.wire.spaces import decode_space
 
 # What the other benchmarks read of every step, and what a learner needs beside it.
 FIELDS = "obs,reward,terminated,truncated,final_obs"
@@ -91,7 +91,7 @@ def by_socket(url: str, env: str, num_envs: int) -> Iterator[Window]:
             body = tensors.pack({"actions": actions})
             return tensors.unpack(ask(f"POST {path}/step?fields={FIELDS}", body))
 
-        yield timed(step, action_batches(rebuilt(batch["action_space"]), num_envs), num_envs)
+        yield timed(step, action_batches(decode_space(batch["action_space"]), num_envs), num_envs)
 
 
 @contextlib.contextmanager

@@ -132,7 +132,10 @@ def test_the_client_names_its_fields(exotic):
     step = exotic.post("/step", {"actions": ACTIONS, "fields": fields}).json
     assert (step["prev_obs"]["word"], step["flags"]) == (["w0"] * 2, [0, 0])
     assert step["reward64"] == [0.1, 0.1]
-    assert "no field 'rewards'" in exotic.post("/step?fields=rewards", {"actions": ACTIONS}).message
+    wrong = exotic.post("/step?fields=rewards", {"actions": ACTIONS})
+    assert wrong.refusal == (400, "bad_request")
+    assert "'rewards'" in wrong.message
+    assert "terminated, truncated" in wrong.message  # it lists the fields that there are
     assert exotic.get("/observe?fields=episode_length&env_ids=1").json == {"episode_length": [1]}
 
 

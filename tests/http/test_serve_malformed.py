@@ -16,8 +16,9 @@ from hypothesis.extra import numpy as arrays
 from oracle import same
 from serving import TENSORS
 
-from envloom._http.wire.spaces import described, rebuilt
-from envloom._http.wire.values import Speller, parse, untagged
+from envloom._http.server.requests import parse_json
+from envloom._http.wire.spaces import decode_space, encode_space
+from envloom._http.wire.values import ValueEncoder, decode_tagged
 
 pytestmark = pytest.mark.xdist_group("serve_malformed")
 
@@ -178,7 +179,10 @@ def test_requests_for_a_batch(server):
 @settings(max_examples=150)
 @given(SPACES)
 def test_a_space_and_its_values_survive_the_wire(space):
-    assert rebuilt(parse(json.dumps(described(space)))) == space
+    assert decode_space(parse_json(json.dumps(encode_space(space)))) == space
     space.seed(0)
     value = space.sample()
-    same(untagged(parse(json.dumps(Speller(tagged=True)(value), allow_nan=False))), value)
+    same(
+        decode_tagged(parse_json(json.dumps(ValueEncoder(tagged=True)(value), allow_nan=False))),
+        value,
+    )

@@ -1,4 +1,4 @@
-"""``envloom serve``."""
+"""``envloom serve``: its flags. The server is imported on use, since it needs an extra."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from envloom._http.server.config import Config
 from envloom._util.errors import UsageError
 from envloom._util.machine import installed
 
-_NEEDS = ("starlette", "uvicorn", "httptools", "PIL")
+_NEEDS = ("starlette", "uvicorn", "httptools", "msgspec", "PIL")
 _TOKEN = "ENVLOOM_TOKEN"
 
 
@@ -55,7 +55,7 @@ def serve(
             raise UsageError(f"{flag} must be a number of seconds above 0, got {seconds}")
     from envloom._http.server.run import run
 
-    os.environ.pop(_TOKEN, None)  # envs have no need of it
+    os.environ.pop(_TOKEN, None)  # so that no env inherits it
     config = Config(
         host=host,
         port=port,

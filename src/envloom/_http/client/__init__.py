@@ -1,1 +1,1 @@
-"""``connect``: a served batch as a ``VecEnv``."""
+"""The client behind ``connect``, which makes a served batch a ``VecEnv``. It needs no extra."""

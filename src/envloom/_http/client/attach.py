@@ -1,4 +1,4 @@
-"""A ``VecEnv`` over a served batch: attaching to it, and what differs from a local one."""
+"""Builds a ``VecEnv`` for a served batch, from the state that the server reports."""
 
 from __future__ import annotations
 
@@ -23,27 +23,28 @@ from envloom._data.step import Step
 from envloom._http.client.backend import RemoteBackend
 from envloom._http.client.codec import FIELDS_TO_ATTACH
 from envloom._http.client.transport import Refused, Request, Transport
-from envloom._http.wire.spaces import rebuilt
-from envloom._http.wire.values import untagged
+from envloom._http.wire.spaces import decode_space
+from envloom._http.wire.values import decode_tagged
 from envloom._runner.plan import BatchSpec
 from envloom._util.errors import UsageError
 
-_TRIES = 3  # to read a batch's state while no other client moves it
-_IDS_IN_A_QUERY = 1000
+_ATTEMPTS = 3  # reading that state takes several requests, and fails if the batch moves meanwhile
+_IDS_IN_A_QUERY = 1000  # to stay within the server's limit on headers
 
 
-class _RemoteEnvs(VecEnv):
+class _RemoteVecEnv(VecEnv):
     def observe(self) -> Step:
-        """Also checks that no other client has moved the batch since."""
+        """Returns the latest rows, after checking that no other client has moved the batch."""
         step = super().observe()
         try:
-            cast(RemoteBackend, self._session.backend).look("/observe?fields=flags&env_ids=0")
+            cast(RemoteBackend, self._session.backend).get("/observe?fields=flags&env_ids=0")
         except BaseException as error:
             self._core.supervisor.fail(error)
         return step
 
 
 def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
+    """Does the work of ``connect``."""
     for label, text in (("url", url), ("name", name)):
         if not isinstance(text, str) or not text or not text.isprintable():
             raise UsageError(f"{label} must be a printable str, got {text!r:.80}")
@@ -51,7 +52,7 @@ def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
         raise UsageError("token must be a str of printable ASCII with no spaces")
     arrays = arrays_for(array, device)
     address = f"{url.rstrip('/')}/v1/envs/{urllib.parse.quote(name, safe='')}"
-    for _ in range(_TRIES):
+    for _ in range(_ATTEMPTS):
         transport = Transport(address, token)
         try:
             return _attach(transport, arrays, {"url": url, "name": name})
@@ -70,17 +71,19 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
     status, count = json.loads(response.body), about["num_envs"]
     if status["instance"] != about["instance"]:
         raise Refused("the batch was swapped just now", "swapped")
-    spec = BatchSpec(0, rebuilt(about["observation_space"]), rebuilt(about["action_space"]), {})
+    spec = BatchSpec(
+        0, decode_space(about["observation_space"]), decode_space(about["action_space"]), {}
+    )
     backend = RemoteBackend(transport, spec, count, response.headers["etag"])
     seeds = Seeds(status["next_seeds"])
     seeds.latest = status["seeds"]
     records = Records(EnvStatus(count, about["autoreset"]), seeds, EnvSettings(count))
-    options = records.settings.options_with(untagged(status["options"]), range(count))
+    options = records.settings.options_with(decode_tagged(status["options"]), range(count))
     records.settings.keep_options(options, range(count))
     if status["started"]:
         ids = None if len(status["started"]) == count else np.array(status["started"], np.int64)
         rows = _latest_rows(backend, ids, records.status.every)
-        # The ledger takes each row's prev_obs from the row before it.
+        # EnvStatus takes a row's prev_obs from the row before it, so record such a row first.
         before = rows.with_columns(rows.columns(), opening=True)
         before.obs = rows.prev_obs
         records.status.record(before, ids)
@@ -91,19 +94,19 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
     device = None if arrays.device is None else str(arrays.device)
     settings |= {"backend": backend.name, "array": arrays.name, "device": device}
     reader = Reader(*spec.layouts(), arrays, None, None)
-    envs = _RemoteEnvs(BatchCore(Session(backend, records), reader, settings))
-    backend.hold_lease(about["instance"], about["lease"])
+    envs = _RemoteVecEnv(BatchCore(Session(backend, records), reader, settings))
+    backend.keep_lease(about["instance"], about["lease"])
     return envs
 
 
 def _latest_rows(backend: RemoteBackend, ids: Array | None, every: Array) -> Rows:
     path = f"/observe?tagged=true&fields={FIELDS_TO_ATTACH}"
     if ids is None:
-        rows = backend.codec.rows(backend.look(path).body, every)
+        rows = backend.codec.rows(backend.get(path).body, every)
     else:
         parts = []
         for some in np.split(ids, range(_IDS_IN_A_QUERY, len(ids), _IDS_IN_A_QUERY)):
-            response = backend.look(f"{path}&env_ids={','.join(map(str, some))}")
+            response = backend.get(f"{path}&env_ids={','.join(map(str, some))}")
             parts.append(backend.codec.rows(response.body, some))
         rows = Rows.concat(parts)
     rows.opening = True

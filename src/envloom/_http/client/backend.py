@@ -18,7 +18,7 @@ from envloom._data.rows import MergedRows, Rows
 from envloom._http.client.codec import FIELDS, Codec
 from envloom._http.client.transport import Refused, Request, Response, Transport
 from envloom._http.wire.messages import JSON, TENSORS, to_json
-from envloom._http.wire.values import Speller
+from envloom._http.wire.values import ValueEncoder
 from envloom._runner.operations import Operation, PinLevel, Render, SetOptions
 from envloom._runner.plan import BatchSpec
 from envloom._util.errors import BadValue, EnvError, UsageError
@@ -30,10 +30,11 @@ _STEP, _RESET = (f"/{route}?tagged=true&fields={FIELDS}" for route in ("step", "
 class RemoteBackend:
     """Carries calls to a served batch.
 
-    Every request says which state of the batch it expects, so that another client's move is never
-    mixed in. Each move has a key, so that one that is sent twice is made once.
+    Every request names the ETag that it expects in ``If-Match``, so that another client's move is
+    never mixed into this one's data. A move (a request that changes the batch) also has an
+    ``Idempotency-Key``, so that it is made only once even if it must be sent twice.
 
-    One request is under way at a time. A ``send`` during another waits here for its turn.
+    One request is under way at a time. A ``send`` during another is queued here.
     """
 
     name = "remote"
@@ -44,8 +45,8 @@ class RemoteBackend:
         self._transport, self._etag = transport, etag
         self._every = np.arange(num_envs, dtype=np.int64)
         self._key, self._moves = secrets.token_hex(8), 0
-        self._unanswered: Request | None = None
-        self._flying: tuple[Array, list[Array]] | None = None  # what that request is a step of
+        self._unanswered: Request | None = None  # the move whose reply has not been read
+        self._in_flight: tuple[Array, list[Array]] | None = None  # its ids and actions, if a send
         self._queued: list[tuple[Array, list[Array]]] = []
         self._ready: list[Rows] = []
         self._detached = threading.Event()
@@ -58,38 +59,43 @@ class RemoteBackend:
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> Rows:
-        body = _json(ids, seed=list(seeds), options=_tagged(options))
-        return self.codec.rows(self._move("POST", _RESET, body, JSON).body, self._spelled(ids))
+        body = _json_body(ids, seed=list(seeds), options=_encode_options(options))
+        return self.codec.rows(self._move("POST", _RESET, body, JSON).body, self._or_all(ids))
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
-        response = self._move("POST", _STEP, self._body(ids, actions), TENSORS)
+        response = self._move("POST", _STEP, self._step_body(ids, actions), TENSORS)
         own = [column.copy() for column in actions]
-        return self.codec.rows(response.body, self._spelled(ids), own)
+        return self.codec.rows(response.body, self._or_all(ids), own)
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
-        body = self._body(ids, actions)  # even if it must wait, to refuse it now
-        sent = self._spelled(ids), [column.copy() for column in actions]
-        if self._flying is None:
+        body = self._step_body(ids, actions)  # even if queued, so that a bad action fails now
+        sent = self._or_all(ids), [column.copy() for column in actions]
+        if self._in_flight is None:
             self._start("POST", _STEP, body, TENSORS)
-            self._flying = sent
+            self._in_flight = sent
         else:
             self._queued.append(sent)
 
     def recv(self, min_envs: int) -> Rows:
         while sum(len(rows.flags) for rows in self._ready) < min_envs:
-            self._launch()
-            self._land()
-        self._launch()
+            self._send_queued()
+            self._await_in_flight()
+        self._send_queued()
         parts, self._ready = self._ready, []
         return MergedRows(parts)
 
     def apply(self, ids: Array | None, operations: Sequence[Operation[Any]]) -> list[Any]:
         if all(isinstance(operation, Render) for operation in operations):
-            return [freeze_result(self._frame(i), "a picture") for i in self._spelled(ids).tolist()]
+            return [freeze_result(self._frame(i), "a picture") for i in self._or_all(ids).tolist()]
         if options := [x.options for x in operations if isinstance(x, SetOptions)]:
-            self._move("PUT", "/options?tagged=true", _json(ids, options=_tagged(options)), JSON)
+            self._move(
+                "PUT",
+                "/options?tagged=true",
+                _json_body(ids, options=_encode_options(options)),
+                JSON,
+            )
         elif levels := [int(x.level) for x in operations if isinstance(x, PinLevel)]:
-            self._move("PUT", "/next_levels", _json(ids, levels=levels), JSON)
+            self._move("PUT", "/next_levels", _json_body(ids, levels=levels), JSON)
         else:
             raise Refused(
                 "a served batch has no call, get_attr or set_attr: the server runs no code for a "
@@ -102,35 +108,37 @@ class RemoteBackend:
 
     def recover(self) -> list[int]:
         """Sends the last move again. Whether or not it had arrived, it has then been made once."""
-        self._flying, self._queued, self._ready = None, [], []
+        self._in_flight, self._queued, self._ready = None, [], []
         self._transport.close()
         if self._unanswered is not None:
             self._transport.start(self._unanswered)
-            with contextlib.suppress(EnvError, UsageError):  # if it lasts, the next call meets it
+            with contextlib.suppress(EnvError, UsageError):  # the next call raises it, if it lasts
                 self._finish()
         return []
 
     def close(self) -> None:
         self._finalizer()
 
-    def hold_lease(self, instance: str, lease: float) -> None:
+    def keep_lease(self, instance: str, lease: float) -> None:
         """Keeps the batch from expiring until this is closed, however long the caller pauses."""
-        arguments = (self._transport.twin(), instance, lease, self._detached)
-        threading.Thread(target=_renew, args=arguments, name="envloom-lease", daemon=True).start()
+        arguments = (self._transport.clone(), instance, lease, self._detached)
+        threading.Thread(
+            target=_renew_lease, args=arguments, name="envloom-lease", daemon=True
+        ).start()
 
-    def look(self, path: str) -> Response:
-        """A GET, which is refused if another client has moved the batch."""
-        self._land()
+    def get(self, path: str) -> Response:
+        """Makes a GET request, which is refused if another client has moved the batch."""
+        self._await_in_flight()
         headers = {"If-Match": self._etag, "Accept": TENSORS}
         try:
             response = self._transport.ask(Request("GET", path, b"", headers))
         except BaseException:
-            self._transport.close()  # or its reply could be taken for the next one's
+            self._transport.close()  # or a late reply could pass for that of the next request
             raise
-        return self._taken(response)
+        return self._accept(response)
 
     def _move(self, method: str, path: str, body: bytes, content_type: str) -> Response:
-        self._land()
+        self._await_in_flight()
         self._start(method, path, body, content_type)
         return self._finish()
 
@@ -149,56 +157,58 @@ class RemoteBackend:
         assert self._unanswered is not None
         response = self._transport.finish(self._unanswered)
         try:
-            return self._taken(response)
+            return self._accept(response)
         finally:
             self._unanswered = None
 
-    def _taken(self, response: Response) -> Response:
-        # The server gives these statuses only after it has found the state that was expected.
+    def _accept(self, response: Response) -> Response:
+        # These statuses mean that If-Match held, so any change of the ETag is this client's own.
         if response.status in (200, 204, 422):
             self._etag = response.headers.get("etag", self._etag)
         return response.checked()
 
-    def _launch(self) -> None:
-        """Starts one step for all the sends that have waited."""
-        if self._flying is None and self._queued:
+    def _send_queued(self) -> None:
+        """Starts one step for all the queued sends, unless a step is in flight."""
+        if self._in_flight is None and self._queued:
             queued, self._queued = self._queued, []
             columns = zip(*(actions for _, actions in queued), strict=True)
             ids = np.concatenate([ids for ids, _ in queued])
             self.send(ids, [np.concatenate(parts) for parts in columns])
 
-    def _land(self) -> None:
-        if self._flying is None:
+    def _await_in_flight(self) -> None:
+        if self._in_flight is None:
             return
         try:
             body = self._finish().body
-        except Refused as error:  # too late to go on as if the send had not been made
+        except Refused as error:  # which would tell the session that send() had changed nothing
             raise UsageError(str(error)) from None
-        self._ready.append(self.codec.rows(body, *self._flying))
-        self._flying = None
+        self._ready.append(self.codec.rows(body, *self._in_flight))
+        self._in_flight = None
 
     def _frame(self, env_id: int) -> Array:
-        response = self.look(f"/render?format=rgb&env_id={env_id}")
+        response = self.get(f"/render?format=rgb&env_id={env_id}")
         shape = json.loads(f"[{response.headers['envloom-shape']}]")
         return np.frombuffer(response.body, np.uint8).reshape(shape)
 
-    def _body(self, ids: Array | None, actions: Sequence[Array]) -> bytes:
+    def _step_body(self, ids: Array | None, actions: Sequence[Array]) -> bytes:
         try:
             return self.codec.body(ids, actions)
         except BadValue as error:
             raise Refused(f"in the actions, {error}") from None
 
-    def _spelled(self, ids: Array | None) -> Array:
+    def _or_all(self, ids: Array | None) -> Array:
         return self._every if ids is None else ids
 
 
-def _renew(transport: Transport, instance: str, lease: float, detached: threading.Event) -> None:
+def _renew_lease(
+    transport: Transport, instance: str, lease: float, detached: threading.Event
+) -> None:
     while not detached.wait(min(lease / 4, 3600)):
-        # Another try follows, and the caller's own next call reports what is wrong.
+        # An error is ignored here, since the caller's next call will report it.
         with contextlib.closing(transport), contextlib.suppress(ConnectionError):
             response = transport.ask(Request("GET", ""))
             ours = response.headers.get("etag", "").startswith(f'"{instance}-')
-            if response.status in (200, 404) and not ours:
+            if response.status in (200, 404) and not ours:  # the batch was swapped or closed
                 return
 
 
@@ -207,14 +217,16 @@ def _detach(transport: Transport, detached: threading.Event) -> None:
     transport.close()
 
 
-def _json(ids: Array | None, **members: Any) -> bytes:
+def _json_body(ids: Array | None, **members: Any) -> bytes:
     return to_json({"env_ids": None if ids is None else ids.tolist(), **members})
 
 
-def _tagged(options: Sequence[Frozen]) -> Any:
-    """Each env's options in full, or one object if all have the same."""
+def _encode_options(options: Sequence[Frozen]) -> Any:
+    """Encodes the options as a list with each env's, or as one object if all are the same."""
     try:
-        distinct = {frozen: Speller(tagged=True)(thaw(frozen) or {}) for frozen in set(options)}
+        distinct = {
+            frozen: ValueEncoder(tagged=True)(thaw(frozen) or {}) for frozen in set(options)
+        }
     except BadValue as error:
         raise Refused(f"in the options, {error}") from None
     return distinct[options[0]] if len(distinct) == 1 else [distinct[one] for one in options]

@@ -1,4 +1,4 @@
-"""A client's side of the wire: actions as a request's body, and a reply as ``Rows``."""
+"""Writes actions as the body of a request, and reads ``Rows`` from the body of a reply."""
 
 from __future__ import annotations
 
@@ -11,38 +11,44 @@ import numpy as np
 from envloom._data.layout import OBJECT, Array, Layout
 from envloom._data.rows import DONE, IS_SET, Lazy, LazyRows, Rows
 from envloom._http.wire import tensors
-from envloom._http.wire.spaces import suffixes
-from envloom._http.wire.values import Speller, untagged
+from envloom._http.wire.spaces import leaf_names
+from envloom._http.wire.values import ValueEncoder, decode_tagged
 from envloom._util.frozen import freeze_result, thaw
 
-# All that `Rows` needs, less what the client knows: the ids, its actions, the last observations.
+# The fields that `Rows` needs. The client knows the env ids, its own actions and the previous
+# observations, except when it has just attached.
 FIELDS = (
     "flags,reward64,episode_return,episode_length,level,next_level,obs,final_obs,info,final_info"
 )
 FIELDS_TO_ATTACH = f"{FIELDS},prev_obs,action"
 
-_Leaves = list[tuple[str, np.dtype[Any]]]
+_Leaves = list[tuple[str, np.dtype[Any]]]  # the name and dtype of each leaf of a field
 
 
 class Codec:
+    """Does both for one batch's spaces, in safetensors."""
+
     def __init__(self, obs: Layout, action: Layout) -> None:
         self._action = action
         self._obs, self._final_obs = _leaves("obs", obs), _leaves("final_obs", obs)
         self._prev_obs = _leaves("prev_obs", obs)
-        self._echo, self._actions = _leaves("action", action), _leaves("actions", action)
+        self._reply_actions, self._request_actions = (
+            _leaves("action", action),
+            _leaves("actions", action),
+        )
 
     def body(self, ids: Array | None, actions: Sequence[Array]) -> bytes:
         """Raises ``BadValue`` for an action that is not plain data."""
         values: dict[str, Any] = {} if ids is None else {"env_ids": ids}
-        for (name, dtype), column in zip(self._actions, actions, strict=True):
+        for (name, dtype), column in zip(self._request_actions, actions, strict=True):
             if dtype.hasobject:
-                values[name] = list(map(Speller(tagged=True), map(thaw, column)))
+                values[name] = list(map(ValueEncoder(tagged=True), map(thaw, column)))
             else:
                 values[name] = column
         return tensors.pack(values)
 
     def rows(self, body: bytearray, ids: Array, actions: list[Array] | None = None) -> Rows:
-        """With no ``actions``, those of the reply, or else none, as after a reset."""
+        """Without ``actions``, the rows get those in the reply, or else zeros, as after a reset."""
         arrays, texts = tensors.unpack(body)
         flags = arrays["flags"]
         done = IS_SET[DONE].take(flags).nonzero()[0]
@@ -51,12 +57,14 @@ class Codec:
             parts = _columns(self._final_obs, arrays, texts)
             final_obs = [_spread(part, done, len(ids)) for part in parts]
         if actions is None:
-            if all(name in arrays or name in texts for name, _ in self._echo + self._prev_obs):
-                actions = _columns(self._echo, arrays, texts)
+            if all(
+                name in arrays or name in texts for name, _ in self._reply_actions + self._prev_obs
+            ):
+                actions = _columns(self._reply_actions, arrays, texts)
                 prev_obs = _columns(self._prev_obs, arrays, texts)
             else:
                 actions = [np.zeros((len(ids), *f.shape), f.dtype) for f in self._action.leaves]
-        rows = _Received.__new__(_Received)
+        rows = _ReceivedRows.__new__(_ReceivedRows)
         rows.env_id, rows.flags, rows.reward = ids, flags, arrays["reward64"]
         rows.episode_return = arrays["episode_return"]
         rows.episode_length = arrays["episode_length"]
@@ -66,7 +74,7 @@ class Codec:
         return rows
 
 
-class _Received(LazyRows):
+class _ReceivedRows(LazyRows):
     """Rows whose infos are parsed only if they are read."""
 
     __slots__ = ("done", "texts")
@@ -82,8 +90,8 @@ class _Received(LazyRows):
 
 
 def _leaves(field: str, layout: Layout) -> _Leaves:
-    pairs = zip(suffixes(layout.space), layout.leaves, strict=True)
-    return [(field + suffix, leaf.dtype) for suffix, leaf in pairs]
+    pairs = zip(leaf_names(layout.space, field), layout.leaves, strict=True)
+    return [(name, leaf.dtype) for name, leaf in pairs]
 
 
 def _columns(leaves: _Leaves, arrays: dict[str, Array], texts: dict[str, str]) -> list[Array]:
@@ -94,15 +102,15 @@ def _columns(leaves: _Leaves, arrays: dict[str, Array], texts: dict[str, str]) -
 
 
 def _objects(text: str | None, count: int) -> Array:
-    """A column of frozen values; with no text, of ``count`` empty infos."""
+    """Decodes a column of frozen values. With no text, returns ``count`` empty infos."""
     if text is None:
         return np.empty(count, OBJECT)
-    values = untagged(json.loads(text))
+    values = decode_tagged(json.loads(text))
     return np.fromiter((freeze_result(value, "a value") for value in values), OBJECT, len(values))
 
 
 def _spread(part: Array, rows: Array, count: int) -> Array:
-    """A whole column, of which only ``rows`` count."""
+    """Returns a column of ``count`` rows, with ``part`` at ``rows`` and blanks elsewhere."""
     shape = (count, *part.shape[1:])
     column = np.empty(shape, OBJECT) if part.dtype.hasobject else np.zeros(shape, part.dtype)
     column[rows] = part

@@ -14,9 +14,9 @@ from envloom._backends.protocol import Rejected
 from envloom._util.errors import EnvError, UsageError, summary
 
 _CONNECT_SECONDS = 10.0
-# A reply may rightly take minutes, so it is TCP that tells a slow server from one that is gone.
+# A reply may rightly take minutes, so reads have no timeout. TCP's probes find a dead server.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
-_NOT_MADE = (400, 401, 403, 404, 409, 410, 412, 413, 415, 429)
+_NOTHING_MOVED = (400, 401, 403, 404, 409, 410, 412, 413, 415, 429)  # HTTP statuses
 
 
 class Refused(Rejected, UsageError):
@@ -28,10 +28,10 @@ class Refused(Rejected, UsageError):
 
 
 class Request(NamedTuple):
-    """It must be safe to send twice."""
+    """An HTTP request. It must be safe to send twice, as it is sent again if no reply comes."""
 
     method: str
-    path: str  # after that of the transport's URL
+    path: str  # appended to the transport's URL
     body: bytes = b""
     headers: Mapping[str, str] = {}
 
@@ -39,16 +39,16 @@ class Request(NamedTuple):
 class Response(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
-    body: bytearray  # as torch warns of arrays that are read-only
+    body: bytearray  # not bytes, since torch warns of arrays that are read-only
 
     def checked(self) -> Response:
-        """Raises the error that a refusal stands for."""
+        """Returns this response if it is a success. Otherwise raises the matching error."""
         if 200 <= self.status < 300:
             return self
         try:
             error = json.loads(self.body)["error"]
             code, message = error["code"], error["message"]
-        except (ValueError, KeyError, TypeError):  # from a proxy, say
+        except (ValueError, KeyError, TypeError):  # not envloom's error: a proxy's, perhaps
             raise ConnectionError(
                 f"the server answered {self.status}: {bytes(self.body[:200])!r}"
             ) from None
@@ -56,13 +56,13 @@ class Response(NamedTuple):
             raise EnvError(error["env_id"], error["cause"], error["traceback"])
         if code in ("moved", "swapped"):
             raise Refused(f"{message}: connect again to go on from where it stands", code)
-        if code == "no_picture" or (self.status in _NOT_MADE and code != "crashed"):
+        if code == "no_picture" or (self.status in _NOTHING_MOVED and code != "crashed"):
             raise Refused(message, code)
         raise (UsageError if code == "not_plain" else ConnectionError)(message)
 
 
 class Transport:
-    """One request at a time, over a connection that is opened again when it has been dropped."""
+    """Makes one request at a time. If the connection has dropped, it opens it again."""
 
     def __init__(self, url: str, token: str | None) -> None:
         self.url, self._token = url, token
@@ -81,7 +81,7 @@ class Transport:
         )
         self._owner = os.getpid()
 
-    def twin(self) -> Transport:
+    def clone(self) -> Transport:
         return Transport(self.url, self._token)
 
     def ask(self, request: Request) -> Response:
@@ -89,7 +89,7 @@ class Transport:
         return self.finish(request)
 
     def start(self, request: Request) -> None:
-        """Sends it if it can. ``finish`` tries again, or reports the failure."""
+        """Sends a request. If that fails, ``finish`` tries again and reports the failure."""
         if os.getpid() != self._owner:
             raise UsageError(
                 "this batch belongs to the process that connected, not to a fork of it"
@@ -100,11 +100,12 @@ class Transport:
             self._http.close()
 
     def finish(self, request: Request) -> Response:
+        """Reads the reply to a request that was started, and sends it once more if need be."""
         if self._http.sock is not None:
             try:
                 return self._receive()
             except (OSError, http.client.HTTPException):
-                self._http.close()  # as a server does with one that has been idle
+                self._http.close()  # a server drops a connection that has been idle
         try:
             self._send(request)
             return self._receive()
@@ -128,7 +129,7 @@ class Transport:
         if self._http.sock is None:
             self._open()
         method, path, body, headers = request
-        # In one piece: http.client would send the body apart, and wake the server twice.
+        # Written by hand: http.client sends the body separately, which wakes the server twice.
         head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}"
         head += "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         self._http.sock.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)

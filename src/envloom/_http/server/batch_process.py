@@ -1,15 +1,16 @@
-"""The program of a batch's own process, which keeps the ``VecEnv`` and writes its replies.
+"""The program of a batch's own process, which holds the ``VecEnv`` and writes its replies.
 
-So whatever a batch costs (imports, compiled kernels, a reply of many megabytes, a crash) falls on
-no other. It ends when its standard input closes, which is also what the server's death does.
+With a process for each batch, what one batch costs (imports, compiling, a reply of many megabytes,
+a crash) holds up no other. The process ends when its standard input closes, so it also ends if the
+server dies. ``process_handle`` is the server's side, and describes the messages.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import marshal
 import os
+import pickle
 import select
 import signal
 import socket
@@ -25,14 +26,15 @@ from envloom._batch.vec_env import VecEnv
 from envloom._envs.catalogue import IMPORT_HINT
 from envloom._http.server.config import Config
 from envloom._http.server.memory import keep_freed_memory
-from envloom._http.server.served import Served, refusal_of
-from envloom._http.wire.messages import LENGTH, LENGTHS, Call, Refusal, Reply, to_json
-from envloom._http.wire.spaces import described
-from envloom._http.wire.values import Speller
+from envloom._http.server.models import Spec
+from envloom._http.server.served_batch import Progress, ServedBatch
+from envloom._http.wire.messages import ANSWER_SIZES, Call, Refusal, Reply, refusal_of, to_json
+from envloom._http.wire.spaces import encode_space
+from envloom._http.wire.values import ValueEncoder, decode_floats
 from envloom._util.errors import EnvError, UsageError, summary
 
 _SPIN_SECONDS = 0.001
-_MOST_PARTS = 1000  # that one system call takes
+_MAX_PARTS = 1000  # buffers that one sendmsg can take
 
 
 def main(fd: int) -> None:
@@ -42,9 +44,10 @@ def main(fd: int) -> None:
     keep_freed_memory()
     with contextlib.ExitStack() as closing, contextlib.suppress(KeyboardInterrupt):
         threading.Thread(target=_interrupt_at_end_of_input, daemon=True).start()
-        with contextlib.suppress(ConnectionError, EOFError):
+        # The socket ends, perhaps within a message, only if the server has died.
+        with contextlib.suppress(ConnectionError, EOFError, pickle.UnpicklingError):
             _serve(socket.socket(fileno=fd), closing)
-        while True:  # so that the interrupt cannot come while the envs close
+        while True:  # wait for the interrupt here, so that it cannot come while the envs close
             signal.pause()
 
 
@@ -53,86 +56,85 @@ def _interrupt_at_end_of_input() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
-def _serve(link: socket.socket, closing: contextlib.ExitStack) -> None:
-    """The first message says what to build, and the rest are calls. Each gets one reply."""
-    messages = _messages(link)
-    settings, spec = next(messages)
-    config = Config(**settings)
+def _serve(server: socket.socket, closing: contextlib.ExitStack) -> None:
+    """The first message says what to build, and the rest are calls. Each gets one answer."""
+    messages = _messages(server)
+    config, spec = next(messages)
     try:
         envs = closing.enter_context(_build(spec, config))
-        served = Served(envs, config)
-        reply = Reply(201, to_json(_description(envs, served)))
+        batch = ServedBatch(envs, config)
+        reply = Reply(201, to_json(_description(envs, batch.instance)))
     except Exception as error:
-        _send(link, _failure(error), None, None)
+        _send(server, _failure(error), None)
         return
     while True:
-        _send(link, reply, served.etag, served.news())
+        _send(server, reply, batch.take_progress())
         call = Call(*next(messages))
         try:
-            reply = served.answer(call)
+            reply = batch.answer(call)
         except Exception as error:
             reply = _failure(error)
 
 
-def _send(link: socket.socket, reply: Reply, etag: bytes | None, news: Any) -> None:
-    head = marshal.dumps((reply.status, reply.content_type, list(reply.headers), etag, news))
+def _send(server: socket.socket, reply: Reply, progress: Progress | None) -> None:
+    head = pickle.dumps((reply.status, reply.content_type, reply.headers, progress))
     size = len(reply.body) + sum([array.nbytes for array in reply.arrays])
-    parts: list[Any] = [LENGTHS.pack(len(head), size) + head, reply.body, *reply.arrays]
-    sent = link.sendmsg(parts[:_MOST_PARTS])
-    if sent < len(parts[0]) + size:  # too many parts, or a signal came
-        link.sendall(b"".join(parts)[sent:])
+    parts: list[Any] = [ANSWER_SIZES.pack(len(head), size) + head, reply.body, *reply.arrays]
+    sent = server.sendmsg(parts[:_MAX_PARTS])
+    if sent < len(parts[0]) + size:  # there were too many parts, or a signal came
+        server.sendall(b"".join(parts)[sent:])
 
 
-def _messages(link: socket.socket) -> Iterator[Any]:
+def _messages(server: socket.socket) -> Iterator[Any]:
     poller = select.poll()
-    poller.register(link, select.POLLIN)
-    with open(link.fileno(), "rb", closefd=False) as file:
-        while len(prefix := file.read(LENGTH.size)) == LENGTH.size:
-            yield marshal.loads(file.read(LENGTH.unpack(prefix)[0]))
-            # Waking from sleep takes longer than a compiled step, so wait awake for a moment.
+    poller.register(server, select.POLLIN)
+    with open(server.fileno(), "rb", closefd=False) as file:
+        while True:
+            yield pickle.load(file)
+            # Waking from a blocking read takes longer than a compiled step, so poll for a moment.
             deadline = time.perf_counter() + _SPIN_SECONDS
             while not poller.poll(0) and time.perf_counter() < deadline:
                 os.sched_yield()
-    raise EOFError
 
 
-def _build(spec: dict[str, Any], config: Config) -> VecEnv:
+def _build(spec: Spec, config: Config) -> VecEnv:
     config.add_envs()
-    levels = spec["levels"]
     make = functools.partial(
         make_vec,
-        spec["id"],
-        spec["num_envs"],
-        seed=spec["seed"],
-        autoreset=spec["autoreset"],
-        env_kwargs=spec["env_kwargs"],
-        levels=range(*levels) if isinstance(levels, tuple) else levels,
+        spec.id,
+        spec.num_envs,
+        seed=spec.seed,
+        autoreset=spec.autoreset,
+        env_kwargs=decode_floats(spec.env_kwargs or {}),
+        levels=spec.level_sequence(),
         workers=config.workers,
     )
-    # "auto" would run one Python env in this process, and with a timeout would take no kernel.
-    if spec["num_envs"] > 1:
+    # backend="auto" does not suit a server. With a timeout it would take no compiled kernel, and
+    # with none it would run a single Python env in this process, where nothing can stop it.
+    if spec.num_envs > 1:
         with contextlib.suppress(Exception):  # no kernel fits, or the next try says what is wrong
             return make(backend="compiled")
     try:
         return make(backend="process", timeout=config.timeout)
     except UsageError as error:
-        # The catalogue's advice to import a package is not for a client.
+        # The catalogue advises importing a package, which a client cannot do.
         advice = "; the server's operator can add one with --import or --env"
         raise UsageError(str(error).replace(IMPORT_HINT, advice)) from None
 
 
-def _description(envs: VecEnv, served: Served) -> dict[str, Any]:
+def _description(envs: VecEnv, instance: str) -> dict[str, Any]:
+    """The members of ``models.Batch`` that never change."""
     settings = envs.describe()
     if isinstance(levels := settings["levels"], range):
         settings["levels"] = {"start": levels.start, "stop": levels.stop, "step": levels.step}
     return {
-        "instance": served.instance,
+        "instance": instance,
         "id": settings["env"],
         "num_envs": envs.num_envs,
         "autoreset": settings["autoreset"],
-        "observation_space": described(envs.single_observation_space),
-        "action_space": described(envs.single_action_space),
-        "settings": Speller(tagged=False, lenient=True)(settings),
+        "observation_space": encode_space(envs.single_observation_space),
+        "action_space": encode_space(envs.single_action_space),
+        "settings": ValueEncoder(tagged=False, lenient=True)(settings),
     }
 
 

@@ -1,101 +1,103 @@
-"""The named batches of a server: their limits, their leases, and what the page shows of them."""
+"""The server's batches by name: making, swapping and closing them, and their limits and leases."""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import json
 import secrets
 import time
 from collections import deque
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from envloom._http.server.config import RETURNS_KEPT, Config
-from envloom._http.server.link import Link
+from envloom._http.server.models import BatchSummary, Spec
+from envloom._http.server.process_handle import ProcessHandle
 from envloom._http.wire.messages import Call, Refusal, Reply
-from envloom._http.wire.values import listed
+from envloom._http.wire.values import encode_array
 
-_BRIEF = ("instance", "id", "num_envs", "autoreset")
+_Description = TypeVar("_Description", bound=BatchSummary)
 
 
-class Batch:
-    """What the server knows of a batch without asking its process, which may be busy."""
+class NamedBatch:
+    """The server's record of one batch. It can describe the batch even while that is busy.
 
-    def __init__(self, name: str, num_envs: int, lease: float, link: Link) -> None:
+    A batch has a *lease*: it is closed once no request has used it for that many seconds.
+    """
+
+    def __init__(self, name: str, num_envs: int, lease: float, process: ProcessHandle) -> None:
         self.name, self.num_envs, self._lease = name, num_envs, lease
-        self.link = link
-        self._about: dict[str, Any] = {}
-        self._etag = b""
+        self.process = process
+        self.etag = b""
+        self._constants: dict[str, Any] = {}  # the part of the description that never changes
         self._seq = self._env_steps = self._episodes = 0
         self._returns: deque[float] = deque(maxlen=RETURNS_KEPT)
-        self._users = 0  # requests under way that hold the lease
-        self.renew()
+        self._calls_under_way = 0
+        self.renew_lease()
 
-    async def build(self, config: Config, spec: dict[str, Any]) -> None:
-        await self.link.open()
-        reply = self._heard(await self.link.ask((dataclasses.asdict(config), spec)))
+    async def build(self, config: Config, spec: Spec) -> None:
+        await self.process.open()
+        reply = self._take_answer(*await self.process.ask((config, spec)))
         answer = json.loads(reply.body)
         if "error" in answer:
             raise Refusal(reply.status, **answer["error"])
-        self._about = answer
-        self.renew()
+        self._constants = answer
+        self.renew_lease()
 
     async def call(self, call: Call) -> Reply:
-        if call.route == "render":  # a page that is left open keeps no batch alive
-            return self._heard(await self.link.ask(tuple(call)))
-        self._users += 1
+        if call.route == "render":  # renews no lease, or an open page would keep every batch alive
+            return self._take_answer(*await self.process.ask(tuple(call)))
+        self._calls_under_way += 1
         try:
-            return self._heard(await self.link.ask(tuple(call)))
+            return self._take_answer(*await self.process.ask(tuple(call)))
         finally:
-            self._users -= 1
-            self.renew()
+            self._calls_under_way -= 1
+            self.renew_lease()
 
-    def renew(self) -> None:
-        self._used = time.monotonic()
+    def renew_lease(self) -> None:
+        self._last_used = time.monotonic()
 
     def idle_seconds(self) -> float:
-        return 0.0 if self._users else time.monotonic() - self._used
+        return 0.0 if self._calls_under_way else time.monotonic() - self._last_used
 
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        return [(b"etag", self._etag)]
+    def describe(self, model: type[_Description]) -> _Description:
+        return model(
+            name=self.name,
+            crashed=self.process.refusal is not None,
+            seq=self._seq,
+            env_steps=self._env_steps,
+            episodes=self._episodes,
+            returns=encode_array(np.array(self._returns)),
+            lease=self._lease,
+            expires_in=round(max(self._lease - self.idle_seconds(), 0.0), 3),
+            **{k: value for k, value in self._constants.items() if k in model.__struct_fields__},
+        )
 
-    def describe(self, whole: bool = True) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            **(self._about if whole else {key: self._about[key] for key in _BRIEF}),
-            "crashed": self.link.gone is not None,
-            "seq": self._seq,
-            "env_steps": self._env_steps,
-            "episodes": self._episodes,
-            "returns": listed(np.array(self._returns)),
-            "lease": self._lease,
-            "expires_in": round(max(self._lease - self.idle_seconds(), 0.0), 3),
-        }
-
-    def _heard(self, message: Any) -> Reply:
-        (status, content_type, headers, etag, news), body = message
-        if news is not None:
-            self._etag = etag
-            self._seq, self._env_steps, self._episodes, returns = news
+    def _take_answer(self, head: Any, body: bytes) -> Reply:
+        """Notes the batch's progress, which comes with each answer, and returns the HTTP reply."""
+        status, content_type, headers, progress = head
+        if progress is not None:
+            self.etag, self._seq, self._env_steps, self._episodes, returns = progress
             self._returns += returns
-        return Reply(status, body, content_type, [*headers, (b"etag", self._etag)])
+        return Reply(status, body, content_type, [*headers, (b"etag", self.etag)])
 
 
 class Batches:
+    """Every batch of the server. One that is still being built counts toward the limits too."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._named: dict[str, Batch] = {}
-        self._building: dict[str, Batch] = {}
+        self._named: dict[str, NamedBatch] = {}
+        self._building: dict[str, NamedBatch] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._stopped: Refusal | None = None
-        self._spare = Link()  # started ahead, which halves the wait for a new batch
+        self._spare = ProcessHandle()  # started early, which halves the wait for a new batch
 
-    def all(self) -> list[Batch]:
+    def all(self) -> list[NamedBatch]:
         return list(self._named.values())
 
-    def find(self, name: str) -> Batch:
+    def find(self, name: str) -> NamedBatch:
         if name not in self._named:
             raise Refusal(
                 404,
@@ -105,16 +107,16 @@ class Batches:
             )
         return self._named[name]
 
-    async def make(self, spec: dict[str, Any]) -> Batch:
-        name = spec["name"] or f"batch-{secrets.token_hex(4)}"
+    async def make(self, spec: Spec) -> NamedBatch:
+        name = spec.name or f"batch-{secrets.token_hex(4)}"
         if name in self._named or name in self._building:
             raise Refusal(409, "name_taken", f"there is a batch named {name!r} already")
         self._named[name] = batch = await self._build(name, spec)
         return batch
 
-    async def swap(self, name: str, spec: dict[str, Any]) -> Batch:
+    async def swap(self, name: str, spec: Spec) -> NamedBatch:
         """The old batch serves until the new one is built, and stays if that fails."""
-        self.find(name).renew()
+        self.find(name).renew_lease()
         if name in self._building:
             raise Refusal(409, "name_taken", f"a new batch named {name!r} is being built already")
         batch = await self._build(name, spec)
@@ -142,15 +144,15 @@ class Batches:
         self._named.clear()
         await asyncio.gather(self._spare.close(), *self._closing)
 
-    async def _build(self, name: str, spec: dict[str, Any]) -> Batch:
-        self._require_room(name, spec["num_envs"])
-        batch = self._building[name] = Batch(
-            name, spec["num_envs"], self._config.lease, self._new_link()
+    async def _build(self, name: str, spec: Spec) -> NamedBatch:
+        self._require_room(name, spec.num_envs)
+        batch = self._building[name] = NamedBatch(
+            name, spec.num_envs, self._config.lease, self._take_process()
         )
         try:
             await batch.build(self._config, spec)
-            if batch.link.gone is not None:  # closed just as its answer came
-                raise batch.link.gone
+            if batch.process.refusal is not None:  # it was closed just as its answer came
+                raise batch.process.refusal
         except BaseException:
             await self._close(batch, Refusal(410, "closed", "the batch could not be built"))
             raise
@@ -158,14 +160,14 @@ class Batches:
             del self._building[name]
         return batch
 
-    def _new_link(self) -> Link:
+    def _take_process(self) -> ProcessHandle:
         try:
             if not self._spare.alive():
-                self._spare = Link()
-            link, self._spare = self._spare, Link()
+                self._spare = ProcessHandle()
+            process, self._spare = self._spare, ProcessHandle()
         except OSError as error:
             raise Refusal(503, "no_resources", f"no process can be started: {error}") from None
-        return link
+        return process
 
     def _require_room(self, name: str, num_envs: int) -> None:
         if self._stopped is not None:
@@ -174,7 +176,7 @@ class Batches:
         if num_envs > config.max_envs:
             message = f"num_envs is over this server's limit of {config.max_envs} (--max-envs)"
             raise Refusal(400, "too_many_envs", message)
-        sizes: dict[str, int] = {}  # a name that is being swapped may end up with either batch
+        sizes: dict[str, int] = {}  # during a swap a name has two batches, and the larger counts
         for batch in (*self._named.values(), *self._building.values()):
             if batch.name != name:
                 sizes[batch.name] = max(batch.num_envs, sizes.get(batch.name, 0))
@@ -185,15 +187,15 @@ class Batches:
             message = f"{used} of this server's {config.max_envs} envs are in use (--max-envs)"
             raise Refusal(429, "too_many_envs", message)
 
-    def _drop(self, batch: Batch, how: str) -> list[asyncio.Task[None]]:
+    def _drop(self, batch: NamedBatch, how: str) -> list[asyncio.Task[None]]:
         """Closes a batch, and the one that is being built to take its place."""
         why = Refusal(410, "closed", f"the batch {batch.name!r} {how}")
         del self._named[batch.name]
         return [self._close(one, why) for one in (batch, self._building.get(batch.name)) if one]
 
-    def _close(self, batch: Batch, why: Refusal) -> asyncio.Task[None]:
-        batch.link.refuse(why)
-        task = asyncio.create_task(batch.link.close())
+    def _close(self, batch: NamedBatch, why: Refusal) -> asyncio.Task[None]:
+        batch.process.refuse(why)
+        task = asyncio.create_task(batch.process.close())
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
         return task

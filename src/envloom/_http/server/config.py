@@ -1,4 +1,4 @@
-"""What the operator decides, and the limits that are fixed."""
+"""The server's flags, which its operator sets, and the limits that are fixed."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from envloom._envs.catalogue import register
 from envloom._util.errors import UsageError, summary
 
-MAX_HEAD = 2**16  # bytes of a request's line and headers that may be held unfinished
-MAX_NAME = 64  # characters
+MAX_HEAD = 2**16  # bytes of a request's line and headers that may come before their end
+MAX_NAME = 64  # characters in a batch's name
 MAX_QUEUE = 64  # requests that wait for one batch
 MAX_SPEC = 2**20  # bytes of a request that makes a batch, which the server itself parses
-RETURNS_KEPT = 100
+RETURNS_KEPT = 100  # episodes whose returns a batch's description lists
 
 
 @dataclass(frozen=True)
 class Config:
-    """The flags of ``envloom serve``, less the token, which no batch's process is told."""
+    """The flags of ``envloom serve``. The token is not here, since each batch gets a copy."""
 
     host: str = "127.0.0.1"
     port: int = 8300

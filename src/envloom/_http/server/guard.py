@@ -1,4 +1,7 @@
-"""Who may speak to the server: checks of ``Host``, ``Origin`` and the token."""
+"""Decides who may call the server, from ``Host``, ``Origin`` and the token.
+
+The first two keep a web page in the user's browser from driving a server on loopback.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,13 @@ import socket
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from envloom._http.server.asgi import HEADERS, Response
 from envloom._http.server.config import Config
-from envloom._http.server.responses import Sent
 from envloom._http.wire.messages import Refusal
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]{1,5})?")
-_OPEN = ("/", "/openapi.json")  # the same on every server; a browser opens them with no token
+# These say nothing of any batch, and a browser must be able to open them with no token.
+_PUBLIC_PATHS = ("/", "/openapi.json")
 
 
 def is_loopback(host: str) -> bool:
@@ -31,31 +35,31 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 class Guard:
-    """ASGI middleware. It leaves the headers, as a dict, in ``scope["envloom.headers"]``."""
+    """ASGI middleware that checks every request. It leaves the headers in ``scope[HEADERS]``."""
 
     def __init__(self, app: ASGIApp, config: Config, token: str | None) -> None:
         self._app = app
         self._token = token and token.encode()
-        self._public = not is_loopback(config.host)
-        own = (config.host, socket.gethostname()) if self._public else ()
+        self._beyond_loopback = not is_loopback(config.host)
+        own = (config.host, socket.gethostname()) if self._beyond_loopback else ()
         self._names = {name.lower() for name in (*config.allowed_hosts, *own)}
-        self._knows = functools.lru_cache(maxsize=64)(self._is_own)
+        self._answers_to = functools.lru_cache(maxsize=64)(self._is_own)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
-            scope["envloom.headers"] = headers = dict(scope["headers"])
+            scope[HEADERS] = headers = dict(scope["headers"])
             try:
                 self._check(scope["path"], headers)
             except Refusal as refusal:
-                asks = [(b"www-authenticate", b"Bearer")] if refusal.status == 401 else []
-                app = Sent(refusal.reply()._replace(headers=asks))
+                challenge = [(b"www-authenticate", b"Bearer")] if refusal.status == 401 else []
+                app = Response(refusal.reply()._replace(headers=challenge))
         await app(scope, receive, send)
 
     def _check(self, path: str, headers: dict[bytes, bytes]) -> None:
-        # A page whose own name has been pointed at this machine sends that name.
+        # In DNS rebinding, a page points its own name at this machine. Host then has that name.
         host = headers.get(b"host", b"").lower()
-        if not self._knows(host):
+        if not self._answers_to(host):
             message = f"this server does not answer to {_text(host)}: see --allow-host"
             raise Refusal(403, "wrong_host", message)
         origin = headers.get(b"origin")
@@ -63,7 +67,7 @@ class Guard:
             raise Refusal(
                 403, "wrong_origin", f"a page from {_text(origin)} may not call this server"
             )
-        if path in _OPEN:
+        if path in _PUBLIC_PATHS:
             return
         # For an <img> or a link, a browser sends no Origin.
         if headers.get(b"sec-fetch-site", b"none") not in (b"none", b"same-origin"):
@@ -75,10 +79,10 @@ class Guard:
                 raise Refusal(401, "wrong_token", message)
 
     def _is_own(self, host: bytes) -> bool:
-        """With any port, since a tunnel or a container may change it."""
+        """Whether ``Host`` names this server. Any port will do, as a tunnel may change it."""
         match = _HOST.fullmatch(host.decode("latin-1"))
         name = (match[1] or match[2]) if match else ""
-        by_address = self._public and _address(name) is not None
+        by_address = self._beyond_loopback and _address(name) is not None
         return is_loopback(name) or by_address or name in self._names
 
 

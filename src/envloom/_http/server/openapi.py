@@ -1,12 +1,14 @@
-"""The OpenAPI description, served at ``/openapi.json``."""
+"""The OpenAPI document at ``/openapi.json``, derived from ``routes`` and ``models``."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from envloom._http.server.pictures import COLOURS, FORMATS, MOST_CHARACTERS
-from envloom._http.server.schemas import SCHEMAS, Schema, ref, typed
-from envloom._http.server.steps import ALL_FIELDS
+import msgspec
+
+from envloom._http.server import models
+from envloom._http.server.models import Model, Object
+from envloom._http.server.routes import BATCH_PATH, BATCH_ROUTES, SERVER_ROUTES, Route
 from envloom._http.wire.messages import JSON, TENSORS
 from envloom._util.version import __version__
 
@@ -15,134 +17,65 @@ _ABOUT = (
     'is the string "Infinity", "-Infinity" or "NaN". In safetensors, flags are U8, nested fields '
     "have dotted names such as obs.image, and what is no tensor is JSON text in the metadata."
 )
-_SIDE = typed("integer", minimum=1, maximum=MOST_CHARACTERS)
-_PARAMETERS: dict[str, tuple[str, Schema, str]] = {
-    "name": ("path", typed("string"), "The batch's."),
-    "fields": (
-        "query",
-        typed("string"),
-        f"Some of {', '.join(ALL_FIELDS)}, with commas between them. By default, all but prev_obs "
-        "and the last three.",
-    ),
-    "seq": (
-        "query",
-        typed("integer", minimum=1),
-        "The step's number, from 1; a reset does not start the count over. The latest number "
-        "again gets the same reply, and moves nothing. A reset takes a number if it is given one.",
-    ),
-    "tagged": ("query", typed("boolean"), "Keeps Python's types in infos, options and the like."),
-    "env_ids": ("query", typed("string"), "Env ids, with commas between them; by default all."),
-    "env_id": ("query", typed("integer", minimum=0, default=0), "The env to draw."),
-    "format": ("query", {"enum": list(FORMATS)}, "By default as Accept says, or else png."),
-    "colours": ("query", {"enum": list(COLOURS), "default": "true"}, "Of text."),
-    "columns": ("query", _SIDE | {"default": 80}, "The room for text."),
-    "rows": ("query", _SIDE | {"default": 24}, "The room for text."),
-    "If-Match": ("header", typed("string"), "A reply's ETag: 412 if the batch has moved since."),
-    "Idempotency-Key": ("header", typed("string"), "The latest move, sent again, is not repeated."),
-}
-_MOVE = "If-Match Idempotency-Key"
 
 
-def document(needs_token: bool) -> dict[str, Any]:
-    step, actions = _content("Step", TENSORS), _content("Actions", TENSORS)
-    spec, batch = _content("Spec"), _content("Batch")
-    picture: dict[str, Any] = {media: {} for media in FORMATS.values()}
-    of_a_batch = {
-        "": {
-            "get": _operation("describe", "Describes a batch, and renews its lease.", batch),
-            "put": _operation("swap", "Swaps in a new batch, if it can be built.", batch, spec),
-            "delete": _operation("close", "Closes a batch."),
-        },
-        "/reset": {
-            "post": _operation(
-                "reset", "Starts episodes.", step, _content("Reset"), f"fields seq tagged {_MOVE}"
-            )
-        },
-        "/step": {
-            "post": _operation(
-                "step", "Steps the running envs.", step, actions, f"fields seq tagged {_MOVE}"
-            )
-        },
-        "/options": {
-            "put": _operation(
-                "set_options", "Sets reset options.", None, _content("Options"), f"tagged {_MOVE}"
-            )
-        },
-        "/next_levels": {
-            "put": _operation(
-                "pin_levels", "Sets each env's next level.", None, _content("Levels"), _MOVE
-            )
-        },
-        "/observe": {
-            "get": _operation(
-                "observe", "The latest rows.", step, None, "fields env_ids tagged If-Match"
-            )
-        },
-        "/sample": {
-            "get": _operation(
-                "sample", "Random actions for the running envs.", actions, None, "tagged If-Match"
-            )
-        },
-        "/render": {
-            "get": _operation(
-                "render",
-                "An env's picture. The header Envloom-Shape gives height, width and 3.",
-                picture,
-                None,
-                "env_id format colours columns rows If-Match",
-            )
-        },
-        "/status": {
-            "get": _operation(
-                "status", "Where each env stands.", _content("Status"), None, "tagged If-Match"
-            )
-        },
-    }
-    paths: dict[str, Any] = {
-        "/v1/health": {"get": _operation("health", "Does nothing.", _content("Health"))},
-        "/v1/envs": {
-            "get": _operation("list", "Lists the batches.", _content("Batches")),
-            "post": _operation("make", "Makes a batch.", batch, spec, status="201"),
-        },
-    }
-    for suffix, operations in of_a_batch.items():
-        paths["/v1/envs/{name}" + suffix] = {"parameters": [_parameter("name")], **operations}
+def document(needs_token: bool) -> Object:
+    name = _parameter("name", "path", "The batch's.")
+    if_match = _parameter("If-Match", "header", "A reply's ETag: 412 if the batch has moved since.")
+    key = _parameter("Idempotency-Key", "header", "The latest move, sent again, is not repeated.")
+    paths: dict[str, Object] = {}
+    used = [models.Error]
+    for label, route in (SERVER_ROUTES | BATCH_ROUTES).items():
+        path, operation = route.path, _operation(label, route)
+        if label in BATCH_ROUTES:
+            path = BATCH_PATH + path
+            operation["parameters"] += [if_match] if route.method == "GET" else [if_match, key]
+        shared = {"parameters": [name]} if path.startswith(BATCH_PATH) else {}
+        paths.setdefault(path, shared)[route.method.lower()] = operation
+        used += filter(None, (route.gives, route.takes))
+    named = models.NAMED_TYPES
+    schemas, structs = msgspec.json.schema_components(
+        [*named.values(), *used], ref_template=models.SCHEMA_REF
+    )
     return {
         "openapi": "3.1.0",
         "info": {"title": "envloom", "version": __version__, "description": _ABOUT},
         "security": [{"token": []}] if needs_token else [],
         "paths": paths,
         "components": {
-            "schemas": SCHEMAS,
+            "schemas": dict(zip(named, schemas, strict=False)) | structs,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
-def _operation(
-    name: str,
-    summary: str,
-    gives: Any = None,
-    takes: Any = None,
-    parameters: str = "",
-    status: str = "200",
-) -> dict[str, Any]:
-    done = {"description": "Done.", **({"content": gives} if gives else {})}
-    refused = {"description": "Refused, or an env failed.", "content": _content("Error")}
-    return {
-        "operationId": name,
-        "summary": summary,
-        "parameters": list(map(_parameter, parameters.split())),
-        **({"requestBody": {"required": name != "reset", "content": takes}} if takes else {}),
-        "responses": {status if gives else "204": done, "default": refused},
+def _operation(label: str, route: Route) -> Object:
+    done = {"description": "Done."} | ({} if route.status == 204 else _content(route.gives))
+    refused = {"description": "Refused, or an env failed.", **_content(models.Error)}
+    operation: Object = {
+        "operationId": label,
+        "summary": route.summary,
+        "parameters": [
+            # A list is written with commas between its items.
+            {"name": name, "in": "query", "required": False, "explode": False, "schema": schema}
+            for name, schema in models.member_schemas(route.query).items()
+        ],
+        "responses": {str(route.status): done, "default": refused},
     }
+    if route.takes is not None:
+        required = any(member.required for member in msgspec.structs.fields(route.takes))
+        operation["requestBody"] = {"required": required, **_content(route.takes)}
+    return operation
 
 
-def _parameter(name: str) -> dict[str, Any]:
-    where, schema, description = _PARAMETERS[name]
-    about = {"name": name, "in": where, "required": where == "path", "schema": schema}
-    return about | {"description": description}
+def _parameter(name: str, where: str, description: str) -> Object:
+    schema = {"type": "string", "description": description}
+    return {"name": name, "in": where, "required": where == "path", "schema": schema}
 
 
-def _content(schema: str, *others: str) -> dict[str, Any]:
-    return {JSON: {"schema": ref(schema)}, **{media: {} for media in others}}
+def _content(model: type[Model] | None) -> dict[str, Any]:
+    """The media types of a body. With no model, it is a picture."""
+    if model is None:
+        return {"content": {media: {} for media in models.PICTURE_TYPES.values()}}
+    content = {JSON: {"schema": {"$ref": models.SCHEMA_REF.format(name=model.__name__)}}}
+    return {"content": content | ({TENSORS: {}} if model in (models.Step, models.Actions) else {})}

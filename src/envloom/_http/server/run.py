@@ -21,7 +21,7 @@ from envloom._util.errors import UsageError
 
 
 def run(config: Config, token: str | None) -> None:
-    """Prints the address, once requests are taken. SIGTERM and Ctrl-C close every batch."""
+    """Serves until SIGTERM or Ctrl-C, which close every batch. Prints the address once ready."""
     if not token and not is_loopback(config.host):
         raise UsageError(
             f"--host {config.host} can be reached from other machines, so it needs a token: set "
@@ -29,19 +29,20 @@ def run(config: Config, token: str | None) -> None:
         )
     if token and not all("!" <= character <= "~" for character in token):
         raise UsageError("the token must be printable ASCII with no spaces")
+    require_parser_hooks()
     config.add_envs()  # so that a mistake shows now, and not with the first batch
-    # After its shutdown uvicorn raises the signal again, and a clean stop is no failure.
+    # After its shutdown uvicorn raises the signal again. This makes the exit status 0.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     keep_freed_memory()
     with _listen(config) as listener:
         batches = Batches(config)
-        _Server(_settings(make_app(config, token, batches)), batches).run([listener])
+        _Server(_uvicorn_config(make_app(config, token, batches)), batches).run([listener])
 
 
-def _settings(app: ASGIApp) -> uvicorn.Config:
+def _uvicorn_config(app: ASGIApp) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=_BoundedHeads,
+        http=_HeaderLimit,
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -54,15 +55,15 @@ def _settings(app: ASGIApp) -> uvicorn.Config:
     )
 
 
-class _BoundedHeads(HttpToolsProtocol):
-    """httptools would hold headers of any size, before any guard has seen them."""
+class _HeaderLimit(HttpToolsProtocol):
+    """Refuses long headers. httptools would gather any amount before the app could refuse it."""
 
-    _held = 0
+    _head_bytes = 0  # received since the end of the last headers or the last piece of a body
 
     def data_received(self, data: bytes) -> None:
-        self._held += len(data)
+        self._head_bytes += len(data)
         super().data_received(data)
-        if self._held > MAX_HEAD and not self.transport.is_closing():
+        if self._head_bytes > MAX_HEAD and not self.transport.is_closing():
             body = Refusal(431, "too_large", f"the headers are over {MAX_HEAD} bytes").reply().body
             self.transport.write(
                 b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
@@ -72,15 +73,26 @@ class _BoundedHeads(HttpToolsProtocol):
             self.transport.close()
 
     def on_headers_complete(self) -> None:
-        self._held = 0
+        self._head_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._held = 0
+        self._head_bytes = 0
         super().on_body(body)
 
 
+def require_parser_hooks() -> None:
+    """``_HeaderLimit`` overrides methods that uvicorn does not document, so check for them."""
+    if not all(hasattr(HttpToolsProtocol, hook) for hook in ("on_headers_complete", "on_body")):
+        raise UsageError(
+            f"envloom cannot limit the size of headers with uvicorn {uvicorn.__version__}: "
+            "install an earlier uvicorn"
+        )
+
+
 class _Server(uvicorn.Server):
+    """Expires idle batches while it runs, and closes all of them when it stops."""
+
     def __init__(self, settings: uvicorn.Config, batches: Batches) -> None:
         super().__init__(settings)
         self._batches = batches
@@ -93,7 +105,7 @@ class _Server(uvicorn.Server):
             print(f"serving at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # The batches first, as uvicorn waits for requests, and one may be inside a stuck env.
+        # Close the batches first: uvicorn waits for requests, and one may be in a stuck env.
         self._expiry.cancel()
         await self._batches.stop()
         await super().shutdown(sockets)
@@ -105,6 +117,7 @@ def _listen(config: Config) -> socket.socket:
         listener = socket.create_server((config.host, config.port), family=family)
     except OSError as error:
         raise UsageError(f"cannot listen on {config.host}, port {config.port}: {error}") from None
-    # Connections inherit it. Without uvloop, a reply's body would wait 40 ms behind its header.
+    # Without uvloop, which sets this itself, a reply's body would wait 40 ms behind its headers.
+    # Accepted connections inherit the option.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,7 +1,7 @@
 """Keeps a client from choosing a file, a module or a window through an env's arguments.
 
-An env may do anything with an argument. So both the key and the text are screened, at any depth,
-and the operator lifts that for one key at a time.
+The server cannot know what an env does with an argument. So it refuses every key and every text
+that looks like a path or a module, at any depth. The operator can exempt a key with ``--trust``.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 from envloom._http.wire.messages import Refusal
 
-_PLACE_KEY = re.compile(
+_PATH_KEY = re.compile(
     r"(path|filename|dirname|directory|folder)s?(_|$)"
     r"|(?<!pro)files?(_|$)"
     r"|(^|_)((log|out|work|tmp|data)?dirs?|ur[il]s?|modules?|xml|urdf|entry_?point|env_id)(_|$)"
 )
-_PLACE_TEXT = re.compile(r"[/\\\0<]|^[.~$]|\S[.:]\S")  # a/b, ~, ant.xml, module:Env, <include
+_PATH_TEXT = re.compile(r"[/\\\0<]|^[.~$]|\S[.:]\S")  # a/b, ~, ant.xml, module:Env, <include
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z]+")
 
 
@@ -31,29 +31,33 @@ def screen_id(env_id: str) -> None:
         )
 
 
-def screen(value: Any, name: str, trusted: Collection[str], owner: Any = None) -> None:
-    """Raises ``Refusal`` for ``env_kwargs`` or options. ``owner`` is the outermost key so far."""
+def screen(value: Any, name: str, trusted: Collection[str], top_key: Any = None) -> None:
+    """Raises ``Refusal`` if ``env_kwargs`` or options could name a file, a module or a window.
+
+    Args:
+        top_key: The outermost key above ``value``, which the refusal suggests for ``--trust``.
+    """
     if isinstance(value, bytes):
         value = value.decode("latin-1")
     if isinstance(value, str):
-        if _PLACE_TEXT.search(value):
-            _refuse(f"{name} is {value!r:.80}, which could name a file or a module", owner)
+        if _PATH_TEXT.search(value):
+            _refuse(f"{name} is {value!r:.80}, which could name a file or a module", top_key)
     elif isinstance(value, dict):
         for key, item in value.items():
             if key in trusted:
                 continue
-            where, outermost = f"{name}[{key!r:.80}]", key if owner is None else owner
+            where, outermost = f"{name}[{key!r:.80}]", key if top_key is None else top_key
             if key == "render_mode" and not (isinstance(item, str) and item == "rgb_array"):
                 _refuse(
                     f"{where} could open a window on the server (/render needs none)", outermost
                 )
-            if isinstance(key, str) and _PLACE_KEY.search(_WORD_BREAK.sub("_", key).lower()):
+            if isinstance(key, str) and _PATH_KEY.search(_WORD_BREAK.sub("_", key).lower()):
                 _refuse(f"{where} could name a file or a module", outermost)
             screen(key, f"a key of {name}", trusted, outermost)
             screen(item, where, trusted, outermost)
     elif isinstance(value, list | tuple | set):
         for item in value:
-            screen(item, name, trusted, owner)
+            screen(item, name, trusted, top_key)
 
 
 def _refuse(what: str, key: Any) -> NoReturn:

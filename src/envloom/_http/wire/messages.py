@@ -1,24 +1,24 @@
-"""Requests and replies, as they pass between the server and a batch's process."""
+"""Requests, replies and refusals as plain objects, and the JSON text that both sides write."""
 
 from __future__ import annotations
 
 import json
-import marshal
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from envloom._util.errors import EnvError
+
 JSON = "application/json"
 TENSORS = "application/x-safetensors"
 
-LENGTH = struct.Struct("<Q")
-LENGTHS = struct.Struct("<QQ")  # of a reply's marshalled head, and of the body that follows it
+ANSWER_SIZES = struct.Struct("<QQ")  # of the head and the body of an answer from a batch's process
 
 
 class Call(NamedTuple):
     """An HTTP request for one batch. Only that batch's process parses the query and the body."""
 
-    route: str
+    route: str  # a key of BATCH_ROUTES
     query: bytes = b""
     body: bytes = b""
     content_type: str = JSON
@@ -28,15 +28,17 @@ class Call(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """An HTTP reply."""
+
     status: int
     body: bytes = b""
     content_type: str = JSON
     headers: Sequence[tuple[bytes, bytes]] = ()
-    arrays: Sequence[Any] = ()  # in a batch's process, the rest of the body, not yet copied
+    arrays: Sequence[Any] = ()  # in a batch's process: the rest of the body, sent with no copy
 
 
 class Refusal(Exception):
-    """A reply other than success: ``{"error": {"code": ..., "message": ...}}``."""
+    """An error for the client, who gets ``{"error": {"code": ..., "message": ...}}``."""
 
     def __init__(self, status: int, code: str, message: str, **details: Any) -> None:
         super().__init__(message)
@@ -46,15 +48,21 @@ class Refusal(Exception):
         error = {"code": self.code, "message": str(self), **self.details}
         return Reply(self.status, to_json({"error": error}))
 
+    def copy(self) -> Refusal:
+        """For raising it many times. One exception that is raised again keeps every traceback."""
+        return Refusal(self.status, self.code, str(self), **self.details)
 
-def bad(message: str) -> Refusal:
+
+def bad_request(message: str) -> Refusal:
     return Refusal(400, "bad_request", message)
 
 
-def framed(message: Any) -> bytes:
-    """For the private socket between two of the server's own processes."""
-    data = marshal.dumps(message)
-    return LENGTH.pack(len(data)) + data
+def refusal_of(error: Exception) -> Refusal:
+    """Turns an env's fault into 422, and a ``UsageError`` or a ``BadValue`` into 400."""
+    if isinstance(error, EnvError):
+        details = {"env_id": error.env_id, "cause": error.cause, "traceback": error.traceback}
+        return Refusal(422, "env_error", f"env {error.env_id} {error.cause}", **details)
+    return error if isinstance(error, Refusal) else bad_request(str(error))
 
 
 json_text = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode

@@ -1,8 +1,11 @@
 """Named arrays and JSON values as one safetensors message.
 
-The library takes 25 us to write a small tensor, as long as a compiled step of 64 envs, and copies
-a large one twice. But a batch's messages repeat a few headers. So each header is made or read
-once, and remembered; the library checks those that come from a client.
+A message is the length of a JSON header, the header, and then the memory of each array.
+
+It is written and read by hand, because the safetensors library takes 25 us to write one small
+tensor, as long as a compiled step of 64 envs, and copies a large one twice. A batch's messages
+repeat a few headers, so each header is made or parsed once, and cached. The library still checks
+each new header that comes from a client.
 """
 
 from __future__ import annotations
@@ -10,19 +13,21 @@ from __future__ import annotations
 import functools
 import json
 import math
+import struct
 from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors
 
 from envloom._data.layout import Array
-from envloom._http.wire.messages import LENGTH, json_text
+from envloom._http.wire.messages import json_text
 from envloom._util.errors import BadValue
 
 Shape: TypeAlias = tuple[int, ...]
 Entry: TypeAlias = tuple[str, np.dtype[Any], Shape]
-Place: TypeAlias = tuple[str, Shape, np.dtype[Any], int]  # the last is an offset into the data
+Place: TypeAlias = tuple[str, Shape, np.dtype[Any], int]  # the int is an offset into the data
 
+_LENGTH = struct.Struct("<Q")
 _DTYPES: dict[str, np.dtype[Any]] = {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
@@ -31,20 +36,21 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()} | {np.dtype(bool): "U8"}
 _DTYPES["BOOL"] = np.dtype(np.uint8)
 _METADATA = b'"__metadata__":'
-_REMEMBERED = 4096  # bytes: a client's header that is longer is checked each time
+_MAX_CACHED_HEADER = 4096  # bytes; a longer header from a client is checked each time
 
-_checked: dict[tuple[bytes, int], list[Place]] = {}  # by header, and the size of the message
+# The headers that the library has passed, each with the size of its message.
+_checked: dict[tuple[bytes, int], list[Place]] = {}
 
 
 def pack(values: dict[str, Any]) -> bytes:
     """Arrays become tensors, bools as U8. Any other value goes into the metadata, as JSON text."""
-    header, arrays = in_parts(values)
+    header, arrays = pack_parts(values)
     parts: list[Any] = [header, *arrays]
     return b"".join(parts)
 
 
-def in_parts(values: dict[str, Any]) -> tuple[bytes, list[Array]]:
-    """As ``pack``: the header, and the arrays whose memory follows it."""
+def pack_parts(values: dict[str, Any]) -> tuple[bytes, list[Array]]:
+    """Returns the header, and the arrays whose memory must follow it, without copying them."""
     entries, arrays, texts = [], [], {}
     for name, value in values.items():
         if type(value) is np.ndarray:
@@ -53,42 +59,46 @@ def in_parts(values: dict[str, Any]) -> tuple[bytes, list[Array]]:
         else:
             texts[name] = json_text(value)
     members, header, order = _header(tuple(entries))
-    if texts:  # last, where `unpack` looks for it
+    if texts:  # the metadata goes last, where `unpack` looks for it
         metadata = _METADATA + json_text(texts).encode()
-        header = _closed(members + b"," + metadata if members else metadata)
+        header = _wrap_header(members + b"," + metadata if members else metadata)
     return header, list(map(arrays.__getitem__, order))
 
 
 @functools.lru_cache(maxsize=512)
 def _header(entries: tuple[Entry, ...]) -> tuple[bytes, bytes, list[int]]:
-    """Its members, the whole, and the order of the data: widest first, so that all is aligned."""
+    """Returns the header's JSON members, the whole header, and the order of the arrays.
+
+    The widest dtypes come first, so that every array is aligned.
+    """
     order = sorted(range(len(entries)), key=lambda index: -entries[index][1].itemsize)
     members, end = {}, 0
     for name, dtype, shape in map(entries.__getitem__, order):
         start, end = end, end + math.prod(shape) * dtype.itemsize
         members[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json_text(members).encode()[1:-1]
-    return text, _closed(text), order
+    return text, _wrap_header(text), order
 
 
-def _closed(members: bytes) -> bytes:
+def _wrap_header(members: bytes) -> bytes:
+    """Adds the length, the braces, and spaces up to a multiple of 8 bytes."""
     padding = -(len(members) + 2) % 8
-    return LENGTH.pack(len(members) + 2 + padding) + b"{%s}%s" % (members, b" " * padding)
+    return _LENGTH.pack(len(members) + 2 + padding) + b"{%s}%s" % (members, b" " * padding)
 
 
 def unpack(data: bytes | bytearray) -> tuple[dict[str, Array], dict[str, str]]:
-    """What ``pack`` made, with a tensor at least: views of ``data``, and the metadata unparsed."""
-    start = LENGTH.size + LENGTH.unpack_from(data)[0]
-    header, _, metadata = bytes(data[LENGTH.size : start]).partition(b"," + _METADATA)
+    """Reads a message from ``pack`` that has a tensor. Returns views of it, and its metadata."""
+    start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+    header, _, metadata = bytes(data[_LENGTH.size : start]).partition(b"," + _METADATA)
     places = _places(header + b"}" if metadata else header)
     arrays = {name: np.ndarray(shape, dtype, data, start + at) for name, shape, dtype, at in places}
     return arrays, json.loads(metadata.rstrip()[:-1]) if metadata else {}
 
 
-def unpack_foreign(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
-    """As ``unpack``, for any bytes, and as copies. Raises ``BadValue``."""
-    start = LENGTH.size + int.from_bytes(data[: LENGTH.size], "little")
-    header, texts = data[LENGTH.size : start], dict[str, str]()
+def unpack_untrusted(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
+    """Reads a message from any writer, and returns copies. Raises ``BadValue`` if it is invalid."""
+    start = _LENGTH.size + int.from_bytes(data[: _LENGTH.size], "little")
+    header, texts = data[_LENGTH.size : start], dict[str, str]()
     try:
         places = _checked.get((header, len(data))) if start <= len(data) else None
         if places is None:
@@ -96,7 +106,7 @@ def unpack_foreign(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
             members = json.loads(header)
             texts = members.pop("__metadata__", None) or {}
             places = _places_of(members)
-            if not texts and len(header) <= _REMEMBERED:
+            if not texts and len(header) <= _MAX_CACHED_HEADER:
                 if len(_checked) >= 256:
                     _checked.clear()
                 _checked[header, len(data)] = places

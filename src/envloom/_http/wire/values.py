@@ -1,7 +1,10 @@
-"""Python values as strict JSON, in two spellings.
+"""Python values as strict JSON, in two encodings.
 
-The *plain* one is what any language expects: arrays and tuples are lists. The *tagged* one keeps
-Python's and NumPy's types, for ``connect``. Reading either builds nothing but data.
+The *plain* encoding is what any language expects: arrays and tuples are lists, and a float that is
+not finite is a string such as ``"NaN"``. The *tagged* one, which ``connect`` uses, keeps Python's
+and NumPy's types, as in ``{"$tuple": [1, 2]}``. Decoding either one runs no code of the sender's.
+
+``_util.plain`` does a like job for checkpoints, but in a binary format that no client could read.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ import base64
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
@@ -18,46 +21,17 @@ from gymnasium.spaces import GraphInstance
 from envloom._data.layout import Array
 from envloom._util.errors import BadValue
 
-MAX_DEPTH = 32  # of JSON
+MAX_DEPTH = 32  # levels of nesting in JSON
 
-NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
+_NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 
-_AS_THEY_ARE = frozenset({type(None), bool, int, str})
+_JSON_SCALARS = frozenset({type(None), bool, int, str})
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
-_NAMES = {np.dtype(name): name for name in _DTYPES}  # dtype.name takes 2 us
+_NAMES = {np.dtype(name): name for name in _DTYPES}  # a table, as dtype.name takes 2 us
 
 
-def parse(text: bytes | str, name: str = "the body") -> Any:
-    """Raises ``BadValue`` for what is not strict JSON, or is nested too deeply."""
-    too_deep = f"{name} is nested more than {MAX_DEPTH} levels deep"
-    try:
-        text = text if isinstance(text, str) else text.decode()
-        value = _decode(text)
-    except RecursionError:
-        raise BadValue(too_deep) from None
-    except ValueError as error:
-        raise BadValue(f"{name} is not valid JSON: {error}") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        level = [value]
-        for _ in range(MAX_DEPTH):
-            groups = (
-                v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)
-            )
-            level = [item for group in groups for item in group if type(item) in (dict, list)]
-        if level:
-            raise BadValue(too_deep)
-    return value
-
-
-def _no_constant(word: str) -> NoReturn:
-    raise ValueError(f'write {word} as the string "{word}"')
-
-
-_decode = json.JSONDecoder(parse_constant=_no_constant).decode
-
-
-def listed(array: Array) -> Any:
-    """Nested lists of a numeric array's exact values."""
+def encode_array(array: Array) -> Any:
+    """Returns a numeric array's exact values as nested lists, in the plain encoding."""
     if array.dtype.kind != "f" or np.isfinite(array).all():
         return array.tolist()
     cells = array.astype(object)
@@ -67,22 +41,23 @@ def listed(array: Array) -> Any:
     return cells.tolist()
 
 
-def with_floats(value: Any) -> Any:
-    """Plain JSON, with the three spelled floats as numbers again."""
+def decode_floats(value: Any) -> Any:
+    """Turns the strings "Infinity", "-Infinity" and "NaN" in plain JSON into floats."""
     if type(value) is str:
-        return NON_FINITE.get(value, value)
+        return _NON_FINITE.get(value, value)
     if type(value) is list:
         numeric = {*map(type, value)} <= {int, float}
-        return value if numeric else [with_floats(item) for item in value]
+        return value if numeric else [decode_floats(item) for item in value]
     if type(value) is dict:
-        return {key: with_floats(item) for key, item in value.items()}
+        return {key: decode_floats(item) for key, item in value.items()}
     return value
 
 
-class Speller:
-    """Turns values into what ``json`` can write.
+class ValueEncoder:
+    """A function that turns a value into lists, dicts and scalars that ``json`` can write.
 
     Args:
+        tagged: Chooses the tagged encoding over the plain one.
         lenient: An object that is not data becomes ``{"$repr": text}``, instead of a ``BadValue``.
     """
 
@@ -90,13 +65,14 @@ class Speller:
         self._tagged, self._lenient = tagged, lenient
 
     def __call__(self, value: Any, within: tuple[int, ...] = ()) -> Any:
+        """``within`` has the ids of the containers around ``value``, by which a cycle shows."""
         kind = type(value)
-        if kind in _AS_THEY_ARE:
+        if kind in _JSON_SCALARS:
             return value
         if kind is dict and _is_flat(value):  # as most infos are
             return value
         if kind is float:
-            return value if math.isfinite(value) else self._tag("$float", _spelled(value))
+            return value if math.isfinite(value) else self._tag("$float", _float_name(value))
         if isinstance(value, np.generic) and value.dtype in _NAMES:
             item = self(value.item())
             return {"$scalar": [_NAMES[value.dtype], item]} if self._tagged else item
@@ -119,7 +95,7 @@ class Speller:
             return self._tag("$bytes", base64.b64encode(value).decode())
         if isinstance(value, str):
             return str.__str__(value)
-        for base in (int, float):  # an enum, say
+        for base in (int, float):  # a subclass, such as an IntEnum
             if isinstance(value, base):
                 return self(base(value))
         if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
@@ -133,11 +109,11 @@ class Speller:
         if self._tagged:
             return {"$dict": pairs}
         named = {key if type(key) is str else json.dumps(key): item for key, item in pairs}
-        return named if len(named) == len(pairs) else {"$dict": pairs}  # as with 1 and "1"
+        return named if len(named) == len(pairs) else {"$dict": pairs}  # 1 and "1" would collide
 
     def _array(self, array: Array) -> Any:
         if not self._tagged:
-            return listed(array)
+            return encode_array(array)
         data = array.astype(_DTYPES[array.dtype.name], copy=False).tobytes()
         return {"$array": [array.dtype.name, list(array.shape), base64.b64encode(data).decode()]}
 
@@ -151,32 +127,33 @@ class Speller:
 
 
 def _is_flat(value: dict[Any, Any]) -> bool:
-    simple = _AS_THEY_ARE.issuperset(map(type, value.values()))
+    """Whether a dict is its own encoding: simple values, under keys that cannot be tags."""
+    simple = _JSON_SCALARS.issuperset(map(type, value.values()))
     return simple and {str}.issuperset(map(type, value)) and "$" not in "".join(value)
 
 
-def _spelled(number: float) -> str:
+def _float_name(number: float) -> str:
     return "NaN" if number != number else "Infinity" if number > 0 else "-Infinity"
 
 
-def untagged(value: Any) -> Any:
-    """The value behind tagged JSON. Raises ``BadValue`` for a bad tag."""
+def decode_tagged(value: Any) -> Any:
+    """Returns the value that tagged JSON stands for. Raises ``BadValue`` for a malformed tag."""
     try:
         with np.errstate(over="raise"):
-            return _untagged(value)
+            return _decode(value)
     except (TypeError, ValueError, KeyError, ArithmeticError) as error:
         raise BadValue(f"a tagged value is malformed ({error!r:.80})") from None
 
 
-def _untagged(value: Any) -> Any:
+def _decode(value: Any) -> Any:
     if type(value) is list:
-        return [_untagged(item) for item in value]
+        return [_decode(item) for item in value]
     if type(value) is not dict:
         return value
     tag = next(iter(value)) if len(value) == 1 else None
     if tag not in _TAGS:
-        return {key: _untagged(item) for key, item in value.items()}
-    return _TAGS[tag](_untagged(value[tag]))
+        return {key: _decode(item) for key, item in value.items()}
+    return _TAGS[tag](_decode(value[tag]))
 
 
 def _array(name: str, shape: list[int], data: str) -> Array:
@@ -188,7 +165,7 @@ def _scalar(name: str, item: Any) -> Any:
 
 
 _TAGS: dict[Any, Any] = {
-    "$float": NON_FINITE.__getitem__,
+    "$float": _NON_FINITE.__getitem__,
     "$scalar": lambda parts: _scalar(*parts),
     "$array": lambda parts: _array(*parts),
     "$graph": lambda parts: GraphInstance(**parts),

@@ -1,14 +1,16 @@
-"""The two ends of an HTTP exchange: a body of bounded size in, a ``Reply`` out."""
+"""The two ends of an HTTP exchange in ASGI: receiving a body, and sending a ``Reply``."""
 
 from __future__ import annotations
 
 from starlette.types import Receive, Scope, Send
 
-from envloom._http.wire.messages import Refusal, Reply, bad
+from envloom._http.wire.messages import Refusal, Reply, bad_request
+
+HEADERS = "envloom.headers"  # the key of a scope under which Guard leaves the headers, as a dict
 
 
-class Sent:
-    """A ``Reply`` as an ASGI response."""
+class Response:
+    """An ASGI app that sends one ``Reply``."""
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
@@ -23,15 +25,15 @@ class Sent:
         await send({"type": "http.response.body", "body": body})
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
-    """Refuses a body that is too large unread, or if its length is not given, once it is."""
-    size = int(scope["envloom.headers"].get(b"content-length", 0))
+async def receive_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+    """Refuses a body as soon as its stated length, or the part that has come, passes ``limit``."""
+    size = int(scope[HEADERS].get(b"content-length", 0))
     parts: list[bytes] = []
     taken = 0
     while max(size, taken) <= limit:
         message = await receive()
         if message["type"] != "http.request":
-            raise bad("the client left before its request was whole")
+            raise bad_request("the client left before its request was whole")
         parts.append(message.get("body", b""))
         taken += len(parts[-1])
         if taken <= limit and not message.get("more_body"):

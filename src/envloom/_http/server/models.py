@@ -1,0 +1,276 @@
+"""The shape of every query and body, as msgspec models.
+
+``requests`` checks what a client sends against these, and ``openapi`` publishes them. So class
+names and descriptions are part of the API. A description is also quoted to a client that has got
+that member wrong.
+"""
+
+import functools
+import operator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from envloom._data.step import FIELDS
+from envloom._http.server.config import MAX_NAME, RETURNS_KEPT
+from envloom._http.wire.messages import Reply, to_json
+
+# The fields that a reply can have besides those of a Step, and the column of Rows that holds each:
+# all flags in one byte, the reward before it is rounded, and the level of `obs`.
+EXTRA_FIELDS = {"flags": "flags", "reward64": "reward", "next_level": "level"}
+ALL_FIELDS = (*FIELDS, *EXTRA_FIELDS)
+PICTURE_TYPES = {"png": "image/png", "rgb": "application/octet-stream", "text": "text/plain"}
+SCHEMA_REF = "#/components/schemas/{name}"
+
+
+def _about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+def _ref(name: str) -> Meta:
+    """Points to one of ``NAMED_TYPES``."""
+    return Meta(extra_json_schema={"$ref": SCHEMA_REF.format(name=name)})
+
+
+Count = Annotated[int, Meta(ge=0)]
+Object = dict[str, Any]
+Number = Annotated[Any, _ref("Number")]
+Numbers = Annotated[Any, _ref("Numbers")]
+Space = Annotated[Any, _ref("Space")]
+PerRow = Annotated[
+    Any,
+    _about(
+        "One entry for each row. A dict space gives an object of such lists, and a tuple space a "
+        "list of them, one for each part."
+    ),
+]
+EnvIds = Annotated[
+    list[Count] | Count | None,
+    _about("The envs that the call is about, in the order of its rows."),
+]
+Seeds = Annotated[
+    Count | list[Count | None] | None,
+    _about("Each env's seed is derived from one number; a list is used as given."),
+]
+EnvOptions = Annotated[
+    Object | list[Object | None] | None,
+    _about("They hold for all later resets; {} clears them. A list has one for each env."),
+]
+Fields = Annotated[
+    Annotated[list[Literal[ALL_FIELDS]], Meta(min_length=1, max_length=250)] | None,  # type: ignore[valid-type]
+    _about(f"Some of {', '.join(ALL_FIELDS)}. By default, all but prev_obs and the last three."),
+]
+Seq = Annotated[
+    Annotated[int, Meta(ge=1, le=2**63 - 1)] | None,
+    _about(
+        "The step's number, from 1; a reset does not start the count over. The latest number "
+        "again gets the same reply, and moves nothing. A reset takes a number if it is given one."
+    ),
+]
+TextRoom = Annotated[int, Meta(ge=1, le=500, description="The room for text, in characters.")]
+
+
+class Model(Struct, forbid_unknown_fields=True):
+    pass
+
+
+# Queries.
+
+
+class TaggedQuery(Model):
+    tagged: Annotated[bool | None, _about("If true, infos and options keep Python's types.")] = None
+
+
+class MoveQuery(TaggedQuery):
+    fields: Fields = None
+    seq: Seq = None
+
+
+class ObserveQuery(TaggedQuery):
+    fields: Fields = None
+    env_ids: EnvIds = None
+
+
+class RenderQuery(Model):
+    env_id: Annotated[Count, _about("The env to draw.")] = 0
+    format: Annotated[
+        Literal["png", "rgb", "text"] | None,
+        _about("png, rgb or text. By default as Accept says, or else png."),
+    ] = None
+    colours: Annotated[Literal["true", "256", "none"], _about("Of text: true, 256, none.")] = "true"
+    columns: TextRoom = 80
+    rows: TextRoom = 24
+
+
+# Bodies of requests.
+
+
+class LevelRange(Model):
+    stop: int
+    start: int = 0
+    step: int = 1
+
+
+class Spec(Model):
+    """What to build: the arguments of make_vec, and a name for the batch."""
+
+    id: Annotated[
+        str, Meta(min_length=1, max_length=200), _about("An env's name, such as CartPole-v1.")
+    ]
+    name: Annotated[
+        Annotated[str, Meta(max_length=MAX_NAME, pattern="^[^/]+$")] | None,
+        _about(f"1 to {MAX_NAME} printable characters with no slash. By default a new name."),
+    ] = None
+    num_envs: Annotated[int, Meta(ge=1)] = 1
+    seed: Seeds = None
+    autoreset: bool = True
+    levels: Annotated[
+        list[Count] | LevelRange | None, _about('A list, or a range such as {"stop": 200}.')
+    ] = None
+    env_kwargs: Annotated[Object | None, _about("None may name a file or a module.")] = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and (not self.name.isprintable() or self.name in (".", "..")):
+            raise ValueError(f'name must be printable, and not "." or "..", got {self.name!r}')
+        if isinstance(self.levels, LevelRange) and self.levels.step == 0:
+            raise ValueError("the step of a range of levels must not be 0")
+
+    def level_sequence(self) -> list[int] | range | None:
+        """``levels`` as ``make_vec`` takes it."""
+        if isinstance(self.levels, LevelRange):
+            return range(self.levels.start, self.levels.stop, self.levels.step)
+        return self.levels
+
+
+class Move(Model, kw_only=True):
+    """What a step and a reset both take. ``seq`` and ``fields`` override those in the query."""
+
+    env_ids: EnvIds = None
+    seq: Seq = None
+    fields: Fields = None
+
+
+class Reset(Move):
+    seed: Seeds = None
+    options: EnvOptions = None
+
+
+class Actions(Move):
+    actions: PerRow  # the batch's action space decides its form: see ``ActionReader``
+
+
+class Options(Model):
+    options: EnvOptions
+    env_ids: EnvIds = None
+
+
+class Levels(Model):
+    levels: Annotated[list[Count], _about("One for each env's next episode.")]
+    env_ids: EnvIds = None
+
+
+# Bodies of replies.
+
+
+class Health(Model):
+    pass
+
+
+class BatchSummary(Model):
+    name: str
+    instance: Annotated[str, _about("Changes when another batch is swapped in.")]
+    id: str
+    num_envs: int
+    autoreset: bool
+    crashed: Annotated[bool, _about("The batch's own process has died.")]
+    seq: Annotated[int, _about("Of the latest step; 0 before the first.")]
+    env_steps: int
+    episodes: int
+    returns: Annotated[list[Number], _about(f"Of the last {RETURNS_KEPT} episodes, oldest first.")]
+    lease: Annotated[float, _about("Seconds that the batch may lie idle.")]
+    expires_in: float
+
+
+class Batch(BatchSummary):
+    observation_space: Space
+    action_space: Space
+    settings: Annotated[Object, _about("Those in effect: back end, time limit, levels.")]
+
+
+class Batches(Model):
+    envs: list[BatchSummary]
+
+
+class Status(Model):
+    instance: str
+    seq: int
+    started: Annotated[list[Count], _about("The envs that have been reset, since any fault.")]
+    running: Annotated[list[Count], _about("The envs that await an action.")]
+    seeds: Annotated[list[Count | None], _about("Each env's latest.")]
+    next_seeds: Annotated[list[Count | None], _about("What a reset with no seed would use.")]
+    options: list[Object]
+    pids: Annotated[list[int], _about("The batch's own process, then its workers.")]
+
+
+# The rest only describe. A step's fields are the client's choice, and errors and spaces are written
+# by `wire`, which `connect` imports without msgspec. The tests hold real replies to these models.
+
+
+def _model(name: str, required: Object, optional: Object, **config: Any) -> Any:
+    absent = [(key, kind, msgspec.UNSET) for key, kind in optional.items()]
+    return msgspec.defstruct(name, [*required.items(), *absent], bases=(Model,), **config)
+
+
+def _space(kind: str, /, **members: Any) -> Any:
+    return _model(f"{kind.title().replace('_', '')}Space", members, {}, tag=kind, tag_field="kind")
+
+
+_ARRAY = {"shape": list[Count], "dtype": Annotated[str, _about("NumPy's name, such as float32.")]}
+_BOUND = Annotated[Numbers, _about("One number if all are equal.")]
+_SPACE_OR_NULL = {"anyOf": [{"$ref": SCHEMA_REF.format(name="Space")}, {"type": "null"}]}
+_SPACES = [
+    _space("box", **_ARRAY, low=_BOUND, high=_BOUND),
+    _space("discrete", **_ARRAY, n=int, start=int),
+    _space("multi_discrete", **_ARRAY, nvec=Numbers, start=Numbers),
+    _space("multi_binary", **_ARRAY, n=Numbers),
+    _space("dict", keys=Annotated[list[str | int], _about("In order.")], spaces=dict[str, Space]),
+    _space("tuple", spaces=list[Space]),
+    _space("one_of", spaces=list[Space]),
+    _space("sequence", space=Space, stack=bool),
+    _space("graph", nodes=Space, edges=Annotated[Any, Meta(extra_json_schema=_SPACE_OR_NULL)]),
+    _space("text", min_length=int, max_length=int, charset=str),
+    _space("opaque", name=str),
+]
+_FLAGS = ("terminated", "truncated", "done", "first", "episode_over", "fault")
+_STEP_FIELDS = {
+    **dict.fromkeys(("prev_obs", "action", "obs"), PerRow),
+    "final_obs": Annotated[Any, _about("As obs, but with the done rows only.")],
+    "info": list[Object],
+    "final_info": Annotated[list[Object], _about("Of the done rows only.")],
+    **dict.fromkeys(_FLAGS, list[bool]),
+    **dict.fromkeys(("reward", "reward64", "episode_return"), list[Number]),
+    **dict.fromkeys(("env_id", "episode_length", "level", "next_level", "flags"), list[int]),
+}
+_DETAILS = {"env_id": int, "cause": str, "traceback": str, "next_seq": int}
+
+Step = _model("Step", {}, _STEP_FIELDS)
+Error = _model("Error", {"error": _model("Reason", {"code": str, "message": str}, _DETAILS)}, {})
+
+# msgspec names only Structs in a schema. These types are recursive or much used, so they get names.
+NAMED_TYPES = {
+    "Number": float | Literal["Infinity", "-Infinity", "NaN"],
+    "Numbers": float | Literal["Infinity", "-Infinity", "NaN"] | bool | list[Numbers],
+    "Space": functools.reduce(operator.or_, _SPACES),
+}
+
+
+@functools.cache
+def member_schemas(model: type[Model]) -> dict[str, Object]:
+    """The JSON Schema of each of a model's members."""
+    members: dict[str, Object] = msgspec.json.schema(model)["$defs"][model.__name__]["properties"]
+    return members
+
+
+def to_reply(model: Model, status: int = 200) -> Reply:
+    return Reply(status, to_json(msgspec.to_builtins(model)))

@@ -1,0 +1,238 @@
+"""Answers the requests for one batch, inside that batch's own process."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from envloom._batch.vec_env import VecEnv, core_of
+from envloom._data.rows import OVER, Rows
+from envloom._data.step import rows_of
+from envloom._http.server import models
+from envloom._http.server.actions import ActionReader
+from envloom._http.server.config import RETURNS_KEPT, Config
+from envloom._http.server.replies import ReplyFormat, StepWriter, picture_reply
+from envloom._http.server.requests import read_body, read_query
+from envloom._http.server.routes import BATCH_ROUTES
+from envloom._http.server.screening import screen
+from envloom._http.wire.messages import Call, Refusal, Reply, bad_request, refusal_of
+from envloom._http.wire.values import ValueEncoder, decode_floats, decode_tagged
+from envloom._util.errors import BadValue, EnvError, UsageError, summary
+from envloom._util.frozen import thaw
+
+# The ETag, seq, the env steps and the episodes so far, and the returns not yet reported.
+Progress: TypeAlias = tuple[bytes, int, int, int, list[float]]
+
+
+@dataclass(slots=True)
+class _NumberedMove:
+    """The latest move that took a ``seq``, kept for a client that sends that number again."""
+
+    route: str
+    result: Rows | EnvError
+    form: ReplyFormat | None = None
+    reply: Reply | None = None
+
+
+class ServedBatch:
+    """Answers one call at a time. It has a method for each of ``BATCH_ROUTES``.
+
+    A *move* is a call that changes the batch. A client may send a move twice if it has missed the
+    reply, and marks the repeat by the same ``seq`` or the same ``Idempotency-Key``. With
+    ``If-Match`` it makes sure that no other client has made a move in between.
+
+    Attributes:
+        instance: A random id, which tells this batch from any other that has had its name.
+    """
+
+    def __init__(self, envs: VecEnv, config: Config) -> None:
+        core = core_of(envs)
+        self._envs, self._session, self._trusted = envs, core.session, config.trusted
+        self._writer = StepWriter(core.reader)
+        self._actions = ActionReader(core.reader.action_layout)
+        levels = envs.describe()["levels"]
+        self._levels = frozenset(levels) if isinstance(levels, list) else levels
+        self.instance = secrets.token_hex(8)
+        self._seq = self._moves = 0
+        self._numbered: _NumberedMove | None = None
+        self._keyed: tuple[Call, Reply] | None = None  # the latest move, if it had a key
+        self._why_no_pictures = ""
+        self._env_steps = self._episodes = 0
+        self._returns: list[float] = []
+
+    def answer(self, call: Call) -> Reply:
+        if call.key is not None and self._keyed is not None and call == self._keyed[0]:
+            return self._keyed[1]
+        moves = self._moves
+        try:
+            reply: Reply = getattr(self, call.route)(call, *self._parse(call))
+        except (Refusal, BadValue, UsageError, EnvError) as error:
+            reply = refusal_of(error).reply()
+        if self._moves != moves:
+            self._keyed = None if call.key is None else (call, reply)
+        return reply
+
+    def take_progress(self) -> Progress:
+        """Returns what the server must know to describe the batch without asking it."""
+        returns, self._returns = self._returns, []
+        return self._etag(), self._seq, self._env_steps, self._episodes, returns
+
+    def step(self, call: Call, query: models.MoveQuery, body: models.Actions) -> Reply:
+        def step() -> Rows:
+            rows = rows_of(self._envs.step(body.actions, body.env_ids))
+            self._count(rows)
+            return rows
+
+        form = ReplyFormat.of(body.fields or query.fields, call.accept, query.tagged)
+        return self._numbered_move(call, body.seq or query.seq, form, step)
+
+    def reset(self, call: Call, query: models.MoveQuery, body: models.Reset) -> Reply:
+        options = self._screened(body.options, query)
+
+        def reset() -> Rows:
+            return rows_of(self._envs.reset(body.seed, options, body.env_ids))
+
+        form = ReplyFormat.of(body.fields or query.fields, call.accept, query.tagged)
+        if seq := body.seq or query.seq:
+            return self._numbered_move(call, seq, form, reset)
+        self._require_unchanged(call)
+        return self._step_reply(self._move(reset), form)
+
+    def set_options(self, call: Call, query: models.TaggedQuery, body: models.Options) -> Reply:
+        options = self._screened(body.options, query)
+        self._require_unchanged(call)
+        self._move(lambda: self._envs.set_options(options, body.env_ids))
+        return Reply(204)
+
+    def pin_levels(self, call: Call, query: models.Model, body: models.Levels) -> Reply:
+        self._require_unchanged(call)
+        if self._levels is None:
+            raise bad_request("this batch was made without levels")
+        ids, levels = self._session.status.at_rest(body.env_ids), body.levels
+        count = len(self._session.status.spelled(ids))
+        if len(levels) != count:
+            raise bad_request(f"levels must be a list of {count}, one for each env: {levels!r:.80}")
+        for level in levels:
+            if level not in self._levels:
+                raise bad_request(f"{level!r:.80} is not one of this batch's levels")
+        self._move(lambda: self._session.pin_levels(ids, levels))
+        return Reply(204)
+
+    def observe(self, call: Call, query: models.ObserveQuery) -> Reply:
+        self._require_unchanged(call)
+        form = ReplyFormat.of(query.fields, call.accept, query.tagged)
+        return self._step_reply(self._session.status.latest(query.env_ids), form)
+
+    def sample(self, call: Call, query: models.TaggedQuery) -> Reply:
+        self._require_unchanged(call)
+        form = ReplyFormat.of(None, call.accept, query.tagged)
+        try:
+            return self._writer.actions(self._envs.sample_actions(), form)
+        except NotImplementedError:
+            raise bad_request(f"{self._envs.single_action_space} cannot draw samples") from None
+
+    def render(self, call: Call, query: models.RenderQuery) -> Reply:
+        self._require_unchanged(call)
+        if self._why_no_pictures:
+            raise Refusal(422, "no_picture", self._why_no_pictures)
+        self._session.status.to_render([query.env_id])  # so that a wrong id gets 400, and not 422
+        try:
+            frame = self._envs.render([query.env_id])[0]
+        except EnvError as error:
+            # A fault ends every episode of the batch, and the server's page would ask again.
+            self._moves += 1
+            self._why_no_pictures = f"env {error.env_id} failed while drawing: none is asked again"
+            raise
+        except Exception as error:  # the env's render() raised, which leaves the batch as it was
+            message = str(error) if isinstance(error, UsageError) else summary(error)
+            raise Refusal(422, "no_picture", message) from None
+        return picture_reply(frame, query, call.accept)
+
+    def status(self, call: Call, query: models.TaggedQuery) -> Reply:
+        self._require_unchanged(call)
+        records, status = self._session.records, self._session.status
+        every, encode = status.every.tolist(), ValueEncoder(bool(query.tagged))
+        body = models.Status(
+            instance=self.instance,
+            seq=self._seq,
+            started=status.started().tolist(),
+            running=status.running().tolist(),
+            seeds=self._envs.seeds,
+            next_seeds=records.seeds.for_reset([None] * len(every), every),
+            options=[encode(thaw(one) or {}) for one in records.settings.options_with(None, every)],
+            pids=[os.getpid(), *self._envs.worker_pids],
+        )
+        return models.to_reply(body)
+
+    def _parse(self, call: Call) -> tuple[models.Model, ...]:
+        """Returns the query, and the body if the route takes one."""
+        route = BATCH_ROUTES[call.route]
+        query: Any = read_query(call.query, route.query)
+        if route.takes is models.Actions:
+            return query, self._actions.read(call, query.tagged)
+        if route.takes is None:
+            return (query,)
+        return query, read_body(call.body, call.content_type, route.takes)
+
+    def _numbered_move(
+        self, call: Call, seq: int | None, form: ReplyFormat, move: Callable[[], Rows]
+    ) -> Reply:
+        """Makes a move under the next ``seq``, or repeats the reply if ``seq`` is the latest."""
+        latest = self._numbered
+        if latest is None or (seq, call.route) != (self._seq, latest.route):
+            self._require_unchanged(call)
+            if seq is not None and seq != self._seq + 1:
+                message = f"seq is {seq}, but the next is {self._seq + 1}"
+                raise Refusal(409, "wrong_seq", message, next_seq=self._seq + 1)
+            try:
+                latest = _NumberedMove(call.route, self._move(move))
+            except EnvError as error:
+                latest = _NumberedMove(call.route, error)
+            self._numbered, self._seq = latest, self._seq + 1
+        if isinstance(latest.result, EnvError):
+            return refusal_of(latest.result).reply()
+        if latest.reply is None or latest.form != form:
+            latest.reply, latest.form = self._step_reply(latest.result, form), form
+        return latest.reply
+
+    def _move(self, move: Callable[[], Any]) -> Any:
+        """Makes a move and counts it. A fault counts too, as any env may have moved before it."""
+        try:
+            result = move()
+        except EnvError:
+            self._moves += 1
+            raise
+        self._moves += 1
+        return result
+
+    def _etag(self) -> bytes:
+        return f'"{self.instance}-{self._moves}"'.encode()
+
+    def _require_unchanged(self, call: Call) -> None:
+        if call.if_match is None or call.if_match in (self._etag(), b"*"):
+            return
+        if call.if_match.startswith(f'"{self.instance}-'.encode()):
+            raise Refusal(412, "moved", "another client has moved this batch")
+        raise Refusal(412, "swapped", "another batch has taken this name")
+
+    def _screened(self, options: Any, query: models.TaggedQuery) -> Any:
+        options = decode_tagged(options) if query.tagged else decode_floats(options)
+        screen(options, "options", self._trusted)
+        return options
+
+    def _step_reply(self, rows: Rows, form: ReplyFormat) -> Reply:
+        try:
+            return self._writer.step(rows, form)
+        except (BadValue, ValueError) as error:  # the last for an int too long to write
+            message = f"the call was made, but its rows cannot be sent: {error}"
+            raise Refusal(422, "not_plain", message) from None
+
+    def _count(self, rows: Rows) -> None:
+        self._env_steps += len(rows.flags)
+        returns = rows.episode_return[rows.flagged(OVER)]
+        if len(returns):
+            self._episodes += len(returns)
+            self._returns = returns.tolist()[-RETURNS_KEPT:]
