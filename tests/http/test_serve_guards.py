@@ -54,10 +54,10 @@ def test_a_web_page_cannot_drive_it(server, strict):
         return on.ask("GET", "/v1/envs", headers=headers).status
 
     for host in ("localhost:9", "LOCALHOST", "127.0.0.1", "[::1]:80"):
-        assert status(Runner=host) == status(Runner=host, Origin=f"http://{host}") == 200
+        assert status(Host=host) == status(Host=host, Origin=f"http://{host}") == 200
     for host in ("page.test", "localhost.page.test", "127.0.0.1.test", "a@localhost", "box.test"):
-        assert status(Runner=host) == status(Runner=host, Origin=f"http://{host}") == 403
-    assert status(strict, Runner="box.test:1") == 200
+        assert status(Host=host) == status(Host=host, Origin=f"http://{host}") == 403
+    assert status(strict, Host="box.test:1") == 200
     for origin in ("http://page.test", "null", "http://127.0.0.1:1", server.url + ".test"):
         assert status(Origin=origin) == 403
     assert status(Sec_Fetch_Site="cross-site") == status(Sec_Fetch_Site="same-site") == 403
@@ -74,7 +74,8 @@ def test_what_counts_as_loopback():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--host 192.0.2.1", "needs a token"),  # an address kept for examples, which is no one's
+        # The server does not know 127.1 for loopback, so even a broken check would expose nothing.
+        ("--host 127.1 --port {port}", "needs a token"),
         ("--env mine=envs:Absent", "--env mine=envs:Absent cannot be loaded"),
         ("--env envs:Counter", "must be NAME=module:factory"),
         ("--lease 0", "--lease must be"),
