@@ -1,4 +1,8 @@
-"""Envs written as plain scalar functions, which Numba compiles into a loop over a whole batch."""
+"""Write an env as two plain functions, and have Numba compile them into a loop over a whole batch.
+
+Such a pair of `reset` and `step` is called a kernel. Compiling needs the extra `envloom[compiled]`.
+Without it, a kernel still works, but runs as ordinary Python.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,8 @@ from envloom._util.errors import BadValue, UsageError
 
 __all__ = ["register"]
 
-_TAKEN = {"observation_space", "action_space", "max_episode_steps", "env"}  # and KernelEnv's
+# A field becomes an attribute of the env, so it cannot have one of these names.
+_TAKEN = {"observation_space", "action_space", "max_episode_steps", "env", *dir(KernelEnv)}
 
 
 def register(
@@ -39,31 +44,63 @@ def register(
     render_fps: float = 30,
     tags: Iterable[str] = (),
 ) -> None:
-    """Names an env for ``make_vec`` and ``make``. It is compiled when first built.
+    """Registers a kernel under a name that `make_vec` and `make` accept.
 
-    In both functions, ``env`` has an attribute for each entry of ``state`` and ``params``, ``rng``
-    is that env's own generator, and ``obs`` is a zeroed array to fill, of the space's shape and
-    dtype, or of shape ``(1,)`` for Discrete.
+    You write `reset` and `step` for one env. envloom adds the loop over the batch, the time limit,
+    automatic resets and episode totals. The functions are compiled when a batch is first built.
+
+    Both get these arguments:
+
+    - `env` has an attribute for each entry of `state` and `params`.
+    - `rng` is that env's own `np.random.Generator`. Draw from nothing else.
+    - `obs` is an array of zeros to fill. It has the observation space's shape and dtype, or the
+      shape `(1,)` for `Discrete`.
 
     Args:
-        reset: ``reset(env, options, rng, obs)``. It sets the state and fills ``obs``.
-        step: ``step(env, action, rng, obs)``. It moves the state, fills ``obs``, and returns
-            ``(reward, terminated)``. ``action`` is an int for Discrete, else a read-only array.
-        observation_space: A Box, Discrete, MultiDiscrete or MultiBinary.
-        action_space: Likewise.
-        state: The value of each field before the first reset: a bool, int, float or array. It
-            fixes the field's type and shape, so write ``0.0`` for a float.
-        params: Likewise, for fields that ``env_kwargs`` may set too.
-        options: Likewise, for the reset options and their defaults.
-        max_episode_steps: The time limit. ``env_kwargs`` may give another, or -1 for none.
-        render: ``render(env)``, which returns uint8 ``[H, W, 3]``. It is not compiled.
-        render_fps: Steps a second in a recording.
-        tags: For ``list_envs``, besides ``"compiled"``.
+        name: The env's name. It must not be a Gymnasium id.
+        reset: `reset(env, options, rng, obs)` starts an episode: it sets the state and fills `obs`.
+            `options` has an attribute for each reset option.
+        step: `step(env, action, rng, obs)` updates the state, fills `obs`, and returns
+            `(reward, terminated)`. `action` is an int for `Discrete`, and else a read-only array.
+        observation_space: A `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, not of float16.
+        action_space: A space of one of the same kinds.
+        state: The fields of `env`, each with its value before the first reset: a bool, int, float
+            or array. That value fixes the field's type and shape, so write `0.0` for a float.
+        params: More fields of `env`, in the same form, which `env_kwargs` may set too.
+        options: The reset options and their defaults, in the same form.
+        max_episode_steps: The time limit. `env_kwargs` may give another, or -1 for none.
+        render: `render(env)` returns a uint8 picture of shape `[H, W, 3]`. It runs as Python.
+        render_fps: The frames a second of a recording.
+        tags: Tags by which `list_envs` finds the env. `"compiled"` is always added.
 
     Raises:
-        UsageError: An argument is wrong. Code that Numba refuses raises it in ``make_vec``.
+        UsageError: An argument is wrong. If Numba cannot compile the functions, it is `make_vec`
+            that raises this.
+
+    Example:
+        A corridor in which the agent must walk to cell 2:
+
+        >>> from gymnasium import spaces
+        >>> def reset(env, options, rng, obs):
+        ...     env.cell = 0
+        >>> def step(env, action, rng, obs):
+        ...     env.cell += action
+        ...     obs[0] = env.cell
+        ...     return -1.0, env.cell == 2
+        >>> envloom.compiled.register(
+        ...     "TwoCells-v0",
+        ...     reset=reset,
+        ...     step=step,
+        ...     observation_space=spaces.Discrete(3),
+        ...     action_space=spaces.Discrete(2),
+        ...     state={"cell": 0},
+        ... )
+        >>> with envloom.make_vec("TwoCells-v0", 2) as envs:
+        ...     _ = envs.reset()
+        ...     envs.step([1, 0]).obs, envs.step([1, 1]).terminated
+        (array([1, 0]), array([ True, False]))
     """
-    limit, taken = max_episode_steps, {*_TAKEN, *dir(KernelEnv)}
+    limit = max_episode_steps
     whole = isinstance(limit, numbers.Integral) and not isinstance(limit, bool)
     if limit is not None and not (whole and 1 <= limit <= NO_LIMIT):
         raise UsageError(f"max_episode_steps must be an int of 1 or more, or None, got {limit!r}")
@@ -77,8 +114,8 @@ def register(
         _function(step, "step", "env, action, rng, obs"),
         _space(observation_space, "observation_space"),
         _space(action_space, "action_space"),
-        _fields(state, "state", taken),
-        _fields({} if params is None else params, "params", taken | state.keys()),
+        _fields(state, "state", _TAKEN),
+        _fields({} if params is None else params, "params", _TAKEN | state.keys()),
         _fields({} if options is None else options, "options", set()),
         None if limit is None else int(limit),
         render,

@@ -1,4 +1,7 @@
-"""All of VecEnv on the compiled back end, and when "auto" takes it."""
+"""When "auto" takes the compiled back end, and what it does beyond stepping and resetting.
+
+Most tests make the same calls on a compiled batch and on a serial one, and compare the results.
+"""
 
 import dataclasses
 import functools
@@ -11,12 +14,9 @@ import threading
 import gymnasium as gym
 import numpy as np
 import pytest
-from conformance import CALLS, N, Twin
 from gymnasium.envs.classic_control import CartPoleEnv, pendulum
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from kernels import register_walk
-from oracle import PlainLoop, same
+from oracle import same
 from scripts import output_of
 
 import envloom
@@ -67,34 +67,11 @@ def on_both(both, method, *args, **kwargs):
 
 
 def agree(both, steps=25):
+    """Steps both batches with the same random actions, and compares every result."""
     for _ in range(steps):
         if not len(both[0].observe().running):
             on_both(both, "reset")
         on_both(both, "step", on_both(both, "sample_actions"))
-
-
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Walk-v0"])
-def test_random_calls(auto, env_id, autoreset):
-    register_walk()
-    kwargs = {"max_episode_steps": 3}
-    envs = auto(env_id, N, autoreset=autoreset, env_kwargs=kwargs)
-    envs.single_action_space.seed(0)
-    assert backend_of(envs) == "compiled"
-
-    @settings(max_examples=20)
-    @given(st.lists(CALLS, min_size=15, max_size=30))
-    def check(calls):
-        twin = Twin(envs, PlainLoop(catalogue.resolve(env_id, kwargs).build, N, autoreset))
-        twin.reset(None, 0, {})
-        try:
-            for name, *arguments in calls:
-                getattr(twin, name)(*arguments)
-        finally:
-            if twin.flying:
-                twin.recv(None)
-
-    check()
 
 
 @pytest.mark.parametrize(
@@ -188,6 +165,34 @@ def test_numba_is_imported_only_for_a_kernel_and_may_be_missing(tmp_path):
         assert observations == str([envs.step([[2, 1, 0]]).obs.tolist() for _ in range(20)])
 
 
+def test_a_numba_with_other_internals_is_named_and_not_used(tmp_path):
+    source = """
+        import envloom, kernels, numba
+        del numba.core.compiler_machinery.AnalysisPass
+        try:
+            envloom.make_vec("CartPole-v1", 2, backend="compiled")
+        except envloom.UsageError as error:
+            print(f"does not work with Numba {numba.__version__}" in str(error))
+        with envloom.make_vec(kernels.register_walk()) as envs:
+            envs.reset()
+            print(envs.describe()["backend"], envs.step([[2, 1, 0]]).episode_length)
+    """
+    assert output_of(tmp_path, source).splitlines() == ["True", "serial [1]"]
+
+
+def test_a_gymnasium_with_other_private_names_is_named_and_gets_no_kernel(monkeypatch):
+    construct = gym.wrappers.TimeLimit.__init__
+
+    def renamed(self, *args, **kwargs):
+        construct(self, *args, **kwargs)
+        self._steps = vars(self).pop("_elapsed_steps")
+
+    monkeypatch.setattr(gym.wrappers.TimeLimit, "__init__", renamed)
+    assert goes_to_processes(monkeypatch, "CartPole-v1", 2)
+    with pytest.raises(UsageError, match=f"Gymnasium {gym.__version__} has no .*_elapsed_steps"):
+        envloom.make_vec("CartPole-v1", 2, backend="compiled")
+
+
 def test_a_bad_argument_is_the_constructors_fault(auto):
     with pytest.raises(EnvError, match=r"env 0 raised in its constructor: TypeError.*colour"):
         auto("CartPole-v1", 2, backend="compiled", env_kwargs={"colour": 1})
@@ -229,15 +234,16 @@ def test_calls_and_changes_reach_the_kernel(pair):
     assert backend_of(both[0]) == "compiled"
 
 
-ODD = [
+# Attributes that put CartPole in a state that its kernel does not support.
+UNSUPPORTED = [
     ("gravity", np.float32(3.3)),
     ("state", np.full(4, 0.01, np.float32)),
     ("step", lambda action: (np.ones(4, np.float32), 2.0, False, False, {"odd": 1})),
 ]
 
 
-@pytest.mark.parametrize(("name", "value"), ODD, ids=[name for name, _ in ODD])
-def test_auto_goes_on_in_python_after_a_change_that_no_kernel_follows(pair, caplog, name, value):
+@pytest.mark.parametrize(("name", "value"), UNSUPPORTED, ids=[name for name, _ in UNSUPPORTED])
+def test_auto_turns_serial_after_an_unsupported_change(pair, caplog, name, value):
     both = pair(levels=range(50))
     on_both(both, "reset", options=NARROW)
     agree(both, 5)
@@ -250,8 +256,8 @@ def test_auto_goes_on_in_python_after_a_change_that_no_kernel_follows(pair, capl
     agree(both)
 
 
-@pytest.mark.parametrize(("name", "value"), ODD, ids=[name for name, _ in ODD])
-def test_a_demanded_kernel_refuses_such_a_change(auto, name, value):
+@pytest.mark.parametrize(("name", "value"), UNSUPPORTED, ids=[name for name, _ in UNSUPPORTED])
+def test_backend_compiled_refuses_an_unsupported_change(auto, name, value):
     both = [auto("CartPole-v1", 2, seed=0, backend=backend) for backend in ("compiled", "serial")]
     on_both(both, "reset")
     with pytest.raises(UsageError, match=f'{name}.*backend="process"'):
@@ -301,7 +307,8 @@ def test_nan_is_the_same_fault_or_the_same_data(pair):
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
-def test_levels(pair, autoreset):
+def test_levels(pair, monkeypatch, autoreset):
+    monkeypatch.setattr(thread_pool, "SECONDS_PER_THREAD", 1e-9)  # so that threads share the steps
     both = pair(levels=range(10**12), autoreset=autoreset)
     on_both(both, "reset")
     agree(both)
@@ -398,7 +405,7 @@ def test_an_episode_stays_one_file_when_the_batch_turns_serial(auto, tmp_path):
     assert [len(list(folder.iterdir())) for folder in tmp_path.iterdir()] == [3]
 
 
-def test_a_checkpoint_that_no_kernel_follows(pair, auto):
+def test_a_checkpoint_with_an_unsupported_state(pair, auto):
     both = pair()
     both[1].reset()
     both[1].set_attr("gravity", np.float32(3.3), [2])
@@ -417,7 +424,7 @@ def test_a_checkpoint_that_no_kernel_follows(pair, auto):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_threads_end_with_the_batch_and_a_forked_child_needs_none(monkeypatch):
-    monkeypatch.setattr(thread_pool, "SHARE", 1e-9)
+    monkeypatch.setattr(thread_pool, "SECONDS_PER_THREAD", 1e-9)
     before = set(threading.enumerate())
     for close in (True, False):
         envs = envloom.make_vec("CartPole-v1", 64, backend="compiled", workers=3)

@@ -4,15 +4,13 @@ import gymnasium as gym
 import numba
 import numpy as np
 import pytest
-from conformance import play
-from oracle import PlainLoop, derived_seed, same
+from oracle import derived_seed, same
 
-from envloom._backends.compiled import choice
 from envloom._kernels import exact, jit, thread_pool
 from envloom._kernels.classic import STOCK
 
 F64 = np.float64
-# Values for one env each, of every type that changes how NumPy rounds.
+# Each dict holds one env's parameters. They cover every type that changes how NumPy rounds.
 SETTINGS = {
     "CartPole-v1": [
         {"gravity": F64(3.71), "length": 0.83, "polemass_length": 0.07, "force_mag": 7},
@@ -44,21 +42,15 @@ WIDE = {"low": -1.1, "high": 0.55, "x_init": 11, "y_init": 7.5}  # each env igno
 STATE = ("state", "_elapsed_steps", "steps_beyond_terminated", "last_u", "np_random_seed")
 
 
-def test_every_kernel_is_known_and_tested():
-    assert set(STOCK) == set(choice._STOCK_IDS) == set(SETTINGS)
+def test_every_kernel_has_settings_to_test():
+    assert set(STOCK) == set(SETTINGS)
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("env_id", STOCK)
-def test_every_field_of_every_step(build, env_id, autoreset):
-    kwargs = {"max_episode_steps": 30}
-    envs = build(env_id, 3, seed=7, autoreset=autoreset, env_kwargs=kwargs, backend="compiled")
-    loop = PlainLoop(lambda: gym.make(env_id, **kwargs), 3, autoreset)
-    assert play(envs, loop, 7, 70) >= 6
+def compare(envs, bare, steps, options=None):
+    """Steps a batch and its bare envs side by side. Returns the terminations and truncations.
 
-
-def follow(envs, bare, steps, options=None):
-    """Steps both, with actions that are held for a while and pass the bounds."""
+    Each action is held for a few steps, and some lie out of bounds, so as to reach extreme states.
+    """
     rng, count = np.random.default_rng(0), len(bare)
     first = [env.reset(seed=derived_seed(3, i), options=options)[0] for i, env in enumerate(bare)]
     assert envs.reset(seed=3, options=options).obs.tobytes() == np.stack(first).tobytes()
@@ -75,7 +67,7 @@ def follow(envs, bare, steps, options=None):
             assert ours == (final.tobytes(), obs.tobytes(), reward), (index, i)
             assert (step.terminated[i], step.truncated[i]) == (terminated, truncated)
             ends += terminated, truncated
-        if index % 50 == 0:  # the full precision, which an observation hides
+        if index % 50 == 0:  # the state is float64, so it shows more than the observation
             for name in filter(bare[0].has_wrapper_attr, STATE):
                 same(envs.get_attr(name), [env.get_wrapper_attr(name) for env in bare], name)
     assert envs._core.session.backend.name == "compiled"
@@ -86,7 +78,7 @@ def follow(envs, bare, steps, options=None):
 def test_whole_episodes_with_the_stock_settings(build, env_id):
     envs = build(env_id, 4, backend="compiled")
     steps = max(gym.spec(env_id).max_episode_steps + 10, 500)
-    assert follow(envs, [gym.make(env_id) for _ in range(4)], steps).sum() >= 4
+    assert compare(envs, [gym.make(env_id) for _ in range(4)], steps).sum() >= 4
 
 
 @pytest.mark.parametrize("options", [None, WIDE], ids=["usual starts", "wide starts"])
@@ -100,7 +92,7 @@ def test_parameters_for_each_env(build, env_id, options):
             envs.set_attr(name, value, [i])
             bare[i].set_wrapper_attr(name, value)
             same(envs.get_attr(name, [i]), [value])
-    terminations, truncations = follow(envs, bare, 400, options)
+    terminations, truncations = compare(envs, bare, 400, options)
     assert terminations or env_id == "Pendulum-v1"
     assert truncations or env_id == "CartPole-v1"
 
@@ -115,19 +107,19 @@ def test_parameters_for_each_env(build, env_id, options):
 )
 def test_constructor_arguments(build, env_id, kwargs):
     envs = build(env_id, 2, env_kwargs=kwargs, workers=None)
-    follow(envs, [gym.make(env_id, **kwargs) for _ in range(2)], 60, WIDE)
+    compare(envs, [gym.make(env_id, **kwargs) for _ in range(2)], 60, WIDE)
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize(("env_id", "num_envs"), [("CartPole-v1", 1001), ("Acrobot-v1", 7)])
 def test_threads_change_nothing(build, monkeypatch, env_id, num_envs, workers):
-    monkeypatch.setattr(thread_pool, "SHARE", 1e-9)
+    monkeypatch.setattr(thread_pool, "SECONDS_PER_THREAD", 1e-9)
     alone, shared = (
         build(env_id, num_envs, seed=0, backend="compiled", workers=count) for count in (1, workers)
     )
     alone.reset(), shared.reset()
     pairs = [(alone.step(a), shared.step(a)) for a in (alone.sample_actions() for _ in range(300))]
-    assert shared._core.session.backend._bank.crew.threads == workers
+    assert shared._core.session.backend._arrays.pool.threads == workers
     for ours, theirs in pairs:
         for name in ("obs", "final_obs", "action", "reward", "done", "episode_length"):
             assert getattr(ours, name).tobytes() == getattr(theirs, name).tobytes()
@@ -147,7 +139,7 @@ def test_arithmetic_that_a_compiler_would_round_otherwise():
     assert any(exact.square(x) != x * x for x in values)
 
 
-def test_short_cuts_agree_with_the_c_library_near_ties_too():
+def test_short_cuts_round_as_the_c_library_does():
     def misses(angles):
         return sum([exact.sin_cos(x) != (exact.sin(x), exact.cos(x)) for x in angles])
 

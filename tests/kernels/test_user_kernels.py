@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from kernels import register_walk, walk_reset
+from kernels import register_walk, walk_reset, walk_step
 from scripts import output_of
 
 import envloom
 from envloom import EnvError, UsageError, compiled
+from envloom._data import rows
 from envloom._envs import catalogue
 from envloom._kernels import jit, loop, thread_pool
 from envloom._runner import watchdog
@@ -74,7 +75,7 @@ def test_it_is_a_gymnasium_env_that_takes_wrappers(walk):
     ],
 )
 def test_a_fault_names_its_env_and_a_reset_mends_it(walk, monkeypatch, trap, cause, threads):
-    monkeypatch.setattr(thread_pool, "SHARE", 1e-9)
+    monkeypatch.setattr(thread_pool, "SECONDS_PER_THREAD", 1e-9)
     envs, sound = walk(3000, workers=threads), walk(3000, workers=1)
     actions = np.ones((3000, 3), np.int8)
     for env_id in (2100, 7):
@@ -144,16 +145,16 @@ def misspelt(env, action, rng, obs):
     return env.gaol, False
 
 
-def meddling(env, action, rng, obs):
+def writes_to_the_action(env, action, rng, obs):
     action[0] = 1
     return 0.0, False
 
 
-def gymnasium_like(env, action, rng, obs):
+def returns_four_values(env, action, rng, obs):
     return obs, 0.0, False, False
 
 
-def truncating(env, action, rng, obs):
+def drops_a_fraction(env, action, rng, obs):
     env.size += env.pace
     return 0.0, False
 
@@ -162,9 +163,12 @@ def truncating(env, action, rng, obs):
     ("step", "message"),
     [
         (misspelt, "gaol"),
-        (meddling, "readonly"),
-        (gymnasium_like, r"\(reward, terminated\)"),
-        (truncating, r"float64 is stored where the type is int64.*env.size \+= env.pace"),
+        (writes_to_the_action, "readonly"),
+        (returns_four_values, r"\(reward, terminated\)"),
+        (
+            drops_a_fraction,
+            r"float64 is stored where the type is int64.*env.size \+= env.pace",
+        ),
     ],
 )
 def test_code_that_cannot_be_compiled(step, message):
@@ -174,9 +178,9 @@ def test_code_that_cannot_be_compiled(step, message):
 
 def digest(step, **changes):
     name = register_walk(step=step, reset=walk_reset, **changes)
-    linker = jit._Linker(jit._names(catalogue.factories()[name].envloom_kernel))
+    linker = jit._Linker(jit._as_module(catalogue.factories()[name].envloom_kernel))
     linker.link(loop.run)
-    return linker.seal() if linker.known else None
+    return linker.finish() if linker.complete else None
 
 
 def test_whatever_changes_the_code_changes_its_digest():
@@ -199,6 +203,15 @@ def around(closed): return lambda env, action, rng, obs: (helper(closed), False)
     assert len(set(digests)) == len(digests)
     assert digest(version()) == digests[0]
     assert digest(version(drag=object())) is None
+
+
+def test_the_digest_covers_the_episode_rule(monkeypatch):
+    digests = {digest(walk_step)}
+    monkeypatch.setattr(rows, "OVER", 32)
+    digests.add(digest(walk_step))
+    monkeypatch.setattr(loop, "end_flags", lambda terminated, truncated, game_over, autoreset: 0)
+    digests.add(digest(walk_step))
+    assert len(digests - {None}) == 3
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,4 +1,4 @@
-"""Compiled envs for the tests."""
+"""A user's kernel for the tests: a random walk, whose param `trap` makes its step go wrong."""
 
 import numpy as np
 from gymnasium import spaces

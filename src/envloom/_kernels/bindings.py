@@ -1,4 +1,4 @@
-"""What ties a kernel to the Gymnasium env that it stands for."""
+"""Copies state between a kernel's record and the Gymnasium env that the kernel stands in for."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from envloom._data.layout import Array
 from envloom._envs.layers import layers
 from envloom._envs.recipe import GymEnv, Recipe, own_kwargs
-from envloom._kernels.classic.stock import Stock, Unfit
-from envloom._kernels.kernel import NO_LIMIT, Kernel
+from envloom._kernels.classic.stock import Stock
+from envloom._kernels.gymnasium_internals import get_generator, get_time_limit, set_elapsed_steps
+from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._util.errors import summary
 
 
-class Tie:
-    """For a user's kernel, whose env is a ``KernelEnv``. A record is an array of one.
+class Binding:
+    """The binding of a user's kernel. Its env is a ``KernelEnv``, which holds a record itself.
 
     Attributes:
-        template: An env as the recipe builds it.
+        template: An env as the recipe builds it. It is never stepped.
     """
 
     def __init__(self, kernel: Kernel, recipe: Recipe) -> None:
@@ -34,87 +35,87 @@ class Tie:
     def build(self) -> GymEnv:
         return self.recipe.build()
 
-    def read(self, env: GymEnv, record: Array) -> None:
-        """Fills the record from the env, but for its totals. Raises ``Unfit``."""
+    def read(self, env: GymEnv, base: Array | None = None) -> Array:
+        """Returns a new record with the env's state. The caller must set its episode totals.
+
+        Args:
+            base: The record that gives the fields for which the env has no attribute.
+
+        Raises:
+            Unsupported: The env is in a state in which the kernel would behave differently.
+        """
         for layer in layers(env):
             kind: type = type(layer)
             if replaced := _methods(kind) & vars(layer).keys():
-                raise Unfit(f"its method {min(replaced)} has been replaced")
-        core = env.unwrapped
-        if core._np_random is not None and type(core._np_random) is not np.random.Generator:  # noqa: SLF001
-            raise Unfit(f"np_random must be a numpy Generator, got {core._np_random!r:.80}")  # noqa: SLF001
+                raise Unsupported(f"its method {min(replaced)} has been replaced")
+        generator, _ = get_generator(env.unwrapped)
+        if generator is not None and type(generator) is not np.random.Generator:
+            raise Unsupported(f"np_random must be a numpy Generator, got {generator!r:.80}")
+        record = self.kernel.new_record()
+        if base is not None:
+            record[:] = base
         try:
             self._read(env, record)
         except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
-            raise Unfit(summary(error)) from None
+            raise Unsupported(summary(error)) from None
+        return record
 
-    def open(self, env: GymEnv) -> None:
-        """Comes before the first ``write``, for wrappers that insist on a reset."""
+    def prepare(self, env: GymEnv) -> None:
+        """Runs before the first ``write`` to an env, since some wrappers insist on a reset."""
 
-    def write(self, record: Array, env: GymEnv) -> None:
-        """Gives the env the state of a record that has been reset."""
-        core: Any = env
-        core._record = record.copy()  # noqa: SLF001
+    def write(self, record: Array, env: Any) -> None:
+        """Gives the env the state of a record, which must have been reset."""
+        env.envloom_record[:] = record
 
     def options(self, given: Mapping[str, Any] | None) -> Array:
         """The record of these reset options. Raises what the env's ``reset`` would."""
-        return self.kernel.read_options(given)
+        return self.kernel.options_record(given)
 
     def _read(self, env: Any, record: Array) -> None:
-        totals = record[["_return", "_length"]].item()
-        record[:] = env._record  # noqa: SLF001
-        record["_return"], record["_length"] = totals
+        record[:] = env.envloom_record
 
 
-class StockTie(Tie):
-    """For an env of Gymnasium's own, with the wrappers that ``gymnasium.make`` adds."""
+class StockBinding(Binding):
+    """The binding of a built-in kernel to what ``gymnasium.make`` returns, with its wrappers."""
 
     def __init__(self, stock: Stock, recipe: Recipe) -> None:
         self.stock = stock
         self._spec = copy.deepcopy(gymnasium.spec(recipe.name))  # the registry may change later
         super().__init__(stock.kernel, recipe)
         self._action_space = copy.deepcopy(self.template.action_space)
-        self._core = type(self.template.unwrapped)
+        self._class = type(self.template.unwrapped)
 
     def build(self) -> GymEnv:
         return gymnasium.make(self._spec, **own_kwargs(self.recipe.kwargs))
 
-    def open(self, env: GymEnv) -> None:
+    def prepare(self, env: GymEnv) -> None:
         env.reset(seed=0)
 
-    def write(self, record: Array, env: GymEnv) -> None:
+    def write(self, record: Array, env: Any) -> None:
         self.stock.write(record[0], env.unwrapped)
         for layer in layers(env):
             if type(layer) is TimeLimit:
-                layer._elapsed_steps = record["_elapsed_steps"].item()  # noqa: SLF001
+                set_elapsed_steps(layer, record["_elapsed_steps"].item())
 
     def options(self, given: Mapping[str, Any] | None) -> Array:
-        if given:
-            self.template.unwrapped.reset(options=dict(given))
-        known = self.kernel.options.keys() & (given or {}).keys()  # Gymnasium ignores the others
-        return super().options({name: float(given[name]) for name in known} if given else None)
+        if not given:
+            return super().options(None)
+        self.template.unwrapped.reset(options=dict(given))  # raises if a value is bad
+        known = self.kernel.options.keys() & given.keys()  # Gymnasium ignores the others
+        return super().options({name: float(given[name]) for name in known})
 
     def _read(self, env: Any, record: Array) -> None:
-        *wrappers, core = layers(env)
-        if type(core) is not self._core or core.action_space != self._action_space:
-            raise Unfit("its class or its action space has been replaced")
-        if core.render_mode not in (None, "rgb_array"):
-            raise Unfit(f"it has render_mode={core.render_mode!r}")
+        *wrappers, inner = layers(env)
+        if type(inner) is not self._class or inner.action_space != self._action_space:
+            raise Unsupported("its class or its action space has been replaced")
+        if inner.render_mode not in (None, "rgb_array"):
+            raise Unsupported(f"it has render_mode={inner.render_mode!r}")
         for layer in wrappers:
             if type(layer) is TimeLimit:
-                for name in ("_max_episode_steps", "_elapsed_steps"):
-                    record[name] = _count(getattr(layer, name), name)
+                record["_elapsed_steps"], record["_max_episode_steps"] = get_time_limit(layer)
             elif type(layer) not in (OrderEnforcing, PassiveEnvChecker):
-                raise Unfit(f"it has the wrapper {type(layer).__name__}")
-        self.stock.read(core, record[0])
-
-
-def _count(value: Any, name: str) -> int:
-    if value is None and name == "_elapsed_steps":
-        return 0
-    if not isinstance(value, int | np.integer) or value < -NO_LIMIT:
-        raise Unfit(f"{name} must be an int, got {value!r:.80}")
-    return min(int(value), NO_LIMIT)
+                raise Unsupported(f"it has the wrapper {type(layer).__name__}")
+        self.stock.read(inner, record[0])
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,4 +1,7 @@
-"""A user's kernel as a Gymnasium env: for wrappers, the other back ends, and attributes."""
+"""A user's kernel as an ordinary Gymnasium env.
+
+This is what wrappers wrap, what the other back ends step, and what ``get_attr`` reads.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +19,20 @@ from envloom._data.layout import Array
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._data.values import fit
 from envloom._kernels import loop
+from envloom._kernels.gymnasium_internals import TIME_LIMIT, get_generator, set_generator
 from envloom._kernels.kernel import NO_LIMIT, Kernel, assign, row_shape, why_no_numba
-from envloom._kernels.state_arrays import Bank
+from envloom._kernels.state_arrays import StateArrays
 from envloom._util import plain
 
-COUNTS = ("_elapsed_steps", "_max_episode_steps")
-
-# Not on the env: a bank holds addresses, which a copy or a checkpoint must never carry.
-_banks: weakref.WeakKeyDictionary[KernelEnv, Bank] = weakref.WeakKeyDictionary()
+# These are not attributes of the envs: they hold addresses, which no copy or checkpoint may carry.
+_arrays: weakref.WeakKeyDictionary[KernelEnv, StateArrays] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Factory:
-    """What the catalogue calls. Its arguments are the kernel's params and the time limit."""
+    """Builds a kernel's env for the catalogue, from its params and its time limit."""
 
-    envloom_kernel: Kernel  # the choice of a back end looks for this name
+    envloom_kernel: Kernel  # the compiled back end recognises a kernel's factory by this name
 
     def envloom_load(self) -> None:
         """Compiles now, so that it does not count toward the ``timeout`` of the first reset."""
@@ -47,31 +49,37 @@ class Factory:
             raise TypeError(f"{kernel.name} has no params {unknown}, only {list(kernel.params)}")
         if render_mode is not None and (render_mode != "rgb_array" or kernel.render is None):
             raise ValueError(f"{kernel.name} does not have render_mode={render_mode!r}")
+        if (limit := max_episode_steps) is not None:
+            if not isinstance(limit, numbers.Integral) or (limit < 1 and limit != -1):
+                raise ValueError(f"max_episode_steps must be 1 or more, or -1, got {limit!r}")
+            params["_max_episode_steps"] = None if limit == -1 else limit
         env = _class_of(kernel)(render_mode)
         for name, value in params.items():
             setattr(env, name, value)
-        if max_episode_steps is not None:
-            limit = max_episode_steps
-            if not isinstance(limit, numbers.Integral) or (limit < 1 and limit != -1):
-                raise ValueError(f"max_episode_steps must be 1 or more, or -1, got {limit!r}")
-            env._max_episode_steps = None if limit == -1 else limit  # noqa: SLF001
         return env
 
 
 class KernelEnv(gymnasium.Env[Any, Any]):
-    """Each field of the kernel's state and params is an attribute.
+    """One env of a kernel. Each field of the kernel's state and params is an attribute.
 
-    It runs the same machine code as a compiled batch, so the two agree in every bit. Only where
-    there is no Numba does it call the functions as they are written.
+    It runs the same machine code as a compiled batch, so the two agree in every bit. Without Numba,
+    it calls the kernel's functions as Python.
+
+    A kernel cannot give a field the name of any attribute of this class. So a new public name here
+    must start with ``envloom_``.
     """
 
-    _kernel: Kernel  # of the subclass that each kernel has
+    _kernel: Kernel  # set by the subclass that each kernel has
 
     def __init__(self, render_mode: str | None) -> None:
         self.observation_space = copy.deepcopy(self._kernel.observation_space)
         self.action_space = copy.deepcopy(self._kernel.action_space)
         self.render_mode = render_mode
-        self._record = self._kernel.blank()
+        self._record = self._kernel.new_record()  # checkpoints hold this name
+
+    @property
+    def envloom_record(self) -> Array:
+        return self._record
 
     @property
     def _max_episode_steps(self) -> int | None:
@@ -85,32 +93,30 @@ class KernelEnv(gymnasium.Env[Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        chosen = self._kernel.read_options(options)
+        chosen = self._kernel.options_record(options)
         super().reset(seed=seed)
-        if (bank := self._bank()) is None:
-            obs = self._blank_obs()
+        if (arrays := self._as_arrays()) is None:
             self._record["_elapsed_steps"] = 0
-            self._kernel.reset(Fields(self._record), Fields(chosen), self.np_random, obs)
-            return self._as_obs(obs), {}
-        bank.options[:] = chosen
-        rows = bank.reset(bank.every)
-        self._record[:] = bank.envs
+            return self._interpret(self._kernel.reset, Fields(chosen))[0], {}
+        arrays.options[:] = chosen
+        rows = arrays.reset(arrays.all_ids)
+        self._record[:] = arrays.records
         return rows.obs[0][0], {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        space = self._kernel.action_space
+        space, record = self._kernel.action_space, self._record
         action = fit(action, row_shape(space), np.dtype(space.dtype), "action")
-        if (bank := self._bank()) is None:
-            obs, env = self._blank_obs(), Fields(self._record)
-            reward, terminated = self._kernel.step(env, action[()], self.np_random, obs)
-            env._elapsed_steps += 1  # noqa: SLF001
-            truncated = bool(env._elapsed_steps >= env._max_episode_steps)  # noqa: SLF001
-            return self._as_obs(obs), float(reward), bool(terminated), truncated, {}
-        rows = bank.step(loop.STEP, None, action[None])
-        self._record[:] = bank.envs
-        flags = rows.flags.item()
-        ended, cut = bool(flags & TERMINATED), bool(flags & TRUNCATED)
-        return rows.obs[0][0], rows.reward.item(), ended, cut, {}
+        if (arrays := self._as_arrays()) is None:
+            obs, (reward, terminated) = self._interpret(self._kernel.step, action[()])
+            record["_elapsed_steps"] += 1
+            truncated = (record["_elapsed_steps"] >= record["_max_episode_steps"]).item()
+            return obs, float(reward), bool(terminated), truncated, {}
+        rows = arrays.step(loop.STEP, None, action[None])
+        record[:] = arrays.records
+        terminated = truncated = False
+        if rows.flags.item():  # most steps end nothing, and skip the two look-ups
+            terminated, truncated = rows.flagged(TERMINATED).item(), rows.flagged(TRUNCATED).item()
+        return rows.obs[0][0], rows.reward.item(), terminated, truncated, {}
 
     def render(self) -> Any:
         draw = self._kernel.render
@@ -118,42 +124,46 @@ class KernelEnv(gymnasium.Env[Any, Any]):
 
     def get_state(self) -> bytes:
         fields = {name: self._record[name][0] for name in self._names()}
-        return plain.dumps((fields, self._np_random, self._np_random_seed))
+        return plain.dumps((fields, *get_generator(self)))
 
     def set_state(self, state: bytes) -> None:
         fields, generator, seed = plain.loads(state)
         if list(fields) != self._names():
             raise ValueError(f"the state has the fields {list(fields)}, not {self._names()}")
-        record = self._kernel.blank()
+        record = self._kernel.new_record()
         for name, value in fields.items():
             assign(record, name, value)
-        self._record, self._np_random, self._np_random_seed = record, generator, seed
+        self._record = record
+        set_generator(self, generator, seed)
 
     def _names(self) -> list[str]:
-        return [*COUNTS, *self._kernel.state, *self._kernel.params]
+        return [*TIME_LIMIT, *self._kernel.state, *self._kernel.params]
 
-    def _bank(self) -> Bank | None:
-        """A bank of one env, in this one's state."""
+    def _as_arrays(self) -> StateArrays | None:
+        """A compiled batch of one env, in this env's state. ``None`` if there is no Numba."""
         if why_no_numba():
             return None
-        bank = _banks.get(self)
-        if bank is None:
-            bank = _banks[self] = Bank(self._kernel, self._record, 1, check_nan=False)
-        if bank.generators[0] is not self.np_random:
-            bank.draw_from(0, self.np_random)
-        bank.envs[:] = self._record
-        return bank
+        arrays = _arrays.get(self)
+        if arrays is None:
+            arrays = _arrays[self] = StateArrays(self._kernel, self._record, 1, check_nan=False)
+        if arrays.generators[0] is not self.np_random:
+            arrays.set_generator(0, self.np_random)
+        arrays.records[:] = self._record
+        return arrays
 
-    def _blank_obs(self) -> Array:
+    def _interpret(self, function: Any, argument: Any) -> tuple[Any, Any]:
+        """Calls the kernel's ``reset`` or ``step`` as Python. Returns the obs and the result."""
         space = self._kernel.observation_space
-        return np.zeros(row_shape(space) or 1, space.dtype)
-
-    def _as_obs(self, obs: Array) -> Any:
-        return obs if self._kernel.observation_space.shape else obs[0]
+        obs = np.zeros(row_shape(space) or 1, space.dtype)
+        result = function(Fields(self._record), argument, self.np_random, obs)
+        return obs if space.shape else obs[0], result
 
 
 class Fields:
-    """An array of one record, as a kernel's function sees it. ``np.record`` would hide ``size``."""
+    """Shows a record's fields as attributes, for a kernel's function that runs as Python.
+
+    ``np.record`` will not do, since its own attributes would hide a field named ``size``.
+    """
 
     def __init__(self, record: Array) -> None:
         vars(self)["_record"] = record
@@ -173,6 +183,7 @@ class Fields:
 
 @functools.lru_cache(maxsize=64)
 def _class_of(kernel: Kernel) -> type[KernelEnv]:
+    """A subclass with a property for each field. Checkpoints hold its name."""
     modes = [] if kernel.render is None else ["rgb_array"]
     members: dict[str, Any] = {
         "_kernel": kernel,
@@ -184,7 +195,7 @@ def _class_of(kernel: Kernel) -> type[KernelEnv]:
 
 def _field(name: str) -> property:
     def read(env: KernelEnv) -> Any:
-        value = env._record[name][0]  # noqa: SLF001
+        value = env.envloom_record[name][0]
         return value if value.ndim else value.item()
 
-    return property(read, lambda env, value: assign(env._record, name, value))  # noqa: SLF001
+    return property(read, lambda env, value: assign(env.envloom_record, name, value))

@@ -1,4 +1,9 @@
-"""What the author of a compiled env declares, and the records that hold one env's values."""
+"""The declaration of a kernel, and the records in which its envs keep their state.
+
+A *record* is one item of a NumPy structured array. It has a field for each entry of the kernel's
+``state`` and ``params``. Python code passes it around as an array of length 1, which can be copied
+and assigned as a whole.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +21,18 @@ from envloom._data.values import fit
 from envloom._util.errors import BadValue, summary
 
 NO_LIMIT = 2**62
-# What the loop keeps in each record. The last two are named as in Gymnasium's TimeLimit.
-_BOOKS = {"_return": 0.0, "_length": 0, "_elapsed_steps": 0, "_max_episode_steps": NO_LIMIT}
+# The fields that the loop adds to every record. Checkpoints hold these names. The last two are as
+# in Gymnasium's TimeLimit, so that `get_attr` and `set_attr` find them on a kernel's env too.
+_COUNTERS = {"_return": 0.0, "_length": 0, "_elapsed_steps": 0, "_max_episode_steps": NO_LIMIT}
+
+
+class Unsupported(Exception):
+    """The kernel would not behave as this env does. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """The arguments of ``envloom.compiled.register``. Each value sets its field's type."""
+    """One env's ``reset`` and ``step``, with the other arguments of ``compiled.register``."""
 
     name: str
     reset: Callable[..., Any]
@@ -36,13 +46,13 @@ class Kernel:
     render: Callable[[Any], Array] | None = None
     render_fps: float = 30
 
-    def blank(self) -> Array:
-        """A new array of one record: an env that has not been reset."""
+    def new_record(self) -> Array:
+        """The record of an env that has not been reset."""
         limit = self.max_episode_steps or NO_LIMIT
-        return _record({**_BOOKS, "_max_episode_steps": limit, **self.state, **self.params})
+        return _record({**_COUNTERS, "_max_episode_steps": limit, **self.state, **self.params})
 
-    def read_options(self, given: Mapping[str, Any] | None) -> Array:
-        """A new array of one record: the declared options, with ``given`` in their place."""
+    def options_record(self, given: Mapping[str, Any] | None) -> Array:
+        """A record of reset options: those in ``given``, and the defaults for the others."""
         record = _record(self.options or {"_none": False})
         for name, value in (given or {}).items():
             if name not in self.options:
@@ -52,7 +62,7 @@ class Kernel:
 
 
 def assign(record: Array, name: str, value: Any) -> None:
-    """Sets a field of an array of one record. Raises ``ValueError`` for a lossy cast."""
+    """Sets one field of a record. Raises ``ValueError`` for a lossy cast."""
     column = record[name]
     try:
         column[0] = fit(value, column.shape[1:], column.dtype, name)
@@ -62,15 +72,15 @@ def assign(record: Array, name: str, value: Any) -> None:
 
 def _record(values: Mapping[str, Any]) -> Array:
     arrays = {name: np.asarray(value) for name, value in values.items()}
-    form = np.dtype([(name, a.dtype, a.shape) for name, a in arrays.items()], align=True)
-    record = np.zeros(1, form)  # with its padding, so that equal records have equal bytes
+    dtype = np.dtype([(name, a.dtype, a.shape) for name, a in arrays.items()], align=True)
+    record = np.zeros(1, dtype)  # zeroes the padding too, so equal records have equal bytes
     for name, array in arrays.items():
         record[name][0] = array
     return record
 
 
 def row_shape(space: Space) -> tuple[int, ...]:
-    return tuple(int(n) for n in space.shape or ())
+    return tuple(map(int, space.shape or ()))
 
 
 def row_bytes(space: Space) -> int:
@@ -79,9 +89,15 @@ def row_bytes(space: Space) -> int:
 
 @functools.cache
 def why_no_numba() -> str | None:
-    """Imports Numba, and says what is wrong if it cannot compile."""
+    """Imports Numba. Returns the reason why kernels cannot be compiled, or ``None`` if they can."""
     try:
         numba = importlib.import_module("numba")
-    except (ImportError, OSError) as error:  # a version that does not fit NumPy's, too
+    except (ImportError, OSError) as error:  # missing, or made for another NumPy
         return f"it needs the extra envloom[compiled] ({summary(error)})"
-    return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
+    if numba.config.DISABLE_JIT:
+        return "NUMBA_DISABLE_JIT is set"
+    try:
+        importlib.import_module("envloom._kernels.numba_internals")
+    except Exception as error:
+        return f"envloom does not work with Numba {numba.__version__} ({summary(error)})"
+    return None

@@ -1,7 +1,8 @@
-"""The batch loop. ``jit`` compiles a copy for each kernel, with ``kernel`` filled in.
+"""The compiled loop over a batch of envs. ``jit`` compiles a copy of it for each kernel.
 
-A job is described on the board, an int64 array, by plain addresses: so other threads can take
-part of it with no Python in between, and no array in the loop counts references.
+One call is a *job*: it steps or resets some envs, and writes their rows. The job is described in
+the *control block*, an int64 array that holds the addresses of all other arrays. So helper threads
+can take parts of a job without running any Python, and the loop counts no references.
 """
 
 from __future__ import annotations
@@ -11,153 +12,169 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import Array
-from envloom._data.rows import FIRST, OVER, TERMINATED, TRUNCATED
+from envloom._data.rows import FIRST, end_flags
 from envloom._kernels.intrinsics import (
     add,
     array_at,
     clock,
     generator_at,
     load,
-    pause,
     read_only,
     swap,
+    yield_core,
 )
 from envloom._runner.watchdog import PHASES, Phase
 from envloom._runner.writer import REWARD_LIMIT
 from envloom._util.errors import BadValue
 
-# A module with reset and step, and the dtypes, shapes and sizes that `jit` lists.
+# In each compiled copy, a module with the kernel's functions, dtypes and sizes: see `jit`.
 kernel: Any = None
 
-RESET, STEP, STEP_ON = range(3)  # STEP_ON resets the envs that finish
+# The bits of a job's mode. STEP steps each env and writes its row. With AUTORESET, the row of an
+# episode's end gets the flag FIRST. RESET then resets each env whose row has that flag, whether
+# this job wrote the row or not. So Python can do its own work between a step and its resets.
+STEP, AUTORESET, RESET = 1, 2, 4
 
-# The cells of the board. What one thread writes often has a LINE, two of the cache's, to itself.
+# Indices into the control block. What one thread writes often has a LINE to itself, which is two
+# cache lines, so that it does not slow the other threads.
 LINE = 16
-ENVS, OPTIONS, STREAMS, NUM_ENVS, CHECK_NAN, SEATS, PATIENCE, STOP = range(8)
-MODE, COUNT, IDS, ACTIONS, OBS, FLAGS, REWARD, REST = range(LINE, LINE + 8)
-JOB, LEFT = 2 * LINE, 3 * LINE
-SEAT = 4 * LINE  # each seat has a line for its mark (see `watch`), then one for each ticket
-TICKETS = 4  # parts of a job for each seat
-SEAT_SIZE = (1 + TICKETS) * LINE
-ALONE, LEAD = -1, 0  # else the seat of a helper
+# Set once for the batch, or by the thread pool.
+RECORDS, OPTIONS, GENERATORS, NUM_ENVS, CHECK_NAN, THREADS, SPIN_NS, STOP = range(8)
+# The arguments of the current job.
+MODE, COUNT, IDS, ACTIONS, OBS, FLAGS, REWARD, PACKED = range(LINE, LINE + 8)
+JOB_NUMBER, PARTS_LEFT = 2 * LINE, 3 * LINE
+# Then comes a section for each thread. Its first line is the thread's mark (see `watchdog`). Each
+# further line is for one of the thread's parts of a job, and holds 1 until some thread claims it.
+SECTIONS = 4 * LINE
+PARTS_PER_THREAD = 4
+SECTION_SIZE = (1 + PARTS_PER_THREAD) * LINE
+
+ALONE, LEADER = -1, 0  # the caller's thread, without and with helpers, whose numbers start at 1
 
 _RESETTING, _STEPPING, _IDLE = map(int, (Phase.RESET, Phase.STEP, Phase.IDLE))
 
 
 def run(
-    board: Array,
-    seat: int,
+    control: Array,
+    thread: int,
     mode: int,
     ids: Array,
     actions: Array,
     obs: Array,
     flags: Array,
     reward: Array,
-    rest: Array,
+    packed: Array,
 ) -> None:
-    """Resets or steps the envs ``ids``. A helper ignores all but the first two arguments.
+    """Does a job on the envs ``ids``, and returns when all its rows are written.
 
-    ``rest`` gets the returns, the lengths, the actions and ``final_obs``, each 8-aligned.
+    A helper thread ignores all but the first two arguments. It works on the leader's jobs, and
+    returns when none has come for ``SPIN_NS``.
+
+    Args:
+        packed: Bytes for the columns that are read less often: the episode returns, the episode
+            lengths, the actions and ``final_obs``. Each starts at a multiple of 8.
     """
-    if seat <= LEAD:
-        board[MODE], board[COUNT], board[IDS] = mode, len(ids), ids.ctypes.data
-        board[ACTIONS], board[OBS] = actions.ctypes.data, obs.ctypes.data
-        board[FLAGS], board[REWARD] = flags.ctypes.data, reward.ctypes.data
-        board[REST] = rest.ctypes.data
-    parts = 1 if seat == ALONE else board[SEATS] * TICKETS
-    if seat == LEAD:
-        swap(board, LEFT, parts)
+    if thread <= LEADER:
+        control[MODE], control[COUNT], control[IDS] = mode, len(ids), ids.ctypes.data
+        control[ACTIONS], control[OBS] = actions.ctypes.data, obs.ctypes.data
+        control[FLAGS], control[REWARD] = flags.ctypes.data, reward.ctypes.data
+        control[PACKED] = packed.ctypes.data
+    parts = 1 if thread == ALONE else control[THREADS] * PARTS_PER_THREAD
+    if thread == LEADER:
+        swap(control, PARTS_LEFT, parts)
         for part in range(parts):
-            swap(board, _ticket(part), 1)
-        add(board, JOB, 1)
-    home = max(seat, 0)
+            swap(control, _unclaimed(part), 1)
+        add(control, JOB_NUMBER, 1)
+    section = max(thread, 0)
     while True:
-        job = load(board, JOB)
-        # Its own parts first, whose envs are in this core's cache; then others', from their end.
+        job = load(control, JOB_NUMBER)
+        # A thread takes its own parts first, since their envs are in its core's cache. Then it
+        # takes other threads' parts, starting with those that their owners would reach last.
         for turn in range(parts):
-            part = home * TICKETS + (turn if turn < TICKETS else parts + TICKETS - 1 - turn)
-            part %= parts
-            if seat == ALONE or (load(board, _ticket(part)) and swap(board, _ticket(part), 0)):
-                count = board[COUNT]
-                mark = SEAT + home * SEAT_SIZE
-                _advance(board, mark, count * part // parts, count * (part + 1) // parts)
-                add(board, LEFT, -1)
-        if seat == ALONE:
+            offset = turn if turn < PARTS_PER_THREAD else parts + PARTS_PER_THREAD - 1 - turn
+            part = (section * PARTS_PER_THREAD + offset) % parts
+            cell = _unclaimed(part)
+            if thread == ALONE or (load(control, cell) and swap(control, cell, 0)):
+                count, mark = control[COUNT], SECTIONS + section * SECTION_SIZE
+                _advance(control, mark, count * part // parts, count * (part + 1) // parts)
+                add(control, PARTS_LEFT, -1)
+        if thread == ALONE:
             return
-        deadline = clock() + board[PATIENCE]
-        if seat == LEAD:
-            while load(board, LEFT) and not load(board, STOP):
-                if clock() > deadline:  # not at once: a rival would keep the core for milliseconds
-                    pause()
+        deadline = clock() + control[SPIN_NS]
+        if thread == LEADER:
+            while load(control, PARTS_LEFT) and not load(control, STOP):
+                # Spin first: after a yield, another process may keep the core for milliseconds.
+                if clock() > deadline:
+                    yield_core()
             return
-        while load(board, JOB) == job:
-            if clock() > deadline or load(board, STOP):
+        while load(control, JOB_NUMBER) == job:
+            if clock() > deadline or load(control, STOP):
                 return
-            pause()
+            yield_core()
 
 
-def _ticket(part: int) -> int:
-    return SEAT + part // TICKETS * SEAT_SIZE + (1 + part % TICKETS) * LINE
+def _unclaimed(part: int) -> int:
+    """The index of the cell that says whether this part is still free."""
+    return SECTIONS + part // PARTS_PER_THREAD * SECTION_SIZE + (1 + part % PARTS_PER_THREAD) * LINE
 
 
-def _advance(board: Array, mark: int, start: int, stop: int) -> None:
-    mode, count, check_nan = board[MODE], board[COUNT], board[CHECK_NAN]
-    envs = array_at(board[ENVS], (board[NUM_ENVS],), kernel.ENV)
-    options = array_at(board[OPTIONS], (board[NUM_ENVS],), kernel.OPTIONS)
-    streams = array_at(board[STREAMS], (board[NUM_ENVS],), np.int64)
-    ids = array_at(board[IDS], (count,), np.int64)
-    flags = array_at(board[FLAGS], (count,), np.uint8)
-    rewards = array_at(board[REWARD], (count,), np.float64)
-    returns = array_at(board[REST], (count,), np.float64)
-    lengths = array_at(board[REST] + 8 * count, (count,), np.int64)
-    actions_at, obs_at, told_at = board[ACTIONS], board[OBS], board[REST] + 16 * count
-    final_at = told_at + (count * kernel.ACTION_BYTES + 7) // 8 * 8
-    board[mark + 1] += 1
-    for row in range(np.uint64(start), np.uint64(stop)):  # unsigned: no test for index -1
+def _advance(control: Array, mark: int, start: int, stop: int) -> None:
+    """Does the job's rows from ``start`` to ``stop``. This is the counterpart of ``StepLoop``."""
+    mode, count, check_nan = control[MODE], control[COUNT], control[CHECK_NAN]
+    records = array_at(control[RECORDS], (control[NUM_ENVS],), kernel.ENV)
+    options = array_at(control[OPTIONS], (control[NUM_ENVS],), kernel.OPTIONS)
+    generators = array_at(control[GENERATORS], (control[NUM_ENVS],), np.int64)
+    ids = array_at(control[IDS], (count,), np.int64)
+    flags = array_at(control[FLAGS], (count,), np.uint8)
+    rewards = array_at(control[REWARD], (count,), np.float64)
+    returns = array_at(control[PACKED], (count,), np.float64)
+    lengths = array_at(control[PACKED] + 8 * count, (count,), np.int64)
+    actions_at, obs_at, copies_at = control[ACTIONS], control[OBS], control[PACKED] + 16 * count
+    final_at = copies_at + (count * kernel.ACTION_BYTES + 7) // 8 * 8
+    control[mark + 1] += 1
+    # The indices are unsigned, so that Numba adds no test for a negative one.
+    for row in range(np.uint64(start), np.uint64(stop)):
         i = np.uint64(ids[row])
-        env = envs[i]
+        env = records[i]
         place = obs_at + np.int64(row) * kernel.OBS_BYTES
         obs = array_at(place, kernel.OBS_SHAPE, kernel.OBS)
-        values = array_at(place, (kernel.OBS_SIZE,), kernel.OBS)
-        flag = 0
-        if mode != RESET:
-            board[mark] = ids[row] * PHASES + _STEPPING
+        flat_obs = array_at(place, (kernel.OBS_SIZE,), kernel.OBS)
+        if mode & STEP:
+            control[mark] = ids[row] * PHASES + _STEPPING
             offset = np.int64(row) * kernel.ACTION_BYTES
             given = array_at(actions_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION)
-            _copy(given, array_at(told_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION))
-            _clear(values)
+            _copy(given, array_at(copies_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION))
+            _clear(flat_obs)
             action = kernel.action_at(actions_at + offset)
-            # A generator for each call, so that a step that draws nothing does not fetch one.
-            reward, terminated = kernel.step(env, action, generator_at(streams[i]), obs)
+            # The generator is made in the call, so a step that draws nothing never loads it.
+            reward, terminated = kernel.step(env, action, generator_at(generators[i]), obs)
             rewards[row] = reward
             if not abs(rewards[row]) <= REWARD_LIMIT:
                 if abs(rewards[row]) < np.inf:
                     raise BadValue("reward overflows float32")
                 if check_nan and rewards[row] != rewards[row]:
                     raise BadValue("reward must not be NaN")
-            if check_nan and _has_nan(values):
+            if check_nan and _has_nan(flat_obs):
                 raise BadValue("obs must not hold NaN")
-            returns[row] = env._return = env._return + rewards[row]  # noqa: SLF001
-            lengths[row] = env._length = env._length + 1  # noqa: SLF001
-            env._elapsed_steps += 1  # noqa: SLF001
-            if terminated:
-                flag = TERMINATED | OVER
-            if env._elapsed_steps >= env._max_episode_steps:  # noqa: SLF001
-                flag |= TRUNCATED | OVER
-        if mode == RESET or (flag and mode == STEP_ON):
-            board[mark] = ids[row] * PHASES + _RESETTING
-            _copy(values, array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS))
-            _clear(values)
-            env._return, env._length, env._elapsed_steps = 0.0, 0, 0  # noqa: SLF001
-            kernel.reset(env, options[i], generator_at(streams[i]), obs)
-            if check_nan and _has_nan(values):
+            returns[row] = env["_return"] = env["_return"] + rewards[row]
+            lengths[row] = env["_length"] = env["_length"] + 1
+            env["_elapsed_steps"] += 1
+            truncated = env["_elapsed_steps"] >= env["_max_episode_steps"]
+            flags[row] = flag = end_flags(bool(terminated), truncated, True, bool(mode & AUTORESET))
+        else:
+            flag = flags[row]
+        if flag & FIRST and mode & RESET:
+            control[mark] = ids[row] * PHASES + _RESETTING
+            _copy(flat_obs, array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS))
+            _clear(flat_obs)
+            env["_return"], env["_length"], env["_elapsed_steps"] = 0.0, 0, 0
+            kernel.reset(env, options[i], generator_at(generators[i]), obs)
+            if check_nan and _has_nan(flat_obs):
                 raise BadValue("obs must not hold NaN")
-            flag |= FIRST
-        flags[row] = flag
-    board[mark] = _IDLE
+    control[mark] = _IDLE
 
 
-# Plain loops: a slice assignment would add seconds to the time that a kernel takes to compile.
+# These are plain loops, since a slice assignment adds seconds to the time that compiling takes.
 
 
 def _copy(source: Array, target: Array) -> None:
@@ -175,6 +192,9 @@ def _has_nan(values: Array) -> bool:
     for index in range(len(values)):
         found |= values[index] != values[index]
     return found
+
+
+# `kernel.action_at` is one of these two, as the action space has a shape or not.
 
 
 def scalar_action(address: int) -> Any:

@@ -1,4 +1,4 @@
-"""The envs of one kernel as arrays of records, and the calls that move them."""
+"""The state of a batch of compiled envs, and the calls into the loop that step and reset them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import OBJECT, Array
-from envloom._data.rows import Lazy, LazyRows, Rows, patched
+from envloom._data.rows import FIRST, Lazy, LazyRows, patched
 from envloom._kernels import loop
 from envloom._kernels.kernel import Kernel, row_bytes, row_shape
-from envloom._kernels.thread_pool import Crew
+from envloom._kernels.thread_pool import ThreadPool
 
 _U8, _F64, _I64 = np.dtype(np.uint8), np.dtype(np.float64), np.dtype(np.int64)
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -19,73 +19,86 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Bank:
-    """Knows nothing of seeds, levels or Gymnasium. An env needs a generator before its reset.
+class StateArrays:
+    """The envs of one kernel, as arrays. It knows nothing of seeds, levels or Gymnasium.
+
+    The compiled loop holds the addresses of these arrays, so they must only be changed in place.
 
     Attributes:
-        envs: A record for each env, which begins as ``first``.
-        options: A record for each env, which its next reset reads.
-        generators: NumPy's own objects, from which the compiled code draws. Set by ``draw_from``.
+        records: Each env's state. All start as copies of ``first``.
+        options: For each env, the record of options that its next reset reads.
+        generators: The NumPy generator from which each env draws. An env must get one from
+            ``set_generator`` before its first reset.
     """
 
     def __init__(
         self, kernel: Kernel, first: Array, count: int, check_nan: bool, threads: int = 1
     ) -> None:
-        from envloom._kernels.jit import compile_loop
+        from envloom._kernels.jit import compile_loop  # imports Numba
 
         self._run = compile_loop(kernel)
-        self.envs = _repeat(first, count)
-        self.options = _repeat(kernel.read_options(None), count)
+        self.records = _repeat(first, count)
+        self.options = _repeat(kernel.options_record(None), count)
         self.generators: list[np.random.Generator | None] = [None] * count
-        self.every = np.arange(count, dtype=_I64)
-        self._streams = np.zeros(count, _I64)
-        self.form = form = _Form(kernel, count)
-        self._whole = form.sizes(count)
-        self._board = board = np.zeros(loop.SEAT + threads * loop.SEAT_SIZE, _I64)
-        board[loop.ENVS], board[loop.OPTIONS] = self.envs.ctypes.data, self.options.ctypes.data
-        board[loop.STREAMS], board[loop.NUM_ENVS] = self._streams.ctypes.data, count
-        board[loop.CHECK_NAN] = check_nan
+        self.all_ids = np.arange(count, dtype=_I64)
+        self._generator_addresses = addresses = np.zeros(count, _I64)
+        self._form = form = _RowFormat(kernel, count)
+        self._sizes_for_all = form.sizes(count)
+        self._control = control = np.zeros(loop.SECTIONS + threads * loop.SECTION_SIZE, _I64)
+        control[loop.RECORDS] = self.records.ctypes.data
+        control[loop.OPTIONS] = self.options.ctypes.data
+        control[loop.GENERATORS] = addresses.ctypes.data
+        control[loop.NUM_ENVS], control[loop.CHECK_NAN] = count, check_nan
         self._no_actions = np.zeros((0, *form.action_shape), form.action)
-        empty = [np.zeros(0, kind) for kind in (_U8, _F64, _U8)]
         no_obs = np.zeros((0, *form.obs_shape), form.obs)
-        idle = (loop.STEP, self.every[:0], self._no_actions, no_obs, *empty)
-        self.crew = Crew(self._run, board, threads, idle)
+        empty = [np.zeros(0, dtype) for dtype in (_U8, _F64, _U8)]
+        no_job = (0, self.all_ids[:0], self._no_actions, no_obs, *empty)
+        self.pool = ThreadPool(self._run, control, threads, no_job)
 
-    def draw_from(self, env_id: int, generator: np.random.Generator) -> None:
+    def set_generator(self, env_id: int, generator: np.random.Generator) -> None:
         address = _capsule_address(generator.bit_generator.capsule, b"BitGenerator")
-        self.generators[env_id], self._streams[env_id] = generator, address
+        self.generators[env_id], self._generator_addresses[env_id] = generator, address
 
-    def reset(self, ids: Array) -> Rows:
-        shape, size = self.form.sizes(len(ids))
-        obs, rest = np.zeros(shape, self.form.obs), np.zeros(size, _U8)
-        flags, reward = np.zeros(len(ids), _U8), np.zeros(len(ids))
-        job = (np.ascontiguousarray(ids, _I64), self._no_actions, obs, flags, reward, rest)
-        self._run(self._board, loop.ALONE, loop.RESET, *job)
-        return _rows(self.form, ids, obs, flags, reward, rest)
+    def reset(self, ids: Array) -> KernelRows:
+        shape, size = self._form.sizes(len(ids))
+        obs, packed = np.zeros(shape, self._form.obs), np.zeros(size, _U8)
+        flags, reward = np.empty(len(ids), _U8), np.zeros(len(ids))
+        flags.fill(FIRST)
+        rows = _rows(self._form, np.ascontiguousarray(ids, _I64), obs, flags, reward, packed)
+        self.reset_flagged(rows)
+        return rows
 
-    def step(self, mode: int, ids: Array | None, actions: Array) -> Written:
-        """``actions`` has a row for each env, of the space's shape. The loop checks no sizes."""
-        form, alone = self.form, self.crew.alone
+    def reset_flagged(self, rows: KernelRows) -> None:
+        """Resets each env whose row has the flag ``FIRST``, and updates that row in place."""
+        columns = rows.obs[0], rows.flags, rows.reward, rows.packed
+        self._run(self._control, loop.ALONE, loop.RESET, rows.env_id, self._no_actions, *columns)
+
+    def step(self, mode: int, ids: Array | None, actions: Array) -> KernelRows:
+        """Runs the loop in a mode that has ``loop.STEP``. ``ids=None`` means every env.
+
+        ``actions`` must have a row of the space's shape for each env: the loop checks no sizes.
+        """
+        form, alone = self._form, self.pool.always_alone
         if ids is None:
-            ids, (shape, size) = self.every, self._whole
+            ids, (shape, size) = self.all_ids, self._sizes_for_all
         else:
             ids, (shape, size), alone = np.ascontiguousarray(ids, _I64), form.sizes(len(ids)), True
         actions, count = np.ascontiguousarray(actions, form.action), shape[0]
-        obs, rest = np.empty(shape, form.obs), np.empty(size, _U8)
+        obs, packed = np.empty(shape, form.obs), np.empty(size, _U8)
         flags, reward = np.empty(count, _U8), np.empty(count)
         if alone:
-            self._run(self._board, loop.ALONE, mode, ids, actions, obs, flags, reward, rest)
+            self._run(self._control, loop.ALONE, mode, ids, actions, obs, flags, reward, packed)
         else:
-            self.crew.step(mode, ids, actions, obs, flags, reward, rest)
-        return _rows(form, ids, obs, flags, reward, rest)
+            self.pool.step(mode, ids, actions, obs, flags, reward, packed)
+        return _rows(form, ids, obs, flags, reward, packed)
 
 
 def _repeat(record: Array, count: int) -> Array:
     return np.tile(record.view(_U8), count).view(record.dtype)  # by bytes, to keep the padding
 
 
-class _Form:
-    """The types and sizes of the columns."""
+class _RowFormat:
+    """The dtypes and sizes of the columns that the loop writes."""
 
     def __init__(self, kernel: Kernel, count: int) -> None:
         obs, action = kernel.observation_space, kernel.action_space
@@ -95,33 +108,39 @@ class _Form:
         self.no_levels, self.no_infos = np.full(count, -1, _I64), np.full(count, None, OBJECT)
 
     def sizes(self, count: int) -> tuple[tuple[int, ...], int]:
-        """The shape of ``obs``, and the bytes of ``rest``."""
+        """The shape of ``obs`` and the length of ``packed``, for this many rows."""
         actions = (count * self._action_bytes + 7) // 8 * 8
         return (count, *self.obs_shape), 16 * count + actions + count * self._obs_bytes
 
 
-def _rows(form: _Form, ids: Array, obs: Array, flags: Array, reward: Array, rest: Array) -> Written:
-    rows = Written.__new__(Written)
+def _rows(
+    form: _RowFormat, ids: Array, obs: Array, flags: Array, reward: Array, packed: Array
+) -> KernelRows:
+    rows = KernelRows.__new__(KernelRows)  # __init__ would want the lazy columns too
     rows.env_id, rows.flags, rows.reward = ids, flags, reward
     rows.obs = rows.prev_obs = [obs]
-    rows.form, rows.rest, rows.opening = form, rest, False
+    rows.form, rows.packed, rows.opening = form, packed, False
     return rows
 
 
-def _action(rows: Written) -> list[Array]:
+def _action(rows: KernelRows) -> list[Array]:
     form, count = rows.form, len(rows.flags)
-    return [np.ndarray((count, *form.action_shape), form.action, rows.rest, 16 * count)]
+    return [np.ndarray((count, *form.action_shape), form.action, rows.packed, 16 * count)]
 
 
 def _totals(position: int, dtype: np.dtype[Any]) -> Any:
-    return Lazy(lambda r: np.ndarray(len(r.flags), dtype, r.rest, 8 * position * len(r.flags)))
+    return Lazy(lambda r: np.ndarray(len(r.flags), dtype, r.packed, 8 * position * len(r.flags)))
 
 
-class Written(LazyRows):
-    """Rows as the loop wrote them, whose less wanted columns are cut from ``rest``."""
+class KernelRows(LazyRows):
+    """Rows that the compiled loop wrote.
 
-    form: _Form
-    rest: Array
+    The columns that are read less often share one allocation, ``packed``. Each becomes an array
+    only when it is first used.
+    """
+
+    form: _RowFormat
+    packed: Array
 
     episode_return = _totals(0, _F64)
     episode_length = _totals(1, _I64)
@@ -133,9 +152,7 @@ class Written(LazyRows):
     final_info: Any = Lazy(lambda rows: rows.info)
 
     def last_obs(self) -> Array:
-        return patched(self.obs[0], self.restarted().nonzero()[0], self.finals())
-
-    def finals(self) -> Array:
-        """It counts in the rows that restarted. The others hold whatever the memory held."""
         [obs] = self.obs
-        return np.ndarray(obs.shape, obs.dtype, self.rest, len(self.rest) - obs.nbytes)
+        # The loop fills only the rows that restarted. The others are uninitialised memory.
+        finals = np.ndarray(obs.shape, obs.dtype, self.packed, len(self.packed) - obs.nbytes)
+        return patched(obs, self.restarted().nonzero()[0], finals)

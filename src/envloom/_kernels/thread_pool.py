@@ -1,8 +1,8 @@
-"""Threads that share a step, where it is long enough to pay for them.
+"""Shares a step of the compiled loop among threads, where the step is long enough to pay for that.
 
-They are plain threads that wait in compiled code. Numba's own pools would clash with torch's
-OpenMP or with a fork, and make every step wait for their slowest thread to wake. Here the caller
-takes any part that no helper has begun, so a helper that is late costs nothing.
+The helpers are plain threads that wait in compiled code. Numba's own thread pools would clash with
+torch's OpenMP or with a fork, and make every step wait for their slowest thread to wake. Here the
+caller's thread takes any part that no helper has begun, so a helper that is late costs nothing.
 """
 
 from __future__ import annotations
@@ -17,123 +17,140 @@ from typing import Any
 
 from envloom._data.layout import Array
 from envloom._kernels import loop
-from envloom._runner import watchdog
-from envloom._runner.watchdog import fault
+from envloom._runner.watchdog import Phase, fault
 from envloom._util.errors import EnvError
 
-SHARE = 12e-6  # seconds of a step that pay for one thread
-_TRIALS = 8  # steps that are timed before helpers start
-_SPELL = 32  # shared steps, after which their time is compared with that of one thread
-_LONGEST_REST = 4096  # steps without helpers, after spells in which they did not pay
-_PATIENCE = 300e-6  # for which a helper awaits the next step before it sleeps
-_WORTH_WAKING = 150e-6  # a shorter step is over before a helper is awake
+SECONDS_PER_THREAD = 12e-6  # a step gets one thread for each this much of its time
+_SPIN_SECONDS = 300e-6  # a helper waits this long for the next step, and then sleeps
+_WORTH_WAKING = 150e-6  # a shorter step is over before a sleeping helper is awake
+
+# Steps are timed in windows. After each window, the pool decides whether to share the next.
+_SOLO_WINDOW = 8  # the fewest steps in a window without helpers
+_LONGEST_SOLO_WINDOW = 4096  # it grows to this while sharing does not pay
+_SHARED_WINDOW = 32
 
 _current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None)  # Linux only
 
 
-class Crew:
-    """Runs the loop on the caller's thread, and on up to ``most - 1`` others."""
+class ThreadPool:
+    """Runs the loop on the caller's thread, and on up to ``most - 1`` helper threads.
 
-    def __init__(self, run: Callable[..., None], board: Array, most: int, idle: tuple[Any, ...]):
-        """``idle``: arguments of the right types, for the helpers to call the loop with."""
-        self._run, self._board, self._most, self._idle = run, board, most, idle
-        self._cells = board.data
+    Args:
+        no_job: Arguments of the right types, which the helpers pass to ``run`` and it ignores.
+
+    Attributes:
+        always_alone: No helper will ever start, so the caller may skip ``step`` and its timing.
+    """
+
+    def __init__(
+        self, run: Callable[..., None], control: Array, most: int, no_job: tuple[Any, ...]
+    ) -> None:
+        self._run, self._control, self._most, self._no_job = run, control, most, no_job
+        self._cells = control.data
+        # A helper sleeps by acquiring its lock, and is woken by a release.
         self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
         self._asleep: list[threading.Lock] = []
         self._faults: list[EnvError] = []
-        self._times: list[float] = []
-        self._cost = self._ended = 0.0
+        self._times: list[float] = []  # of the steps in this window
+        self._solo_seconds = self._last_end = 0.0
         self._job: tuple[Any, ...] = ()
-        self._core: int | None = None  # the caller's, at its last step
-        self.alone = most == 1  # if so, for good
-        board[loop.PATIENCE] = _PATIENCE * 1e9
-        self.dismiss()
+        self._core: int | None = None  # where the caller's thread ran at its last step
+        self.always_alone = most == 1
+        control[loop.SPIN_NS] = _SPIN_SECONDS * 1e9
+        self.stop()
 
     @property
     def threads(self) -> int:
         return 1 + len(self._helpers)
 
-    def mark(self, seat: int) -> memoryview:
-        start = loop.SEAT + seat * loop.SEAT_SIZE
+    def mark(self, thread: int) -> memoryview:
+        """The mark that shows which env this thread is in. The caller's thread is 0."""
+        start = loop.SECTIONS + thread * loop.SECTION_SIZE
         return self._cells[start : start + 2]
 
     def step(self, *job: Any) -> None:
-        """Steps the whole batch. A fault on the caller's thread comes as the kernel raised it."""
+        """Steps the whole batch.
+
+        A helper's fault is raised as an ``EnvError``. One on the caller's thread comes as the
+        kernel raised it. After either, call ``stop``.
+        """
         start = time.perf_counter()
         if self._sharing:
             if _current_core is not None and (core := _current_core()) != self._core:
-                self._keep_off(core)
-            if self._asleep and (self._cost > _WORTH_WAKING or start - self._ended < _PATIENCE):
+                self._keep_helpers_off(core)
+            if self._asleep and (
+                self._solo_seconds > _WORTH_WAKING or start - self._last_end < _SPIN_SECONDS
+            ):
                 for _ in range(len(self._asleep)):
                     self._asleep.pop().release()
-            self._job = job  # after a fault, helpers write to these arrays until they are dismissed
-        self._run(self._board, loop.LEAD if self._sharing else loop.ALONE, *job)
+            self._job = job  # keeps the arrays alive: after a fault, helpers may still be writing
+        self._run(self._control, loop.LEADER if self._sharing else loop.ALONE, *job)
         if self._faults:
             raise self._faults[0]
-        self._ended = time.perf_counter()
-        self._times.append(self._ended - start)
-        if len(self._times) >= self._spell:
-            self._review()
+        self._last_end = time.perf_counter()
+        self._times.append(self._last_end - start)
+        if len(self._times) >= self._window:
+            self._plan_next_window()
 
-    def dismiss(self) -> None:
-        """Ends the helpers, and drops what is left of a job. Later steps may hire others."""
-        self._sharing, self._spell, self._rest = False, _TRIALS, _TRIALS
+    def stop(self) -> None:
+        """Ends the helpers, and drops what is left of a job. Later steps may start new ones."""
+        self._sharing, self._window, self._back_off = False, _SOLO_WINDOW, _SOLO_WINDOW
         self._cells[loop.STOP] = 1
-        for thread, bell in self._helpers:
-            if bell.locked():
-                bell.release()
+        for thread, lock in self._helpers:
+            if lock.locked():
+                lock.release()
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
         self._helpers, self._asleep, self._faults, self._times, self._job = [], [], [], [], ()
-        self._board[loop.SEAT :].reshape(-1, loop.SEAT_SIZE)[:, loop.LINE :] = 0
-        self._board[loop.SEAT :: loop.SEAT_SIZE] = watchdog.Phase.IDLE
+        sections = self._control[loop.SECTIONS :].reshape(-1, loop.SECTION_SIZE)
+        sections[:, 0], sections[:, loop.LINE :] = Phase.IDLE, 0
 
-    def _review(self) -> None:
-        """Chooses how to do the next spell of steps. On a busy machine, helpers are a loss."""
+    def _plan_next_window(self) -> None:
+        """Shares steps for as long as that is faster. On a busy machine, it is slower."""
         times, self._times = self._times, []
         if not self._sharing:
-            self._cost = sorted(times[-_TRIALS:])[_TRIALS // 2]
+            self._solo_seconds = sorted(times[-_SOLO_WINDOW:])[_SOLO_WINDOW // 2]
             if not self._helpers:
-                self._hire(min(self._most, int(self._cost / SHARE)))
-            self._sharing, self._spell = not self.alone, _SPELL
-        elif sum(times) < self._cost * len(times):
-            self._rest = max(self._rest // 2, _TRIALS)
+                self._start(min(self._most, int(self._solo_seconds / SECONDS_PER_THREAD)))
+            self._sharing, self._window = not self.always_alone, _SHARED_WINDOW
+        elif sum(times) < self._solo_seconds * len(times):
+            self._back_off = max(self._back_off // 2, _SOLO_WINDOW)
         else:
-            self._sharing, self._spell = False, self._rest
-            self._rest = min(4 * self._rest, _LONGEST_REST)
+            self._sharing, self._window = False, self._back_off
+            self._back_off = min(4 * self._back_off, _LONGEST_SOLO_WINDOW)
 
-    def _hire(self, seats: int) -> None:
-        self.alone, self._core = seats < 2, None
-        self._cells[loop.SEATS], self._cells[loop.STOP] = seats, 0
-        for seat in range(1, seats):
-            bell = threading.Lock()
-            bell.acquire()
+    def _start(self, threads: int) -> None:
+        self.always_alone, self._core = threads < 2, None
+        self._cells[loop.THREADS], self._cells[loop.STOP] = threads, 0
+        for number in range(1, threads):
+            lock = threading.Lock()
+            lock.acquire()
             thread = threading.Thread(
-                target=self._help, args=(seat, bell), name="envloom-compiled", daemon=True
+                target=self._help, args=(number, lock), name="envloom-compiled", daemon=True
             )
-            self._helpers.append((thread, bell))
+            self._helpers.append((thread, lock))
             try:
                 thread.start()
-            except RuntimeError:  # the process may have no more threads; the others do its parts
+            except RuntimeError:  # the process is out of threads, so the others do these parts
                 break
 
-    def _keep_off(self, core: int) -> None:
+    def _keep_helpers_off(self, core: int) -> None:
         """Linux starts and wakes a helper on the caller's core, and leaves the two to share it."""
         self._core = core
         others = os.sched_getaffinity(0) - {core}
         for thread, _ in self._helpers:
-            if others and thread.is_alive() and thread.native_id:  # none lives on after a fork
+            if others and thread.is_alive() and thread.native_id:  # no helper survives a fork
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(thread.native_id, others)
 
-    def _help(self, seat: int, bell: threading.Lock) -> None:
+    def _help(self, number: int, lock: threading.Lock) -> None:
         while not self._cells[loop.STOP]:
             try:
-                self._run(self._board, seat, *self._idle)
+                self._run(self._control, number, *self._no_job)
             except Exception as error:
-                self._faults.append(fault(self.mark(seat), error))
+                self._faults.append(fault(self.mark(number), error))
                 self._cells[loop.STOP] = 1
                 return
             if not self._cells[loop.STOP]:
-                self._asleep.append(bell)
-                bell.acquire()
+                self._asleep.append(lock)
+                lock.acquire()

@@ -1,1 +1,5 @@
-"""The compiled back end: a kernel steps all the envs, in the caller's process."""
+"""The compiled back end: a kernel steps all the envs, in the caller's process.
+
+``choice`` decides whether a batch can use it, and ``backend`` is the back end itself. ``resets``
+has the seeds, levels and options. All other work is done on the real envs of ``reference_envs``.
+"""

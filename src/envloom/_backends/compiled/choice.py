@@ -1,4 +1,4 @@
-"""Whether a batch runs on a kernel. Nothing heavy is imported until one is in question."""
+"""Decides whether a batch runs on a kernel. Numba is imported only once nothing else forbids it."""
 
 from __future__ import annotations
 
@@ -12,36 +12,35 @@ import gymnasium
 
 from envloom._backends.protocol import Backend
 from envloom._envs.recipe import Recipe
+from envloom._kernels.classic import STOCK
+from envloom._kernels.kernel import Unsupported, why_no_numba
 from envloom._runner.plan import Plan
+from envloom._runner.watchdog import Phase, fault, new_mark
 from envloom._util.errors import UsageError
 from envloom._util.machine import usable_cores
 
 if TYPE_CHECKING:
-    from envloom._kernels.bindings import Tie
+    from envloom._kernels.bindings import Binding
 
 _log = logging.getLogger("envloom")
-
-_STOCK_IDS = (
-    *("CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1"),
-)
 
 
 def choose(
     recipes: Sequence[Recipe], plan: Plan, demanded: bool, workers: int | None = None
 ) -> Callable[[Plan], Backend] | None:
-    """What builds the compiled back end, or ``None`` if the batch belongs on another.
+    """Returns a function that builds the compiled back end, or ``None`` to use another.
 
     Args:
-        demanded: The user asked for it. Then an obstacle is a ``UsageError``.
-        workers: As the user gave it. With ``demanded``, the most threads.
+        demanded: The user gave ``backend="compiled"``, so an obstacle raises ``UsageError``.
+        workers: As the user gave it. With ``demanded``, it limits the threads.
     """
     recipe = recipes[0]
     why = _obstacle(recipes, plan)
     if not demanded and (why or workers is not None or (plan.num_envs == 1 and _is_stock(recipe))):
         return None  # workers= asks for processes, and one env would not repay Numba's import
-    tie = why or _tie(recipe, demanded)
-    if isinstance(tie, str):
-        message = f"{recipe.name} cannot run compiled: {tie}"
+    binding = why or _bind(recipe, demanded)
+    if isinstance(binding, str):
+        message = f"{recipe.name} cannot run compiled: {binding}"
         if demanded:
             raise UsageError(f'{message}; use backend="process"')
         _log.info(message)
@@ -49,16 +48,17 @@ def choose(
     from envloom._backends.compiled.backend import CompiledBackend
 
     threads = min(workers or usable_cores(), plan.num_envs)
-    return functools.partial(CompiledBackend, tie, threads=threads, demanded=demanded)
+    return functools.partial(CompiledBackend, binding, threads=threads, demanded=demanded)
 
 
 def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
+    """Why these arguments of ``make_vec`` rule a kernel out, if they do."""
     recipe = recipes[0]
     if str(recipe.kwargs.get("render_mode")) == "human":
         return 'render_mode="human" draws in Python at every step'
     if not all(map(_is_stock, recipes)) and not all(map(_kernel_of, recipes)):
         return (
-            f"kernels exist for the ids {', '.join(_STOCK_IDS)}, and for names given to "
+            f"kernels exist for the ids {', '.join(STOCK)}, and for names given to "
             "envloom.compiled.register"
         )
     if any((r.name, _kernel_of(r)) != (recipe.name, _kernel_of(recipe)) for r in recipes):
@@ -75,10 +75,10 @@ def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
 
 
 def _is_stock(recipe: Recipe) -> bool:
-    """Whether the user named the id, and gave no function or spec of their own."""
+    """Whether the user named a built-in kernel's id, and gave no function or spec of their own."""
     factory = recipe.factory
     return (
-        recipe.name in _STOCK_IDS
+        recipe.name in STOCK
         and isinstance(factory, functools.partial)
         and (factory.func, factory.args, factory.keywords) == (gymnasium.make, (recipe.name,), {})
     )
@@ -89,35 +89,34 @@ def _kernel_of(recipe: Recipe) -> Any:
     return inspect.getattr_static(recipe.factory, "envloom_kernel", None)
 
 
-def _tie(recipe: Recipe, demanded: bool) -> Tie | str:
-    """The tie of a kernel that does all that the recipe's env would, or why there is none."""
-    from envloom._kernels import classic, probe
-    from envloom._kernels.bindings import StockTie, Tie
-    from envloom._kernels.classic.stock import Unfit
-    from envloom._kernels.kernel import why_no_numba
-    from envloom._runner.watchdog import Phase, fault, new_mark
+def _bind(recipe: Recipe, demanded: bool) -> Binding | str:
+    """Builds one env and checks the kernel against it. Returns why it fails, if it does."""
+    from envloom._kernels import probe
+    from envloom._kernels.bindings import Binding, StockBinding
 
-    stock = classic.STOCK[recipe.name] if _is_stock(recipe) else None
+    stock = STOCK[recipe.name] if _is_stock(recipe) else None
     if stock is not None:
         spec = gymnasium.spec(recipe.name)
         if spec.entry_point != stock.entry_point or spec.additional_wrappers:
             return "that id has been registered again, with another class or with wrappers"
     try:
-        tie = Tie(_kernel_of(recipe), recipe) if stock is None else StockTie(stock, recipe)
+        binding = (
+            Binding(_kernel_of(recipe), recipe) if stock is None else StockBinding(stock, recipe)
+        )
     except Exception as error:
         if demanded:
             raise fault(new_mark(0, Phase.BUILD), error) from error
         return repr(error)  # the other back end will raise it
     try:
-        tie.read(tie.template, tie.kernel.blank())
+        binding.read(binding.template)
         if why := why_no_numba():
             return why
         if stock is not None:
-            probe.require_equal(stock, type(tie.template.unwrapped))
-    except Unfit as why_not:
+            probe.require_equal(stock, type(binding.template.unwrapped))
+    except Unsupported as why_not:
         return str(why_not)
-    except Exception as error:  # another Gymnasium or Numba must not stop "auto"
+    except Exception as error:  # with an unknown Gymnasium or Numba, "auto" must still work
         if demanded or stock is None:
             raise
         return repr(error)
-    return tie
+    return binding

@@ -1,10 +1,10 @@
-"""Records compiled envs, by drawing their twins."""
+"""Records videos of compiled envs, by rendering their reference envs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
-from envloom._backends.compiled.reference_envs import Twins
+from envloom._backends.compiled.reference_envs import ReferenceEnvs
 from envloom._data.rows import OVER, Rows
 from envloom._envs.recipe import GymEnv
 from envloom._render.picture import frame_rate, picture, require_picture
@@ -13,11 +13,11 @@ from envloom._runner.plan import Plan
 from envloom._runner.watchdog import Phase, fault, new_mark
 
 
-class Filming:
-    """False if no env is recorded. It must see each step before any automatic reset."""
+class Recorders:
+    """The recorders of a batch. It is false if no env is recorded."""
 
-    def __init__(self, twins: Twins, plan: Plan, template: GymEnv) -> None:
-        self._twins = twins
+    def __init__(self, envs: ReferenceEnvs, plan: Plan, template: GymEnv) -> None:
+        self._envs = envs
         self._recorders: dict[int, Recorder] = {}
         if (record := plan.record) is not None:
             require_picture(template)
@@ -26,36 +26,30 @@ class Filming:
     def __bool__(self) -> bool:
         return bool(self._recorders)
 
-    def began(self, rows: Rows) -> None:
-        for env_id, _ in self._recorded(rows):
-            self.start(env_id)
-
-    def start(self, env_id: int) -> None:
-        try:
-            if env_id in self._recorders:
-                self._recorders[env_id].start(picture(self._twins.state(env_id).env))
-        except Exception as error:
-            raise fault(new_mark(env_id, Phase.RESET), error) from error
-
-    def stepped(self, rows: Rows) -> None:
-        for env_id, row in self._recorded(rows):
+    def start(self, ids: Iterable[int]) -> None:
+        """Starts a new file for each of these envs that is recorded."""
+        for env_id in filter(self._recorders.__contains__, ids):
             try:
-                self._recorders[env_id].add(picture(self._twins.state(env_id).env))
-                if rows.flags[row] & OVER:
-                    self._recorders[env_id].finish()
+                self._recorders[env_id].start(picture(self._envs.get(env_id).env))
             except Exception as error:
-                raise fault(new_mark(env_id, Phase.STEP), error) from error
+                raise fault(new_mark(env_id, Phase.RESET), error) from error
 
-    def give_up(self) -> dict[int, Recorder]:
-        """The cameras by env id, with their files open. They are now the caller's to close."""
+    def add_frames(self, rows: Rows) -> None:
+        """Call it after each step, and before that step's automatic resets."""
+        for env_id, recorder in self._recorders.items():
+            for is_over in rows.flagged(OVER)[rows.env_id == env_id]:
+                try:
+                    recorder.add(picture(self._envs.get(env_id).env))
+                    if is_over:
+                        recorder.finish()
+                except Exception as error:
+                    raise fault(new_mark(env_id, Phase.STEP), error) from error
+
+    def hand_over(self) -> dict[int, Recorder]:
+        """Returns the recorders by env id, with their files open, for the caller to close."""
         recorders, self._recorders = self._recorders, {}
         return recorders
 
     def close(self) -> None:
-        for recorder in self.give_up().values():
+        for recorder in self.hand_over().values():
             recorder.close()
-
-    def _recorded(self, rows: Rows) -> Iterator[tuple[int, int]]:
-        for env_id in self._recorders:
-            for row in (rows.env_id == env_id).nonzero()[0].tolist():
-                yield env_id, row

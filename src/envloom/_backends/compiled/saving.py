@@ -1,4 +1,7 @@
-"""Checkpoints of compiled envs, which are those of their twins, and so load on any back end."""
+"""Checkpoints of compiled envs. They are taken from the reference envs, so they load anywhere.
+
+No journal is needed: a kernel's whole state is plain data, so it can be saved in mid-episode.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from envloom._backends.compiled.reference_envs import Twins, close_states
-from envloom._kernels.bindings import Tie
-from envloom._kernels.classic.stock import Unfit
-from envloom._kernels.kernel import row_shape
+from envloom._backends.compiled.reference_envs import ReferenceEnvs, close_states
+from envloom._kernels.bindings import Binding
+from envloom._kernels.kernel import Unsupported, row_shape
 from envloom._runner import restore_points
 from envloom._runner.env_state import EnvState
 from envloom._runner.plan import BatchSpec, Plan
@@ -18,39 +20,31 @@ from envloom._runner.saving import StageLoad
 from envloom._runner.watchdog import Phase, new_mark
 from envloom._state.global_generators import GlobalGenerators
 from envloom._state.history import History, Refusal
-from envloom._util.errors import summary
 
 
-class Saving:
-    """It needs no journal: a kernel's whole state is plain data, in mid-episode too.
+def snapshot(state: EnvState, level: int, spec: BatchSpec) -> History:
+    """A history that is a restore point at this very moment, with no steps to replay after it."""
+    point = restore_points.right_now(state, level)
+    state.sync_wrappers()
+    no_actions = np.zeros((0, *row_shape(spec.action_space)), spec.action_space.dtype)
+    return History(point, [no_actions], [], 0)
+
+
+class Loader:
+    """Loads a checkpoint into new instances, so that a load that is refused changes nothing.
 
     Attributes:
-        staged: The second instances of a load, each with its level, until they take over.
-        misfit: A staged env that the kernel cannot follow, and why.
+        staged: Those instances, each with its level, until the load is committed or discarded.
+        unsupported: The id of the first one whose state the kernel does not support, and why.
     """
 
-    def __init__(self, tie: Tie, twins: Twins, plan: Plan, spec: BatchSpec) -> None:
-        self._tie, self._twins, self._plan, self._spec = tie, twins, plan, spec
-        self._no_actions = [np.zeros((0, *row_shape(spec.action_space)), spec.action_space.dtype)]
+    def __init__(self, binding: Binding, envs: ReferenceEnvs, plan: Plan, spec: BatchSpec) -> None:
+        self._binding, self._envs, self._plan, self._spec = binding, envs, plan, spec
         self.staged: list[tuple[EnvState, int]] = []
-        self.misfit: tuple[int, Unfit] | None = None
-
-    def history(self, env_id: int) -> History | Refusal:
-        twins = self._twins
-        if env_id in twins.refusals:
-            return Refusal(f"a reset with its options raises {summary(twins.refusals[env_id])}")
-        state = twins.state(env_id)
-        history = self.history_of(state, twins.levels.item(env_id))
-        twins.take_generator(state)
-        return history
-
-    def history_of(self, state: EnvState, level: int) -> History:
-        point = restore_points.right_now(state, level)
-        state.sync_wrappers()
-        return History(point, self._no_actions, [], 0)
+        self.unsupported: tuple[int, Unsupported] | None = None
 
     def stage(self, loads: Sequence[StageLoad]) -> list[Refusal | None]:
-        """Brings a second instance of each env to the end of its history."""
+        """Brings a new instance of each env to the end of its history."""
         self.discard()
         form = self._spec.table_format(self._plan.num_envs)
         replayer = Replayer(self._plan, form, new_mark(0, Phase.LOAD))
@@ -58,11 +52,11 @@ class Saving:
             return [self._stage(replayer, env_id, load) for env_id, load in enumerate(loads)]
 
     def discard(self) -> None:
-        staged, self.staged, self.misfit = self.staged, [], None
+        staged, self.staged, self.unsupported = self.staged, [], None
         close_states(state for state, _ in staged)
 
     def _stage(self, replayer: Replayer, env_id: int, load: StageLoad) -> Refusal | None:
-        state = self._twins.new_state(env_id)
+        state = self._envs.build(env_id)
         try:
             replayer.replay(state, load.history, load.last_row)
         except Inexact as error:
@@ -71,7 +65,7 @@ class Saving:
         state.sync_wrappers()
         self.staged.append((state, replayer.level(env_id)))
         try:
-            self._tie.read(state.env, self._tie.kernel.blank())
-        except Unfit as why:
-            self.misfit = self.misfit or (env_id, why)
+            self._binding.read(state.env)
+        except Unsupported as why:
+            self.unsupported = self.unsupported or (env_id, why)
         return None

@@ -1,4 +1,8 @@
-"""Gymnasium's classic control envs as kernels, each with its dtypes and order of operations."""
+"""The built-in kernels: Gymnasium's classic control envs.
+
+Each keeps the original's dtypes and order of operations, so that the results agree in every bit.
+To add one, write a subclass of ``Stock`` and list it here.
+"""
 
 from __future__ import annotations
 

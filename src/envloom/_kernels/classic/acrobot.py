@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from envloom._kernels.classic.stock import Stock, Unfit, box, equals, floats, number
+from envloom._kernels.classic.stock import Stock, box, equals, floats, number
 from envloom._kernels.exact import clip, cos, cos32, sin, sin32, square
-from envloom._kernels.kernel import Kernel
+from envloom._kernels.kernel import Kernel, Unsupported
 
 _Four: TypeAlias = tuple[float, float, float, float]
 _GRAVITY = 9.8
@@ -49,7 +49,7 @@ def _plus(a: _Four, scale: float, b: _Four) -> _Four:
 
 
 def _wrapped(angle: float) -> float:
-    if abs(angle) > 1e10:  # Gymnasium would take turn after turn off it, for hours or for ever
+    if abs(angle) > 1e10:  # Gymnasium would subtract 2 pi in a loop, for hours or for ever
         raise OverflowError("an angle has grown past 1e10")
     while angle > math.pi:
         angle -= 2 * math.pi
@@ -97,7 +97,7 @@ class Acrobot(Stock):
         step,
         box(6),
         spaces.Discrete(3),
-        state=floats((*coordinates, "cosine", "sine")),  # the last two are the elbow's
+        state=floats((*coordinates, "cosine", "sine")),  # of the elbow, for the next step
         params={
             **floats((*numbers, "l1_2", "c1_2", "c2_2")),
             "torques": np.zeros(3),
@@ -106,20 +106,23 @@ class Acrobot(Stock):
         options={"low": -0.1, "high": 0.1},
     )
 
-    def read(self, core: Any, env: Any) -> None:
-        super().read(core, env)
-        torques = core.AVAIL_TORQUE
+    def read(self, env: Any, record: Any) -> None:
+        super().read(env, record)
+        torques = env.AVAIL_TORQUE
         if type(torques) is np.ndarray and torques.dtype in (np.float64, np.int64):
             torques = torques.tolist()
         if type(torques) not in (list, tuple) or len(torques) != 3:
-            raise Unfit(f"AVAIL_TORQUE must be a list of 3 numbers, got {torques!r:.80}")
-        env["torques"] = [number(torque, "AVAIL_TORQUE") for torque in torques]
-        env["nips"] = equals(core.book_or_nips, "nips", "book_or_nips")
-        env["l1_2"] = square(env["LINK_LENGTH_1"])
-        env["c1_2"], env["c2_2"] = square(env["LINK_COM_POS_1"]), square(env["LINK_COM_POS_2"])
-        env["cosine"], env["sine"] = cos(env["elbow"]), sin(env["elbow"])
+            raise Unsupported(f"AVAIL_TORQUE must be a list of 3 numbers, got {torques!r:.80}")
+        record["torques"] = [number(torque, "AVAIL_TORQUE") for torque in torques]
+        record["nips"] = equals(env.book_or_nips, "nips", "book_or_nips")
+        record["l1_2"] = square(record["LINK_LENGTH_1"])
+        record["c1_2"], record["c2_2"] = (
+            square(record["LINK_COM_POS_1"]),
+            square(record["LINK_COM_POS_2"]),
+        )
+        record["cosine"], record["sine"] = cos(record["elbow"]), sin(record["elbow"])
 
-    def write(self, env: Any, core: Any) -> None:
-        super().write(env, core)
-        if not env["_length"]:
-            core.state = core.state.astype(np.float32)
+    def write(self, record: Any, env: Any) -> None:
+        super().write(record, env)
+        if not record["_length"]:
+            env.state = env.state.astype(np.float32)

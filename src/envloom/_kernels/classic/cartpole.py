@@ -6,9 +6,10 @@ from typing import Any
 
 from gymnasium import spaces
 
-from envloom._kernels.classic.stock import Stock, Unfit, box, equals, floats
+from envloom._kernels.classic.stock import Stock, box, equals, floats
 from envloom._kernels.exact import sin_cos
-from envloom._kernels.kernel import Kernel
+from envloom._kernels.gymnasium_internals import private
+from envloom._kernels.kernel import Kernel, Unsupported
 
 
 def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
@@ -34,7 +35,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     obs[3] = env.spin = new_spin
     if not (abs(x) > env.x_threshold or abs(angle) > env.theta_threshold_radians):
         return (0.0 if env.sutton_barto else 1.0), False
-    env.falls += 1
+    env.falls += 1  # Gymnasium pays for the first terminated step, but not for any after it
     return (-1.0 if env.sutton_barto else 1.0 if env.falls == 1 else 0.0), True
 
 
@@ -60,15 +61,17 @@ class CartPole(Stock):
         options={"low": -0.05, "high": 0.05},
     )
 
-    def read(self, core: Any, env: Any) -> None:
-        super().read(core, env)
-        env["euler"] = equals(core.kinematics_integrator, "euler", "kinematics_integrator")
-        env["sutton_barto"] = bool(core._sutton_barto_reward)  # noqa: SLF001
-        beyond = core.steps_beyond_terminated
+    def read(self, env: Any, record: Any) -> None:
+        super().read(env, record)
+        record["euler"] = equals(env.kinematics_integrator, "euler", "kinematics_integrator")
+        record["sutton_barto"] = bool(private(env, "_sutton_barto_reward"))
+        beyond = env.steps_beyond_terminated
         if beyond is not None and (type(beyond) is not int or beyond < 0):
-            raise Unfit(f"steps_beyond_terminated must be None or a count, got {beyond!r:.80}")
-        env["falls"] = 0 if beyond is None else beyond + 1
+            raise Unsupported(
+                f"steps_beyond_terminated must be None or a count, got {beyond!r:.80}"
+            )
+        record["falls"] = 0 if beyond is None else beyond + 1
 
-    def write(self, env: Any, core: Any) -> None:
-        super().write(env, core)
-        core.steps_beyond_terminated = int(env["falls"]) - 1 if env["falls"] else None
+    def write(self, record: Any, env: Any) -> None:
+        super().write(record, env)
+        env.steps_beyond_terminated = int(record["falls"]) - 1 if record["falls"] else None

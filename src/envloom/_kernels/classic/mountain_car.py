@@ -11,19 +11,19 @@ from envloom._kernels.classic.stock import (
     NUMPY_NUMBERS,
     PYTHON_NUMBERS,
     Stock,
-    Unfit,
     box,
     floats,
     number,
 )
 from envloom._kernels.exact import clip, cos
-from envloom._kernels.kernel import Kernel
+from envloom._kernels.kernel import Kernel, Unsupported
 
 _TRACK = ("min_position", "max_position", "max_speed", "goal_position", "goal_velocity")
 _OPTIONS = {"low": -0.6, "high": -0.4}
 _ENDS = ((-1.15, -0.0699), (0.4, 0.0699), (0.58, 0.05), (-0.7, 0.07), (-0.3, -0.07))
 
-# What a value is in Gymnasium's code. An operation has the higher of its operands' kinds.
+# The type that a value has in Gymnasium's code, called its kind here. The result of an operation
+# has the higher of its operands' kinds.
 _PYTHON, _FLOAT32, _FLOAT64 = range(3)
 
 
@@ -45,13 +45,13 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
 
 
 def _as(kind: int, value: float) -> Any:
-    """A sum or product of two float32 values, made in float64 and rounded, is float32's own."""
+    """Rounds to this kind. For a sum or a product, that gives what float32 arithmetic would."""
     return np.float64(np.float32(value)) if kind == _FLOAT32 else value
 
 
 def step_continuous(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
-    # The state is float64 after a reset and float32 after a step, and a value that has hit a bound
-    # is that bound, a Python float. So each value is followed with its kind.
+    # In Gymnasium, the state is float64 after a reset and float32 after a step, and a clipped
+    # value becomes the bound itself, a Python float. So this tracks the kind of each value.
     asked = np.float64(action[0])
     force, kind = asked, _FLOAT32
     if force < _as(kind, env.min_action):
@@ -98,11 +98,11 @@ class MountainCar(Stock):
         options=_OPTIONS,
     )
 
-    def write(self, env: Any, core: Any) -> None:
-        super().write(env, core)
-        if env["_length"]:
-            stopped = env["x"] == env["min_position"] and env["speed"] == 0
-            core.state = (env["x"], 0 if stopped else env["speed"])
+    def write(self, record: Any, env: Any) -> None:
+        super().write(record, env)
+        if record["_length"]:
+            stopped = record["x"] == record["min_position"] and record["speed"] == 0
+            env.state = (record["x"], 0 if stopped else record["speed"])
 
 
 class MountainCarContinuous(Stock):
@@ -125,18 +125,18 @@ class MountainCarContinuous(Stock):
         options=_OPTIONS,
     )
 
-    def read(self, core: Any, env: Any) -> None:
-        super().read(core, env)
+    def read(self, env: Any, record: Any) -> None:
+        super().read(env, record)
         for name in self.numbers[:-1]:
-            number(getattr(core, name), name, PYTHON_NUMBERS)
-        env["power_kind"] = _FLOAT64 if type(core.power) in NUMPY_NUMBERS else _PYTHON
-        state = getattr(core, "state", None)
+            number(getattr(env, name), name, PYTHON_NUMBERS)
+        record["power_kind"] = _FLOAT64 if type(env.power) in NUMPY_NUMBERS else _PYTHON
+        state = getattr(env, "state", None)
         if type(state) is np.ndarray:
-            env["kind"] = _FLOAT32 if state.dtype == np.float32 else _FLOAT64
+            record["kind"] = _FLOAT32 if state.dtype == np.float32 else _FLOAT64
         elif state is not None:
-            raise Unfit(f"state must be a NumPy array, got {state!r:.80}")
+            raise Unsupported(f"state must be a NumPy array, got {state!r:.80}")
 
-    def write(self, env: Any, core: Any) -> None:
-        super().write(env, core)
-        if env["kind"] == _FLOAT32:
-            core.state = core.state.astype(np.float32)
+    def write(self, record: Any, env: Any) -> None:
+        super().write(record, env)
+        if record["kind"] == _FLOAT32:
+            env.state = env.state.astype(np.float32)

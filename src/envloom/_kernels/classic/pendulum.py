@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from envloom._kernels.classic.stock import NUMPY_NUMBERS, PYTHON_NUMBERS, Stock, Unfit, box, floats
+from envloom._kernels.classic.stock import NUMPY_NUMBERS, PYTHON_NUMBERS, Stock, box, floats
 from envloom._kernels.exact import clip, cos, modulo, sin, square, square32
-from envloom._kernels.kernel import Kernel
+from envloom._kernels.kernel import Kernel, Unsupported
 
 
 def _observe(env: Any, obs: Any) -> None:
@@ -25,7 +25,9 @@ def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
 
 
 def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
-    # The action is float32, and so is each term with it, until it meets a NumPy float64.
+    # In Gymnasium the action is float32, and so is each term with it until it meets a NumPy
+    # float64. `wide_torque` and `wide_gain` say that a parameter is such a float64, and
+    # `plain_state` that the state is Python floats, which do not widen a term.
     if env.wide_torque:
         torque = clip(np.float64(action[0]), -env.max_torque, env.max_torque)
         effort = 0.001 * square(torque)
@@ -72,18 +74,18 @@ class Pendulum(Stock):
         options={"x_init": math.pi, "y_init": 1.0},
     )
 
-    def read(self, core: Any, env: Any) -> None:
-        super().read(core, env)
-        inertia = float(core.m * core.l**2)
+    def read(self, env: Any, record: Any) -> None:
+        super().read(env, record)
+        inertia = float(env.m * env.l**2)
         if not abs(inertia) > 1e-30:
-            raise Unfit(f"m * l**2 is out of the kernel's range: {inertia}")
-        env["gain"], env["sine"] = 3.0 / inertia, sin(env["angle"])
-        given = getattr(core, "state", None)  # by set_attr, it may be a list of Python floats
-        env["plain_state"] = given is not None and all(type(x) in PYTHON_NUMBERS for x in given)
-        env["wide_gain"] = type(core.m) in NUMPY_NUMBERS or type(core.l) in NUMPY_NUMBERS
-        env["wide_torque"] = type(core.max_torque) in NUMPY_NUMBERS
+            raise Unsupported(f"m * l**2 is out of the kernel's range: {inertia}")
+        record["gain"], record["sine"] = 3.0 / inertia, sin(record["angle"])
+        given = getattr(env, "state", None)  # by set_attr, it may be a list of Python floats
+        record["plain_state"] = given is not None and all(type(x) in PYTHON_NUMBERS for x in given)
+        record["wide_gain"] = type(env.m) in NUMPY_NUMBERS or type(env.l) in NUMPY_NUMBERS
+        record["wide_torque"] = type(env.max_torque) in NUMPY_NUMBERS
 
-    def write(self, env: Any, core: Any) -> None:
-        super().write(env, core)
-        torque = env["torque"] if env["wide_torque"] else np.float32(env["torque"])
-        core.last_u = None if math.isnan(torque) else torque
+    def write(self, record: Any, env: Any) -> None:
+        super().write(record, env)
+        torque = record["torque"] if record["wide_torque"] else np.float32(record["torque"])
+        env.last_u = None if math.isnan(torque) else torque

@@ -1,19 +1,26 @@
-"""Machine code for the functions of ``machine`` and ``exact``."""
+"""All that envloom needs from the internals of Numba and llvmlite, which may change in any release.
 
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+That is the machine code for ``intrinsics`` and ``exact``, one compiler pass, and some compiler
+options. ``kernel.why_no_numba`` imports this module before anything else does. If that fails, it
+names Numba's version, and the envs run as Python.
+"""
+
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-subclassing-any
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import math
-import platform
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import cgutils, types
+from numba.core import cgutils, compiler, compiler_machinery, errors, typed_passes, types
+from numba.core.ir import SetAttr, SetItem, StaticSetItem
 from numba.extending import intrinsic
 from numba.np.random import generator_core  # noqa: F401 (registers the layout of a Generator)
 
@@ -21,6 +28,78 @@ from envloom._kernels import exact, intrinsics
 
 _I32, _I64, _FLOAT, _DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 _BYTES = ir.IntType(8).as_pointer()
+_INTEGERS = {*types.integer_domain, types.boolean}
+
+# With NumPy's error model, a division by zero gives inf or NaN and raises nothing.
+_njit: Any = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
+
+
+def inlined(function: Callable[..., Any], checked: bool) -> Any:
+    """Wraps a function for other compiled code to call. It is compiled into its caller.
+
+    Args:
+        checked: Check its indices when it runs, and its stores when it is compiled.
+    """
+    pipeline = _CheckingCompiler if checked else compiler.Compiler
+    return _njit(
+        boundscheck=checked, pipeline_class=pipeline, forceinline=True, no_cpython_wrapper=True
+    )(function)
+
+
+def entry_point(function: Callable[..., Any], signature: tuple[Any, ...], cached: bool) -> Any:
+    """Compiles a function for Python to call. The result releases the GIL.
+
+    It does not check its arguments' types, as Numba's dispatcher would at a cost of 1 us a call.
+    """
+    for _ in range(2 if cached else 0):
+        try:
+            return _njit(nogil=True, cache=True)(function).compile(signature)
+        except errors.NumbaError:
+            raise
+        except Exception:  # a file in the cache is damaged, or no folder can be written
+            with contextlib.suppress(Exception):
+                _njit(nogil=True, cache=True)(function).recompile()  # empties that cache entry
+    return _njit(nogil=True)(function).compile(signature)
+
+
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
+class _NoDroppedFractions(compiler_machinery.AnalysisPass):
+    """Refuses to store a float in an integer, which Numba would truncate in silence.
+
+    The usual cause is ``state={"x": 0}`` where ``0.0`` was meant.
+    """
+
+    _name = "envloom_no_dropped_fractions"
+
+    def __init__(self):
+        super().__init__()
+
+    def run_pass(self, state):
+        for block in state.func_ir.blocks.values():
+            for store in block.find_insts((SetAttr, SetItem, StaticSetItem)):
+                target, value = (state.typemap[v.name] for v in (store.target, store.value))
+                if isinstance(store, SetAttr) and isinstance(target, types.Record):
+                    target = target.typeof(store.attr)
+                held, given = (getattr(kind, "dtype", kind) for kind in (target, value))
+                if isinstance(given, types.Float) and held in _INTEGERS:
+                    raise errors.TypingError(
+                        f"a {given} is stored where the type is {held}: declare that as a float, "
+                        "or round the value with int()",
+                        store.loc,
+                    )
+        return False
+
+
+class _CheckingCompiler(compiler.CompilerBase):
+    def define_pipelines(self):
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(_NoDroppedFractions, typed_passes.NopythonTypeInference)
+        passes.finalize()
+        return [passes]
+
+
+def _value_of(struct):
+    return struct._getvalue()  # noqa: SLF001 (Numba has no public way to finish a struct)
 
 
 def _call(builder, name, returns, *arguments):
@@ -49,7 +128,7 @@ def _array_at(typing, address, shape, dtype):
         context.populate_array(
             array, data=data, shape=sizes, strides=strides, itemsize=item, meminfo=None
         )
-        return array._getvalue()  # noqa: SLF001
+        return _value_of(array)
 
     return kind(types.intp, types.UniTuple(types.intp, len(shape)), dtype), emit
 
@@ -70,8 +149,8 @@ def _generator_at(typing, address):
         for index, name in enumerate(names):  # in the order of NumPy's bitgen_t
             setattr(bits, name, builder.load(builder.gep(members, [_I64(index)])))
         generator = cgutils.create_struct_proxy(kind)(context, builder)
-        generator.bit_generator = bits._getvalue()  # noqa: SLF001
-        return generator._getvalue()  # noqa: SLF001
+        generator.bit_generator = _value_of(bits)
+        return _value_of(generator)
 
     return kind(types.intp), emit
 
@@ -102,7 +181,7 @@ def _atomic(operation):
 
 
 @intrinsic
-def _pause(typing):
+def _yield_core(typing):
     def emit(context, builder, signature, arguments):
         return _call(builder, "sched_yield", _I32)
 
@@ -136,15 +215,21 @@ class _Ufunc(ctypes.Structure):
 
     _fields_ = (
         ("head", ctypes.c_byte * object.__basicsize__),
-        ("counts", ctypes.c_int * 4),
+        ("counts", ctypes.c_int * 3),  # of inputs, of outputs, and of both
+        ("identity", ctypes.c_int),
         ("functions", ctypes.POINTER(ctypes.c_void_p)),
     )
 
 
 def _of_numpy(ufunc):
-    """The ufunc's own float32 loop, on one value. It is called by name, so it can be cached."""
-    name = f"envloom_{ufunc.__name__}32"
-    binding.add_symbol(name, _Ufunc.from_address(id(ufunc)).functions[ufunc.types.index("f->f")])
+    """Calls the ufunc's own float32 loop on one value.
+
+    The call goes by a symbol's name, since code that holds an address cannot be cached.
+    """
+    name, struct = f"envloom_{ufunc.__name__}32", _Ufunc.from_address(id(ufunc))
+    if list(struct.counts) != [1, 1, 2]:
+        raise RuntimeError(f"the ufuncs of NumPy {np.__version__} have an unknown layout")
+    binding.add_symbol(name, struct.functions[ufunc.types.index("f->f")])
 
     @intrinsic
     def function(typing, x):
@@ -180,79 +265,30 @@ def _pow_two(name, kind):
     return function
 
 
-def _fused(typing, a, b, c):
+@intrinsic
+def _fma(typing, a, b, c):
     def emit(context, builder, signature, arguments):
         return builder.fma(*arguments)
 
     return types.float64(types.float64, types.float64, types.float64), emit
 
 
-_fma: Any = intrinsic(_fused)
-_pow, _powf = _pow_two("pow", types.float64), _pow_two("powf", types.float32)
-
-
-def _square(x):
-    # glibc's `pow` errs by at most 0.54 of the last place, so it differs from the rounded product
-    # only near a tie. The true one is far from a tie if its excess, enlarged, still rounds away.
-    product = x * x
-    if product > 1e-200 and product + 1.1 * _fma(x, x, -product) == product:
-        return product
-    return _pow(x)
-
-
-_sin, _cos = _of_libm("sin"), _of_libm("cos")
-# Taylor's coefficients, from the powers 13 and 12 down to 3 and 4.
-_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(6, 0, -1))
-_COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(6, 1, -1))
-
-
-def _sin_cos(x):
-    # As in _square: glibc errs by at most 0.55 of the last place, so far from a tie it gives the
-    # rounded true value. The factors leave room for that, and for the rounding of the two tails.
-    if not 1e-50 < abs(x) < 0.25:
-        return _sin(x), _cos(x)
-    z, odd, even = x * x, _SINE[0], _COSINE[0]
-    for index in range(1, len(_SINE)):
-        odd = _fma(odd, z, _SINE[index])
-    for index in range(1, len(_COSINE)):
-        even = _fma(even, z, _COSINE[index])
-    tail = x * z * odd
-    sine = x + tail
-    if sine + (1.12 + 3 * z) * (x - sine + tail) != sine:
-        sine = _sin(x)
-    head = 1 - z / 2
-    tail = (1 - head - z / 2) - _fma(x, x, -z) / 2 + z * z * even
-    cosine = head + tail
-    if cosine + 1.12 * (head - cosine + tail) != cosine:
-        cosine = _cos(x)
-    return sine, cosine
-
-
-def _modulo(x, period):
-    # With the right quotient this rounds once, as `%` does, in a fraction of fmod's time.
-    if abs(x) < 1e9 * period:
-        rest = _fma(-math.floor(x / period), period, x)
-        if 0 < rest < period:
-            return rest
-    return x % period
-
-
-STAND_INS: dict[Any, Any] = {
+# What compiled code calls in place of each of these Python functions.
+REPLACEMENTS: dict[Any, Any] = {
     intrinsics.array_at: _array_at,
     intrinsics.read_only: _read_only,
     intrinsics.generator_at: _generator_at,
     intrinsics.load: _load,
     intrinsics.swap: _atomic("xchg"),
     intrinsics.add: _atomic("add"),
-    intrinsics.pause: _pause,
+    intrinsics.yield_core: _yield_core,
     intrinsics.clock: _clock,
-    exact.sin: _sin,
-    exact.cos: _cos,
+    intrinsics.fma: _fma,
+    exact.sin: _of_libm("sin"),
+    exact.cos: _of_libm("cos"),
     exact.sin32: _of_numpy(np.sin),
     exact.cos32: _of_numpy(np.cos),
-    exact.square: _pow,
-    exact.square32: _powf,
-    exact.modulo: _modulo,
+    exact.pow_two: _pow_two("pow", types.float64),
+    exact.square32: _pow_two("powf", types.float32),
+    **exact.SHORT_CUTS,
 }
-if platform.libc_ver()[0] == "glibc":  # whose bounds of error these rely on
-    STAND_INS |= {exact.square: _square, exact.sin_cos: _sin_cos}
