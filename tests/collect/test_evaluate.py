@@ -1,4 +1,4 @@
-"""`evaluate` plays the same episodes on any batch, and its intervals are the textbook's."""
+"""`evaluate` plays the same episodes on any batch, and its intervals equal SciPy's."""
 
 import functools
 import importlib
@@ -57,11 +57,11 @@ def zeros(step):
     return np.zeros(len(step), np.int64)
 
 
-def lean(step):
+def push_toward_lean(step):
     return step.obs[:, 2] > 0
 
 
-def alone(env, seed, choose):
+def plain_loop_return(env, seed, choose):
     obs, _ = env.reset(seed=seed)
     total, done = 0.0, False
     while not done:
@@ -75,7 +75,7 @@ def alone(env, seed, choose):
 def test_short_episodes_are_not_favoured(serial, num_envs, autoreset):
     result = evaluate(serial(ShortOrLong, num_envs, autoreset=autoreset), zeros, 20, seed=3)
     seeds = [np.random.SeedSequence(3, spawn_key=(i,)).generate_state(1)[0] for i in range(20)]
-    expected = [alone(ShortOrLong(), int(seed), lambda obs: 0) for seed in seeds]
+    expected = [plain_loop_return(ShortOrLong(), int(seed), lambda obs: 0) for seed in seeds]
     assert set(expected) == {1, 100}
     assert result.seeds.tolist() == seeds
     assert result.returns.tolist() == result.lengths.tolist() == expected
@@ -93,18 +93,25 @@ def test_cartpole_is_as_in_a_plain_loop_whatever_went_before(build, options):
     envs = build("CartPole-v1", 7, **options)
     envs.reset()
     envs.step(envs.sample_actions())
-    result = evaluate(envs, lambda step: Decision(lean(step), ignored=None), 20)
+    result = evaluate(envs, lambda step: Decision(push_toward_lean(step), ignored=None), 20)
     env = gym.make("CartPole-v1")
-    expected = [alone(env, seed, lambda obs: int(obs[2] > 0)) for seed in result.seeds.tolist()]
+    expected = [
+        plain_loop_return(env, seed, lambda obs: int(obs[2] > 0)) for seed in result.seeds.tolist()
+    ]
     assert (len(expected), result.returns.tolist()) == (20, expected)
-    assert evaluate(envs, lean, seeds=result.seeds[[9, 2]]).returns.tolist() == expected[9:1:-7]
+    assert (
+        evaluate(envs, push_toward_lean, seeds=result.seeds[[9, 2]]).returns.tolist()
+        == expected[9:1:-7]
+    )
 
 
 @pytest.mark.parametrize("levels", [None, [8, 3, 5, 1]])
 def test_a_served_batch_plays_as_a_local_one(server, serial, levels):
     def play(envs):
         envs.reset(seed=0)
-        return rollout(envs, lean, 60).as_dict(), vars(evaluate(envs, lean, 7))
+        return rollout(envs, push_toward_lean, 60).as_dict(), vars(
+            evaluate(envs, push_toward_lean, 7)
+        )
 
     with server.make_vec("CartPole-v1", 3, levels=levels) as remote:
         np.testing.assert_equal(play(remote), play(serial("CartPole-v1", 3, levels=levels)))
@@ -133,7 +140,7 @@ def test_a_policy_with_memory_sees_whole_episodes_and_no_others(serial, autorese
     assert envs.get_attr("steps") == [2, 10, 4]
 
 
-def test_standing_options_hold(serial):
+def test_the_batchs_reset_options_apply(serial):
     envs = serial(Goal, 2)
     envs.set_options({"goal": 5})
     goals = set()
@@ -213,7 +220,7 @@ def test_the_interval_is_students(serial, count):
     np.testing.assert_allclose(result.ci95, stats.ttest_1samp(pay, 0).confidence_interval(), 1e-5)
 
 
-def test_the_interval_claims_no_more_than_is_known(serial):
+def test_repeated_levels_do_not_narrow_the_interval(serial):
     envs = serial(PaysItsSeed, 4, levels=[1, 5, 12])
     assert evaluate(envs, zeros, 1).ci95 == (-math.inf, math.inf)
     assert evaluate(envs, zeros, 30).ci95 == pytest.approx(evaluate(envs, zeros).ci95)
@@ -266,7 +273,7 @@ def test_an_episode_that_a_restart_cuts_is_an_error(serial, autoreset):
         evaluate(serial(envs, on_fault="restart", autoreset=autoreset), zeros, seeds=[7, 8])
 
 
-class ShunsALevel(Counter):
+class FailsOnLevelOne(Counter):
     def reset(self, *, seed=None, options=None):
         assert seed != 1
         return super().reset(seed=seed)
@@ -274,7 +281,7 @@ class ShunsALevel(Counter):
 
 def test_no_other_level_is_played_in_place_of_one_that_fails(serial):
     with pytest.raises(envloom.EnvError, match="env 1 had episode 1 "):
-        evaluate(serial(ShunsALevel, 2, levels=range(50), on_fault="restart"), zeros)
+        evaluate(serial(FailsOnLevelOne, 2, levels=range(50), on_fault="restart"), zeros)
 
 
 def test_a_killed_worker_changes_no_return(build, serial):
@@ -283,11 +290,14 @@ def test_a_killed_worker_changes_no_return(build, serial):
     def policy(step):
         if next(calls) == 70:
             os.kill(envs.worker_pids[0], signal.SIGKILL)
-        return lean(step)
+        return push_toward_lean(step)
 
     pids, result = envs.worker_pids, evaluate(envs, policy, 8)
     assert envs.worker_pids != pids
-    assert result.returns.tolist() == evaluate(serial("CartPole-v1"), lean, 8).returns.tolist()
+    assert (
+        result.returns.tolist()
+        == evaluate(serial("CartPole-v1"), push_toward_lean, 8).returns.tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -345,12 +355,12 @@ def test_there_is_a_bar_on_a_terminal_only(serial, capfd):
 
 
 def test_random_actions_repeat_within_an_evaluation_and_go_on_after_it(build):
-    envs, calm = (build("CartPole-v1", 8, seed=1, backend="serial") for _ in range(2))
+    envs, twin = (build("CartPole-v1", 8, seed=1, backend="serial") for _ in range(2))
     first, second = (envloom.evaluate(envs, lambda _: envs.sample_actions(), 4) for _ in range(2))
     assert first.returns.tolist() == second.returns.tolist()
-    calm.reset()
+    twin.reset()
     envs.reset(env_ids=[0])
-    drawn = [(envs.sample_actions()[0], calm.sample_actions()[0]) for _ in range(20)]
+    drawn = [(envs.sample_actions()[0], twin.sample_actions()[0]) for _ in range(20)]
     assert all(ours == theirs for ours, theirs in drawn)
 
 
@@ -387,14 +397,23 @@ class Tasks(Counter):
         ({"reseeds": "alike"}, 1, 10),
     ],
 )
-def test_an_env_that_ignores_its_seed_is_warned_of(serial, arguments, num_envs, episodes):
+def test_an_env_that_ignores_its_seed_gets_a_warning(serial, arguments, num_envs, episodes):
     with pytest.warns(RuntimeWarning, match=r"repeat.*ignore reset\(seed=\)") as caught:
         result = evaluate(serial(Tasks, num_envs, env_kwargs=arguments), zeros, episodes)
     assert len(set(result.returns)) <= episodes / 2 + 1
     assert caught[0].filename == __file__
 
 
-def test_it_is_also_warned_of_with_workers_levels_and_a_random_policy(build):
+def test_the_warning_from_splits_points_at_their_caller():
+    with (
+        envloom.make_splits(Tasks, 4, train=20, valid=20, test=20, backend="serial") as splits,
+        pytest.warns(RuntimeWarning, match="repeat") as caught,
+    ):
+        splits.evaluate(zeros)
+    assert {warning.filename for warning in caught} == {__file__}
+
+
+def test_an_ignored_seed_is_found_with_workers_levels_and_a_random_policy(build):
     envs = build(Tasks, 4, backend="process", levels=range(20))
     with pytest.warns(RuntimeWarning, match="repeat"):
         evaluate(envs, lambda step: envs.sample_actions())

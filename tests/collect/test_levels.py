@@ -42,7 +42,7 @@ def test_draws_follow_the_seed_alone(build):
     assert not np.isin(levels(seed=1, backend="serial"), first).any()
 
 
-def test_the_episodic_mode_and_a_single_env(build):
+def test_levels_without_autoreset_and_in_a_single_env(build):
     envs = build("CartPole-v1", 2, levels=[4], autoreset=False, backend="serial")
     assert envs.reset(env_ids=[1]).level.tolist() == envs.step([0]).level.tolist() == [4]
     assert envs.describe()["levels"] == [4]
@@ -58,7 +58,9 @@ def test_wrong_levels(levels):
 
 def test_splits_are_disjoint_and_built_on_first_use():
     before = psutil.Process().children()
-    with envloom.make_splits(MAZE, seed=0, transform=lambda obs: obs["image"]) as splits:
+    # Fresh workers are this process's own children. Forked ones are children of a template.
+    arguments = {"seed": 0, "start": "fresh", "transform": lambda obs: obs["image"]}
+    with envloom.make_splits(MAZE, **arguments) as splits:
         assert dict(splits.levels) == {
             "train": range(1024),
             "valid": range(1024, 1152),

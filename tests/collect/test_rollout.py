@@ -1,4 +1,4 @@
-"""`rollout` is held to a loop over `step`, and to episodes whose every value is known."""
+"""`rollout` is compared with a loop over `step`, and with episodes whose values are all known."""
 
 import copy
 import functools
@@ -19,8 +19,8 @@ import envloom
 from envloom import Decision, UsageError, rollout
 from envloom._data.trees import map_leaves
 
-SEEN = ("obs", "info", "first")
-FOLLOWED = (
+BEFORE_ACTION = ("obs", "info", "first")
+AFTER_ACTION = (
     *("action", "reward", "terminated", "truncated", "done", "final_obs", "final_info"),
     *("episode_return", "episode_length", "episode_over", "level", "fault"),
 )
@@ -39,7 +39,7 @@ SPACES = {
 
 @pytest.fixture
 def started(build):
-    """A batch that has been reset; serial unless told otherwise."""
+    """Makes a batch and resets it. The batch is serial unless told otherwise."""
 
     def started(*args, **kwargs):
         envs = build(*args, **{"backend": "serial", "seed": 0, **kwargs})
@@ -78,15 +78,15 @@ def assert_cells(field, at, ids, expected):
     map_leaves(check, field, expected)
 
 
-def assert_as_a_loop(data, twin):
-    """`twin` stands where the rollout began, and draws the same actions."""
+def assert_equals_step_loop(data, twin):
+    """`twin` is a batch in the state that the rollout began in, which draws the same actions."""
     step = twin.observe()
     for at in range(len(data)):
         seen = step.running
         ids = np.asarray(seen.env_id).tolist()
         step = twin.step(twin.sample_actions())
-        for name in (*SEEN, *FOLLOWED):
-            expected = getattr(seen if name in SEEN else step, name)
+        for name in (*BEFORE_ACTION, *AFTER_ACTION):
+            expected = getattr(seen if name in BEFORE_ACTION else step, name)
             assert_cells(getattr(data, name), at, ids, expected)
         assert_cells(data.mask, at, ids, ~step.fault)
 
@@ -109,7 +109,7 @@ def test_every_field_is_that_of_a_loop_over_step(started, kind, autoreset):
     envs, twin = (started(env, 6, autoreset=autoreset, levels=range(1, 50)) for _ in range(2))
     for steps in (2, 15 if autoreset else None):  # the second goes on from the first
         data = rollout(envs, at_random(envs), steps)
-        assert_as_a_loop(data, twin)
+        assert_equals_step_loop(data, twin)
         np.testing.assert_equal(data.last.as_dict(), twin.observe().as_dict())
     assert data.done.any()
 
@@ -118,14 +118,16 @@ def test_every_field_is_that_of_a_loop_over_step(started, kind, autoreset):
 def test_large_frames_from_workers(started, autoreset):
     env = functools.partial(Sampler, *SPACES["image"])
     envs = started(env, 25, autoreset=autoreset, backend="process")
-    assert_as_a_loop(rollout(envs, at_random(envs), 6), started(env, 25, autoreset=autoreset))
+    assert_equals_step_loop(
+        rollout(envs, at_random(envs), 6), started(env, 25, autoreset=autoreset)
+    )
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
 def test_the_default_back_end(started, autoreset):
     envs = started("CartPole-v1", 8, autoreset=autoreset, backend="auto")
     data = rollout(envs, at_random(envs), 40 if autoreset else None)
-    assert_as_a_loop(data, started("CartPole-v1", 8, autoreset=autoreset))
+    assert_equals_step_loop(data, started("CartPole-v1", 8, autoreset=autoreset))
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
@@ -143,7 +145,7 @@ def test_arrays_are_of_the_batchs_kind_and_padding_is_not_transformed(
 
     data = rollout(envs, policy, 8 if autoreset else None)
     some = data.obs_at(data.done), data.final_obs_at(data.done)
-    assert_as_a_loop(data, twin)
+    assert_equals_step_loop(data, twin)
     whole = data.obs, data.final_obs
     assert_same(some, map_leaves(lambda leaf: leaf[data.done], whole))
     assert {type(extra) for extra in data.extras.values()} == {type(data.reward)}
@@ -191,7 +193,7 @@ def test_the_policy_sees_nothing_of_the_episode_before(started):
 
 @pytest.mark.parametrize("autoreset", [True, False])
 @pytest.mark.parametrize("kind", SPACES)
-def test_some_observations_are_those_of_the_whole(started, kind, autoreset):
+def test_obs_at_equals_indexing_the_whole_field(started, kind, autoreset):
     envs = started(functools.partial(Sampler, *SPACES[kind]), 5, autoreset=autoreset)
     data = rollout(envs, at_random(envs), 9)
     indices = [data.done, data.fault, ~data.mask, 3, ([8, 0, 0], [1, 4, 4]), np.s_[::-2, 1:], ...]
@@ -262,14 +264,14 @@ def test_jax_may_donate_a_state_that_was_an_extra(started):
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
-def test_a_frame_is_stored_once_and_once_more_at_most(started, autoreset):
-    class Film(Counter):
+def test_frames_take_one_copy_until_read_and_two_after(started, autoreset):
+    class Pictures(Counter):
         observation_space = spaces.Box(0, 255, (128, 128), np.uint8)
 
         def observe(self):
             return np.full((128, 128), self.count, np.uint8)
 
-    envs = started([functools.partial(Film, n) for n in (60, 59, 58, 57)], autoreset=autoreset)
+    envs = started([functools.partial(Pictures, n) for n in (60, 59, 58, 57)], autoreset=autoreset)
     frames = 60 * 4 * 128 * 128
 
     def held():
@@ -295,7 +297,7 @@ def test_a_rollout_can_be_pickled_whatever_has_been_read(started, kind):
     assert data.reward.any()
     copies.append(pickle.loads(pickle.dumps(data)))
     fields = data.as_dict()
-    assert fields.keys() == {*SEEN, *FOLLOWED, "mask", "extras"}
+    assert fields.keys() == {*BEFORE_ACTION, *AFTER_ACTION, "mask", "extras"}
     for loaded in [*copies, pickle.loads(pickle.dumps(data))]:
         assert_same(loaded.as_dict(), fields)
         np.testing.assert_equal(loaded.last.obs, data.last.obs)
@@ -310,14 +312,14 @@ def test_a_lost_life_ends_an_episode_and_not_the_game(started):
     assert data.episode_length.ravel().tolist() == list(range(1, 61))
 
 
-def explode(step):
+def raises_key_error(step):
     raise KeyError("the policy broke")
 
 
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (explode, "the policy broke"),
+        (raises_key_error, "the policy broke"),
         (lambda step: Decision([0], v=[0, 0]), r"must have shape \(2,\)"),
         (lambda step: Decision([0, 7], v=[0, 0]), "env 1: action must lie in"),
         (lambda step: Decision(None, v=[0, 0]), "real numbers"),
@@ -381,13 +383,13 @@ def test_a_killed_worker_and_a_checkpoint_change_nothing(started, build):
             os.kill(envs.worker_pids[0], signal.SIGKILL)
         return envs.sample_actions()
 
-    assert_as_a_loop(rollout(envs, policy, 8), twin)
+    assert_equals_step_loop(rollout(envs, policy, 8), twin)
     resumed = build(env, 4, backend="serial")
     resumed.load_state_dict(envs.state_dict())
-    assert_as_a_loop(rollout(resumed, at_random(resumed), 5), twin)
+    assert_equals_step_loop(rollout(resumed, at_random(resumed), 5), twin)
 
 
-def by_its_own_row(envs):
+def row_wise_policy(envs):
     """Each env's action follows from its id and its age, and is kept as an extra too."""
     space = copy.deepcopy(envs.single_action_space)
 
@@ -416,15 +418,15 @@ def test_overlap_gives_the_same_rollout(started, kind, count, workers, array, au
     envs = started(env, count, backend="process", workers=workers, **options)
     twin = started(env, count, **options)
     for steps in (1, 12 if autoreset else None):
-        data = rollout(envs, by_its_own_row(envs), steps, overlap=True)
-        expected = rollout(twin, by_its_own_row(twin), steps)
+        data = rollout(envs, row_wise_policy(envs), steps, overlap=True)
+        expected = rollout(twin, row_wise_policy(twin), steps)
         assert_same(data.as_dict(), expected.as_dict())
         assert_same(data.last.episode_length, expected.last.episode_length)
     assert data.done.any()
 
 
 def test_with_overlap_each_worker_steps_while_the_policy_decides(started, tmp_path):
-    class Marks(Counter):
+    class LeavesFiles(Counter):
         def __init__(self, name):
             super().__init__(9)
             self.name = name
@@ -444,7 +446,7 @@ def test_with_overlap_each_worker_steps_while_the_policy_decides(started, tmp_pa
             assert time.monotonic() < deadline
         return zeros(step)
 
-    envs = started([functools.partial(Marks, i) for i in range(4)], backend="process")
+    envs = started([functools.partial(LeavesFiles, i) for i in range(4)], backend="process")
     rollout(envs, policy, 3, overlap=True)
     assert seen == [[0, 1, 2, 3], [0, 2], [1, 3], [0, 2], [1, 3]]
 
@@ -458,7 +460,7 @@ def test_overlap_keeps_the_order_of_draws_from_a_global_generator(started):
 def test_with_overlap_a_policy_that_fails_loses_no_step(started, failing, ages):
     def policy(step):
         if step.env_id[0] == failing and step.obs[0] == 2:
-            explode(step)
+            raises_key_error(step)
         return Decision(zeros(step), v=step.episode_length + 1)
 
     envs = started(counters(9, 9, 9, 9), backend="process")
@@ -475,7 +477,7 @@ def test_with_overlap_a_policy_that_fails_loses_no_step(started, failing, ages):
 def test_with_overlap_a_killed_worker_and_a_checkpoint_change_nothing(started, build):
     env = functools.partial(Sampler, *SPACES["image"])
     envs, twin = started(env, 4, backend="process", on_fault="restart"), started(env, 4)
-    calls, policy = itertools.count(), by_its_own_row(envs)
+    calls, policy = itertools.count(), row_wise_policy(envs)
 
     def killing(step):
         if next(calls) in (4, 9):

@@ -1,10 +1,12 @@
-"""The raw rows of a rollout, kept as the steps gave them until a field is asked for."""
+"""Stores the raw rows of a rollout as the steps gave them, until the user reads a field."""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -13,35 +15,47 @@ from envloom._data.layout import Array, Layout
 from envloom._data.rows import MergedRows, Rows
 from envloom._data.table import PickedRows
 
-_LARGE = 512  # bytes of one observation, from which memory matters more than calls do
-_PIECE_BYTES, _PIECE_STEPS = 32 * 2**20, 128  # the most that a reel allocates at a time
+# From this many bytes in one observation, saving memory matters more than saving calls.
+_LARGE_OBS_BYTES = 512
+_CHUNK_BYTES, _CHUNK_STEPS = 32 * 2**20, 128  # the most that a _FramePool allocates at a time
 
-_ROW_BYTES = 41  # of a row's flags, reward, totals and levels
+_ROW_BYTES = 41  # a row's flags, reward, episode totals and levels
 _BLOCK_BYTES = 400  # the least that the Python objects of one step take
 
-# The positions of a block's restarted rows, and their final_obs.
+# Reads the columns of a Rows that come before its observations and actions.
+_plain_columns = operator.attrgetter(*(f.name for f in fields(Rows) if f.type == "Array"))
+
+# The positions of the rows of a block whose env began a new episode, and those rows' final_obs.
 _Finals = tuple[Array, list[Array]]
 
 
 def bytes_per_step(num_envs: int, obs: Layout, action: Layout) -> int:
-    """The least that a tape keeps for a step of the whole batch."""
+    """The least memory that a buffer needs for one step of the whole batch."""
     return num_envs * (obs.row_bytes + action.row_bytes + _ROW_BYTES) + _BLOCK_BYTES
 
 
 class RolloutBuffer:
-    """Block 0 holds the rows that the rollout began with, and block ``t + 1`` those of step ``t``.
+    """A list of blocks, each of which is the ``Rows`` of one step.
 
-    A transition's ``obs`` lies in the block before its own. So each frame is kept once, and a
-    ``final_obs`` apart from it only where an env started anew. Transitions are numbered by time,
-    and then by env.
+    Block 0 holds the rows that the rollout began with, and block ``t + 1`` the result of step
+    ``t``. What the policy saw in a transition is therefore the ``obs`` of the block before. So each
+    observation (a *frame*) is stored once, and ``final_obs`` only where an env began a new episode.
+
+    Transitions are numbered by time, and then by env. A *cell* is a position in a flattened
+    ``[T, N]`` array. The two numberings differ once an env has finished and has no more rows.
+
+    Large frames are copied into a ``_FramePool``, and their block is then *trimmed*: replaced by
+    one that has no observations, so that the step's own arrays can be freed.
+
+    A pickled ``Rollout`` holds this object, so the names of its attributes are stored data.
     """
 
     def __init__(self, start: Rows, num_envs: int, obs_bytes: int, steps: int | None) -> None:
         self.num_envs = num_envs
         self._blocks, self._frames = [start], [start.obs]
         self._finals: dict[int, _Finals] = {}
-        self._large = obs_bytes >= _LARGE
-        self._reel = _Reel(num_envs, obs_bytes, steps)
+        self._large = obs_bytes >= _LARGE_OBS_BYTES
+        self._pool = _FramePool(num_envs, obs_bytes, steps) if self._large else None
         if self._large:
             self._trim(0)
 
@@ -53,14 +67,16 @@ class RolloutBuffer:
         return self._large
 
     def add(self, rows: Rows) -> None:
+        """Appends the result of the next step."""
         blocks, frames = self._blocks, self._frames
         blocks.append(rows)
-        if not self._large:
+        if self._pool is None:
             frames.append(rows.obs)
             return
-        frames.append(self._reel.copy(rows.obs))
-        # A snapshot makes its columns on first use, and trimming would make them all. It trades
-        # its frames for their copies instead, once the ledger has let go of them.
+        frames.append(self._pool.copy(rows.obs))
+        # Other kinds of rows decode a column when it is first read, and trimming would decode them
+        # all. Such a block has its frames swapped for the pooled copies instead, two steps later,
+        # when the batch has stopped using it.
         if type(rows) in (Rows, PickedRows, MergedRows):
             self._trim(len(blocks) - 1)
         if len(blocks) > 2 and (old := blocks[-3]).obs:
@@ -69,16 +85,15 @@ class RolloutBuffer:
             old.obs = frames[-3]
 
     def drop_frames(self) -> None:
-        """Frees large observations, which nobody will ask for again."""
+        """Frees large frames. ``obs`` and ``final_obs`` must not be called after this."""
         if self._large:
             self._blocks[:] = map(_without_frames, self._blocks)
-            self._frames, self._finals = [], {}
-            self._reel.cut()
+            self._frames, self._finals, self._pool = [], {}, None
 
     def __getstate__(self) -> dict[str, Any]:
         for block in range(len(self._frames) if self._large else 0):
             self._trim(block)
-        self._reel.cut()
+        self._pool = None  # its unused rows are not worth storing
         return self.__dict__
 
     @functools.cached_property
@@ -88,27 +103,27 @@ class RolloutBuffer:
 
     @functools.cached_property
     def cells(self) -> Array:
-        """Where each transition lies in a flattened ``[T, N]`` array."""
-        return np.arange(self.count) if self._whole else self._cells_of(slice(1, None))
+        """The cell of each transition."""
+        return np.arange(self.count) if self._is_full else self._cells_of(slice(1, None))
 
     @functools.cached_property
     def after(self) -> Rows:
-        """Each transition's row. It has no observations."""
+        """The row that each transition produced. Its observations must not be read."""
         return _Joined(self._blocks, slice(1, None), None)
 
     @functools.cached_property
     def before(self) -> Rows:
-        """The row that each transition's action was chosen on. It has no observations."""
-        return _Joined(self._blocks, slice(-1), None if self._whole else self._sources)
+        """The row that each transition's action was chosen on, likewise without observations."""
+        return _Joined(self._blocks, slice(-1), None if self._is_full else self._sources)
 
     def obs(self, transitions: Array | None) -> list[Array]:
-        """New columns with what the policy saw in these transitions (``None``: all)."""
-        if transitions is None and self._whole:
+        """New columns with what the policy saw in these transitions (``None`` for all)."""
+        if transitions is None and self._is_full:
             return list(map(np.concatenate, zip(*self._frames[:-1], strict=True)))
         return self._gather(self._sources if transitions is None else self._sources[transitions])
 
     def final_obs(self, transitions: Array | None) -> list[Array]:
-        """As ``obs``, for what the actions led to."""
+        """New columns with what the actions of these transitions led to, before any reset."""
         if transitions is None:
             transitions = np.arange(self.count)
             columns = list(map(np.concatenate, zip(*self._frames[1:], strict=True)))
@@ -123,34 +138,36 @@ class RolloutBuffer:
 
     @functools.cached_property
     def _starts(self) -> Array:
-        """The number of each block's first row, if all rows are counted through; and the total."""
+        """The number of each block's first row, counting through all blocks, and then the total."""
         return np.cumsum([0] + [len(rows.flags) for rows in self._blocks])
 
     @property
-    def _whole(self) -> bool:
+    def _is_full(self) -> bool:
+        """Whether every env took every step, so that a transition's number is its cell."""
         return self.count == len(self) * self.num_envs
 
     @functools.cached_property
     def _sources(self) -> Array:
-        """For each transition, the number of the row that came before it."""
-        return self.cells if self._whole else self._cells_of(slice(-1)).searchsorted(self.cells)
+        """For each transition, the number of the row that its action was chosen on."""
+        return self.cells if self._is_full else self._cells_of(slice(-1)).searchsorted(self.cells)
 
     def _cells_of(self, span: slice) -> Array:
-        """Where the rows of these blocks lie in a flattened array with a line for each block."""
+        """The cells of the rows in these blocks, if the first of the blocks is at time 0."""
         sizes = np.diff(self._starts)[span]
         ids = _Joined(self._blocks, span, None).env_id
         cells: Array = np.repeat(np.arange(len(sizes)), sizes) * self.num_envs + ids
         return cells
 
     def _trim(self, block: int) -> _Finals:
-        """Parts a block from its observations, of which it keeps the final ones that count."""
+        """Drops a block's observations, except the final ones of ended episodes. Returns those."""
         if block not in self._finals:
             rows = self._blocks[block]
             self._finals[block], self._blocks[block] = _finals_of(rows), _without_frames(rows)
         return self._finals[block]
 
     def _gather(self, numbers: Array) -> list[Array]:
-        if len(numbers) and not self._large:  # one copy of all beats a visit to each block
+        """New columns with the frames of the rows that have these numbers."""
+        if len(numbers) and not self._large:  # copying all is faster than visiting each block
             joined = map(np.concatenate, zip(*self._frames, strict=True))
             return [column.take(numbers, 0) for column in joined]
         columns = [np.empty((len(numbers), *c.shape[1:]), c.dtype) for c in self._frames[0]]
@@ -160,7 +177,7 @@ class RolloutBuffer:
         return columns
 
     def _by_block(self, numbers: Array) -> Iterator[tuple[int, Array, Array]]:
-        """Each block that has some of these rows; their places in ``numbers``, and in the block."""
+        """Yields each block that has some of these rows, and their places in ``numbers`` and it."""
         if not len(numbers):
             return
         order = numbers.argsort(kind="stable")
@@ -170,41 +187,45 @@ class RolloutBuffer:
             yield block, chosen, numbers[chosen] - self._starts[block]
 
 
-class _Reel:
-    """Keeps frames in a few large arrays, which the system can back with huge pages.
+class _FramePool:
+    """Copies frames into a few large arrays, which the system can back with huge pages.
 
-    Keeping each step's own array costs a page fault for every 4 KiB: a third of Procgen's step.
+    Keeping each step's own array instead costs a page fault for every 4 KiB, which is a third of
+    the time of a Procgen step.
     """
 
     def __init__(self, num_envs: int, obs_bytes: int, steps: int | None) -> None:
-        self._left = math.inf if steps is None else steps
-        self._piece = min(max(_PIECE_BYTES // max(num_envs * obs_bytes, 1), 1), _PIECE_STEPS)
+        self._steps_left = math.inf if steps is None else steps
+        self._chunk_steps = min(max(_CHUNK_BYTES // max(num_envs * obs_bytes, 1), 1), _CHUNK_STEPS)
         self._free: list[Array] = []
 
     def copy(self, columns: list[Array]) -> list[Array]:
         count = len(columns[0])
         if not self._free or len(self._free[0]) < count:
-            rows = int(min(self._piece, self._left)) * count
+            rows = int(min(self._chunk_steps, self._steps_left)) * count
             self._free = [np.empty((rows, *c.shape[1:]), c.dtype) for c in columns]
-        self._left -= 1
+        self._steps_left -= 1
         copies = [free[:count] for free in self._free]
         self._free = [free[count:] for free in self._free]
         for copy, column in zip(copies, columns, strict=True):
             copy[...] = column
         return copies
 
-    def cut(self) -> None:
-        """Lets go of the unused end, which keeps its whole array alive."""
-        self._free = []
+
+_Reel = _FramePool  # the name by which pickles of format version 1 refer to it
 
 
 class _Joined(Rows):
-    """The rows of some blocks, end to end. A column is joined when it is first read."""
+    """The rows of a span of blocks, end to end. A column is joined when it is first read.
+
+    Args:
+        kept: The positions of the rows to keep, or ``None`` for all.
+    """
 
     __slots__ = ("_blocks", "_kept", "_span")
 
     def __init__(self, blocks: list[Rows], span: slice, kept: Array | None) -> None:
-        # The tape's own list: a copy would keep the blocks alive that the tape has trimmed.
+        # This is the buffer's own list. A copy would keep blocks alive after they are trimmed.
         self._blocks, self._span, self._kept, self.opening = blocks, span, kept, False
 
     def __getattr__(self, name: str) -> Any:
@@ -231,18 +252,4 @@ def _finals_of(rows: Rows) -> _Finals:
 
 
 def _without_frames(rows: Rows) -> Rows:
-    return Rows(
-        rows.env_id,
-        rows.flags,
-        rows.reward,
-        rows.episode_return,
-        rows.episode_length,
-        rows.level,
-        rows.final_level,
-        rows.info,
-        rows.final_info,
-        [],
-        [],
-        [],
-        rows.action,
-    )
+    return Rows(*_plain_columns(rows), [], [], [], rows.action)  # type: ignore[call-arg]

@@ -1,4 +1,4 @@
-"""``evaluate``: a fixed list of episodes, each played to its end."""
+"""``evaluate``: scores a policy on a fixed list of episodes, each played to its end."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from envloom._batch.vec_env import VecEnv, core_of
-from envloom._collect.decision import Decision, Policy, check_players, meddling
+from envloom._collect.decision import Policy, check_batch, check_policy, decide
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
 from envloom._collect.repeats import episodes_repeat, fingerprint
@@ -18,17 +18,18 @@ from envloom._data import seeds as seeding
 from envloom._data.layout import Array
 from envloom._data.rows import FAULT, OVER, Rows
 from envloom._data.seeds import Seeds
-from envloom._data.step import Step, rows_of
+from envloom._data.step import rows_of
 from envloom._util.arguments import positive
 from envloom._util.errors import EnvError, UsageError
 
-_USUAL_EPISODES = 100
-_MOST_LEVELS = 1_000_000  # that are played unasked; a larger range stands for "any level"
-_LIVES = (
+_DEFAULT_EPISODES = 100
+# By default each level is played once. A larger range than this is taken to mean "any level".
+_MOST_LEVELS = 1_000_000
+_LIVES_ERROR = (
     "evaluate plays whole games, but with autoreset=False a lost life ends the env's episode: "
     "leave out episodic_life=True, or use autoreset=True"
 )
-_REPEATS = (
+_REPEATS_WARNING = (
     "episodes with different seeds repeat, so the env seems to ignore reset(seed=), and ci95 is "
     "too narrow: have reset() call super().reset(seed=seed) and draw from self.np_random, or pass "
     "the seed to the env's own generator in a wrapper"
@@ -37,14 +38,25 @@ _REPEATS = (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """The episodes of ``evaluate``, in the order of their seeds. Its arrays are NumPy's.
+    """The result of `evaluate`: NumPy arrays with an entry for each episode, and their mean.
+
+    `len(result)` is the number of episodes.
 
     Attributes:
-        returns: float64. For Atari, the unclipped score of the whole game.
-        lengths: int64.
-        seeds: int64. ``evaluate(envs, policy, seeds=seeds)`` plays the same episodes.
-        levels: int64. Each episode's level, or -1.
-        stopped: bool. ``max_steps`` ended the episode, whose return is that of the steps it had.
+        returns: float64. Each episode's total reward. For Atari it is the unclipped score of the
+            whole game.
+        lengths: int64. Each episode's number of steps.
+        seeds: int64. Each episode's seed. Pass them as `seeds` to play the same episodes again.
+        levels: int64. Each episode's level, or -1 if the batch has no levels.
+        stopped: bool. `max_steps` ended the episode, so its return covers only those steps.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+        ...     result = envloom.evaluate(envs, lambda step: [0] * len(step), seeds=[0, 1, 2])
+        >>> result.returns
+        array([11., 10.,  9.])
+        >>> result
+        Evaluation(mean=10, ci95=(7.5159, 12.484), episodes=3)
     """
 
     returns: Array
@@ -55,13 +67,15 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
     @property
     def ci95(self) -> tuple[float, float]:
-        """The low and high ends of Student's interval for ``mean``; infinite for one episode.
+        """The low and high ends of Student's 95% confidence interval for `mean`.
 
-        Episodes on one level, or with one seed, count as one sample.
+        Episodes that share a level or a seed count as one sample, unless all of them do. With one
+        episode the interval is infinite.
         """
         return interval(self.mean, spread_of(self))
 
@@ -76,7 +90,7 @@ class Evaluation:
 
 
 def spread_of(result: Evaluation) -> Spread:
-    """Episodes on the same level, or with the same seed, are not independent samples."""
+    """The spread of the mean return. Episodes that share a level or a seed are not independent."""
     groups = result.levels if result.levels.min() >= 0 else result.seeds
     return spread_of_mean(result.returns, groups)
 
@@ -91,69 +105,89 @@ def evaluate(
     max_steps: int | None = None,
     progress: bool = True,
 ) -> Evaluation:
-    """Plays episodes that do not depend on ``num_envs``, and counts every one of them.
+    """Scores a policy on a fixed list of episodes, and plays every one of them to its end.
 
-    It abandons the episodes that the batch was in, and leaves it in need of a ``reset``.
+    Each episode has its own seed, so the result does not depend on `num_envs`, and short episodes
+    are not favoured. The episodes that the batch was in are abandoned, and it needs a `reset`
+    afterwards. To evaluate during training, use a second batch.
 
     Args:
-        envs: Episode ``i`` is played by env ``i % num_envs``.
-        policy: As for ``rollout``. It sees only the envs that still have an episode to play.
-        episodes: By default one for each of ``seeds``, else one for each level, else 100. They
-            take the batch's levels in order, over and over.
-        seed: The episodes' seeds are derived from it, as those of envs are.
-        seeds: A seed for each episode, in place of that.
-        max_steps: Stops an episode that has taken this many steps.
-        progress: Shows a bar, if standard error is a terminal.
+        envs: A batch, which need not have been reset. Env `i % num_envs` plays episode `i`.
+        policy: A function from a `Step` to actions or a `Decision`, as for `rollout`. It sees only
+            the envs that still have an episode to play.
+        episodes: How many episodes to play. The default is one for each of `seeds`, or else one
+            for each of the batch's `levels`, or else 100. The episodes take the levels in order,
+            and start over when those run out.
+        seed: Episode `i` gets the seed that `make_vec` would derive from this for env `i`.
+        seeds: A seed for each episode, to use in place of `seed`.
+        max_steps: Stops an episode after this many steps. It counts with its return so far.
+        progress: Whether to show a progress bar, if standard error is a terminal.
+
+    Returns:
+        An `Evaluation`.
 
     Raises:
-        EnvError: An episode was cut by a fault, even with ``on_fault="restart"``.
+        UsageError: An argument is invalid, or the policy returned invalid actions or stepped the
+            batch itself.
+        EnvError: An env failed in an episode. This is raised even with `on_fault="restart"` if the
+            episode was cut, because leaving that episode out would bias the mean.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 4, backend="serial") as envs:
+        ...     result = envloom.evaluate(envs, lambda step: step.obs[:, 2] > 0, episodes=10)
+        >>> result
+        Evaluation(mean=..., ci95=(..., ...), episodes=10)
     """
-    check_players("evaluate", envs, policy)
-    return play(envs, policy, episodes, seed, seeds, max_steps, progress, "evaluating")
+    check_batch("evaluate", envs)
+    check_policy(policy)
+    return run_evaluation(envs, "evaluating", policy, episodes, seed, seeds, max_steps, progress)
 
 
-def play(
+def run_evaluation(
     envs: VecEnv,
+    label: str,
     policy: Policy,
     episodes: int | None,
     seed: int,
     seeds: Sequence[int] | None,
     max_steps: int | None,
     progress: bool,
-    label: str,
 ) -> Evaluation:
-    """``evaluate``, with a label for its bar."""
+    """Does the work of ``evaluate``, with a label for the progress bar."""
     core = core_of(envs)
     settings = core.description
     listed = _episode_seeds(episodes, seed, seeds, settings["levels"])
     max_steps = None if max_steps is None else positive(max_steps, "max_steps")
     if settings.get("episodic_life") and not settings["autoreset"]:
-        raise UsageError(_LIVES)
+        raise UsageError(_LIVES_ERROR)
     core.at_rest(None)
-    match, sampler = _Match(envs, listed, max_steps), core.sampler.state()
+    evaluator, sampler_state = _Evaluator(envs, listed, max_steps), core.sampler.state()
+    # The batch gets its own seeds and its action sampler back afterwards. Otherwise, training
+    # would go through the same episodes and random actions after every evaluation.
     with core.records.seeds.lent(), progress_bar(label, len(listed), progress) as report:
         try:
             core.status.set_aside(None)
-            match.run(policy, report)
+            evaluator.run(policy, report)
         finally:
             core.status.set_aside(None)
-            core.sampler.load(*sampler)  # or every run would explore alike from here on
-    if match.repeats():
-        warnings.warn(_REPEATS, RuntimeWarning, stacklevel=3)
-    return match.result
+            core.sampler.load(*sampler_state)
+    if evaluator.env_ignores_seeds():
+        warnings.warn(_REPEATS_WARNING, RuntimeWarning, stacklevel=3)
+    return evaluator.result
 
 
-class _Match:
-    """Gives each env its episodes in turn, and writes down how they ended.
+class _Evaluator:
+    """Gives each env its episodes one after another, and fills ``result`` as they end.
 
-    The episodes are dealt out beforehand. If each went to the first env to be free, an env whose
-    episodes are short would play more of them, which matters where the envs differ.
+    The episodes are assigned to envs beforehand. If each went to the first env to be free, an env
+    with short episodes would play more of them, which biases the mean where the envs differ.
     """
 
     def __init__(self, envs: VecEnv, seeds: list[int], max_steps: int | None) -> None:
         self._envs, self._seeds, self._max_steps = envs, seeds, max_steps
         self._core = core_of(envs)
-        self._episode = np.arange(envs.num_envs)  # that each env is playing
+        self._levels: Sequence[int] | None = self._core.description["levels"]
+        self._episode = np.arange(envs.num_envs)  # the number of the episode that each env is in
         count = len(seeds)
         self._starts = [0] * count  # the fingerprint of each episode's first observation
         lengths, levels = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -162,29 +196,27 @@ class _Match:
         )
 
     def run(self, policy: Policy, report: Callable[[int, int], None]) -> None:
-        envs, status = self._envs, self._core.status
-        rows = self._begin(status.every[: len(self._seeds)])
-        self._core.sampler.seed(Seeds([*self._seeds]).for_actions())
+        core = self._core
+        rows = self._begin(core.status.every[: len(self._seeds)])
+        core.sampler.seed(Seeds([*self._seeds]).for_actions())
         episodes = steps = 0
-        while len(rows.flags):
-            moves = status.moves
-            actions = policy(Step(rows, self._core.reader).running)
-            if status.moves != moves:
-                raise meddling()
-            rows = rows_of(envs.step(actions.actions if isinstance(actions, Decision) else actions))
-            steps += len(rows.flags)
+        while len(rows.env_id):
+            actions, _ = decide(policy, rows.running()[0], core)
+            rows = rows_of(self._envs.step(actions))
+            steps += len(rows.env_id)
             ended = self._ended(rows)
             if count := int(np.count_nonzero(ended)):
                 episodes += count
-                self._write_down(rows, ended)
-                rows = self._move_on(rows, ended)
+                self._record(rows, ended)
+                rows = self._begin_next(rows, ended)
             report(episodes, steps)
 
-    def repeats(self) -> bool:
-        """Whether the episodes that have been played show that the env ignores its seed."""
-        result, on_levels = self.result, self._core.description["levels"] is not None
-        # Those that share a seed or a level are meant to repeat.
-        own = np.unique(result.levels if on_levels else result.seeds, return_index=True)[1]
+    def env_ignores_seeds(self) -> bool:
+        """Whether the episodes that were played repeat in a way that their seeds cannot explain."""
+        result = self.result
+        # Episodes that share a seed or a level are meant to repeat, so only the first one counts.
+        keys = result.seeds if self._levels is None else result.levels
+        own = np.unique(keys, return_index=True)[1]
         return episodes_repeat(
             (own // self._envs.num_envs).tolist(),
             [self._starts[episode] for episode in own.tolist()],
@@ -194,7 +226,7 @@ class _Match:
 
     def _drops_its_seed(self) -> bool:
         """Whether env 0 has a generator that was not made from the seed of its last episode."""
-        if self._core.description["levels"] is not None:
+        if self._levels is not None:
             return False  # an automatic reset may have seeded it since, with any level
         try:
             entropy = self._envs.get_attr("np_random", [0])[0].bit_generator.seed_seq.entropy
@@ -205,31 +237,25 @@ class _Match:
         return isinstance(entropy, int) and entropy not in (seed, derived)
 
     def _begin(self, ids: Array) -> Rows:
-        rows = self._reset(ids)
-        for row, episode in enumerate(self._episode[rows.env_id].tolist()):
+        """Resets these envs with the seed, and the level, of the episode that each is to play."""
+        envs, levels, episodes = self._envs, self._levels, self._episode[ids].tolist()
+        if levels is not None:
+            chosen = [levels[episode % len(levels)] for episode in episodes]
+            self._core.session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
+        rows = rows_of(envs.reset([self._seeds[episode] for episode in episodes], env_ids=ids))
+        if levels is not None:  # an env that failed in its reset and was rebuilt has drawn a level
+            self._refuse_cut(ids[rows.level != chosen])
+        for row, episode in enumerate(episodes):
             self._starts[episode] = fingerprint(rows.obs, row)
         return rows
 
-    def _reset(self, ids: Array) -> Rows:
-        envs, episodes = self._envs, self._episode[ids].tolist()
-        seeds, levels = (
-            [self._seeds[episode] for episode in episodes],
-            self._core.description["levels"],
-        )
-        if levels is None:
-            return rows_of(envs.reset(seeds, env_ids=ids))
-        chosen = [levels[episode % len(levels)] for episode in episodes]
-        self._core.session.pin_levels(None if len(ids) == envs.num_envs else ids, chosen)
-        rows = rows_of(envs.reset(seeds, env_ids=ids))
-        self._refuse_cut(ids[rows.level != chosen])  # an env that had to start afresh drew its own
-        return rows
-
     def _ended(self, rows: Rows) -> Array:
+        """A mask of the rows whose episode is over, or has reached ``max_steps``."""
         ended: Array = rows.flagged(OVER)
-        if np.count_nonzero(rows.flags):
+        if np.count_nonzero(rows.flags):  # most steps have no flag at all, and skip these checks
             self._refuse_cut(rows.env_id[rows.flagged(FAULT)])
             if np.count_nonzero(rows.finished() & ~ended):
-                raise UsageError(_LIVES)
+                raise UsageError(_LIVES_ERROR)
         if self._max_steps is not None:
             ended |= rows.episode_length >= self._max_steps
         return ended
@@ -243,15 +269,15 @@ class _Match:
                 "fault; its return is unknown, and leaving it out would bias the mean",
             )
 
-    def _write_down(self, rows: Rows, ended: Array) -> None:
+    def _record(self, rows: Rows, ended: Array) -> None:
         result, episodes = self.result, self._episode[rows.env_id[ended]]
         result.returns[episodes] = rows.episode_return[ended]
         result.lengths[episodes] = rows.episode_length[ended]
         result.levels[episodes] = self._core.reader.on_host.level(rows)[ended]
         result.stopped[episodes] = ~rows.flagged(OVER)[ended]
 
-    def _move_on(self, rows: Rows, ended: Array) -> Rows:
-        """Starts the next episode of the envs that have one. Returns the rows that play on."""
+    def _begin_next(self, rows: Rows, ended: Array) -> Rows:
+        """Starts the next episode in each ended env that has one. Returns the rows to act on."""
         ids = rows.env_id[ended]
         self._core.status.set_aside(ids)
         self._episode[ids] += self._envs.num_envs
@@ -264,11 +290,12 @@ class _Match:
 
 
 def _episode_seeds(episodes: Any, seed: Any, seeds: Any, levels: Sequence[int] | None) -> list[int]:
+    """Checks these arguments of ``evaluate``, and returns the seed of each episode."""
     count = None if episodes is None else positive(episodes, "episodes")
     if seeds is None:
         if count is None and levels is not None and len(levels) > _MOST_LEVELS:
             raise UsageError(f"{len(levels):,} levels are too many to play each: pass episodes=")
-        count = count or (_USUAL_EPISODES if levels is None else len(levels))
+        count = count or (_DEFAULT_EPISODES if levels is None else len(levels))
         seeds = seeding.expand(seeding.checked(seed), range(count))
     elif hasattr(seeds, "tolist"):
         seeds = seeds.tolist()

@@ -1,4 +1,4 @@
-"""Keeps the extras of a policy's decisions, and joins them."""
+"""Stores the extras of a policy's decisions during a rollout, and joins them at its end."""
 
 from __future__ import annotations
 
@@ -17,21 +17,22 @@ from envloom._util.errors import BadValue, UsageError
 
 
 class Extras:
-    """A copy of each decision's extras, as the policy may go on to change its own arrays.
+    """Holds a copy of each decision's extras, because the policy may reuse its own arrays.
 
-    Tensors for a torch batch stay on their device. All else is kept as NumPy arrays, so that JAX
-    compiles nothing for the join, and may donate its buffers.
+    For a torch batch, tensors stay on their device. Everything else is stored as NumPy arrays, so
+    that JAX compiles nothing to join them, and the policy may donate its JAX buffers.
     """
 
     def __init__(self, arrays: Arrays, num_envs: int) -> None:
         self._arrays, self._num_envs = arrays, num_envs
         self._tensor = sys.modules["torch"].Tensor if arrays.name == "torch" else ()
         self._kept: list[dict[str, Any]] = []
-        self._whose: list[tuple[int, Array]] = []  # the time and the envs of each
+        self._origins: list[tuple[int, Array]] = []  # the time and the env ids of each in _kept
+        # The path, type and row shape of each array in the first decision. All must have the same.
         self._form: list[Any] | None = None
 
     def keep(self, extras: dict[str, Any], time: int, ids: Array) -> None:
-        """Raises ``UsageError`` unless they have a row for each env, and the form of the first."""
+        """Checks and copies the extras of the decision for these envs at this time."""
         if not extras and self._form == []:
             return
         form: list[Any] = []
@@ -44,15 +45,16 @@ class Extras:
                 f"and now {_spell(form)}"
             )
         self._kept.append(copies)
-        self._whose.append((time, ids))
+        self._origins.append((time, ids))
 
     def joined(self, cells: Array) -> dict[str, Any]:
-        """The rows for these cells of a flattened ``[T, N]`` array, in the batch's library."""
+        """Arrays of the batch's library, with a row for each of these cells of ``[T, N]``."""
         if not self._form:
             return self._kept[0]
-        times, ids = zip(*self._whose, strict=True)
+        times, ids = zip(*self._origins, strict=True)
         own = np.repeat(times, [*map(len, ids)]) * self._num_envs + np.concatenate(ids)
         rows = None
+        # With overlap the halves are out of order, and a failed step leaves a decision too many.
         if not np.array_equal(own, cells):
             order = own.argsort()
             rows = order[own.searchsorted(cells, sorter=order)]
@@ -60,6 +62,7 @@ class Extras:
         return joined
 
     def _copy(self, value: Any, path: tuple[Any, ...], count: int, form: list[Any]) -> Any:
+        """Copies an array, or dicts and tuples of them, and describes each array in ``form``."""
         copy: Any
         if type(value) is np.ndarray and value.dtype.kind in "biuf":
             copy = value.copy()
@@ -76,7 +79,7 @@ class Extras:
             except BadValue as error:
                 raise UsageError(str(error)) from None
             if self._arrays.name == "jax" and hasattr(value, "at"):
-                copy = copy.astype(value.dtype, copy=False)  # bfloat16 has been widened
+                copy = copy.astype(value.dtype, copy=False)  # as_numbers widens bfloat16
         shape = copy.shape
         if not shape or shape[0] != count:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""95% intervals for a mean return, and for the difference of two."""
+"""95% confidence intervals for a mean return, and for the difference of two means."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ class Spread(NamedTuple):
 
 
 def spread_of_mean(values: Array, groups: Array) -> Spread:
-    """Values of one group are not independent, so they count as one sample (a clustered error).
+    """The clustered variance of the mean, in which the values of one group count as one sample.
 
-    If there is only one group, the mean is about that group, and each value counts.
+    If all values are in one group, the mean describes only that group, and each value counts.
     """
     kinds, group = np.unique(groups, return_inverse=True)
     with np.errstate(invalid="ignore"):  # an infinite return gives NaN
@@ -34,7 +34,7 @@ def spread_of_mean(values: Array, groups: Array) -> Spread:
 
 
 def spread_of_difference(a: Spread, b: Spread) -> Spread:
-    """For independent estimates, by Welch's rule."""
+    """The spread of the difference of two independent estimates, by Welch's rule."""
     variance = a.variance + b.variance
     if not 0 < variance < math.inf:
         return Spread(variance, 1)
@@ -42,14 +42,16 @@ def spread_of_difference(a: Spread, b: Spread) -> Spread:
 
 
 def interval(estimate: float, spread: Spread) -> tuple[float, float]:
-    margin = _student(spread.freedom) * math.sqrt(spread.variance)
+    """The low and high ends of the 95% interval."""
+    margin = _t_quantile(spread.freedom) * math.sqrt(spread.variance)
     return estimate - margin, estimate + margin
 
 
-def _student(freedom: float) -> float:
-    """The 97.5% point of Student's t, to six digits; SciPy would be a heavy dependency for it.
+def _t_quantile(freedom: float) -> float:
+    """The 97.5% quantile of Student's t, to six digits. SciPy is too heavy to need for this.
 
-    With t = sqrt(freedom) tan(angle), the density is in proportion to cos(angle)^(freedom - 1).
+    With t = sqrt(freedom) tan(angle), the density of the angle is proportional to
+    cos(angle)^(freedom - 1), which is integrated here by the midpoint rule.
     """
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)
     mass = np.cumsum([0, *np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int, shown: bool) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes the episodes and the steps so far. Draws only on a terminal."""
+    """Yields a function to call with the episodes and steps so far. Only a terminal gets a bar."""
     if not (shown and sys.stderr is not None and sys.stderr.isatty()):
         yield lambda episodes, steps: None
         return

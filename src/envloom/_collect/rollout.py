@@ -1,4 +1,4 @@
-"""``rollout``: plays a policy, and gives what happened as time-major arrays."""
+"""``rollout``: runs a policy on a batch, and returns the transitions as time-major arrays."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from envloom._batch.vec_env import VecEnv, core_of
 from envloom._collect.buffer import RolloutBuffer, bytes_per_step
-from envloom._collect.decision import Policy, check_players
+from envloom._collect.collectors import Collector, OverlappingCollector
+from envloom._collect.decision import Policy, check_batch, check_policy
 from envloom._collect.extras import Extras
-from envloom._collect.players import OverlappingPlayer, Player
 from envloom._data import pickles
 from envloom._data.layout import OBJECT, Array
+from envloom._data.reader import Reader
 from envloom._data.rows import FAULT
 from envloom._data.step import Step, reader_of
 from envloom._data.trees import is_array, map_leaves
@@ -30,94 +31,126 @@ from envloom._util.machine import require_rollout_memory
 def rollout(
     envs: VecEnv, policy: Policy, steps: int | None = None, *, overlap: bool = False
 ) -> Rollout:
-    """Plays ``policy`` from where the batch stands. It resets nothing itself.
+    """Runs a policy on a batch, and returns the transitions as `[T, N, ...]` arrays.
+
+    It continues from the batch's latest step and resets nothing itself, so two rollouts in a row
+    lose no transition.
+
+    If the policy raises, or returns actions or extras that are refused, each env stays where its
+    last good step left it. If any step was taken, the exception has an attribute `rollout` with
+    the steps so far.
 
     Args:
         envs: A batch that has been reset.
-        policy: Takes ``step.running``, and returns actions or a ``Decision``.
-        steps: The length of the time axis. With ``autoreset=False`` it may be left out, to play
-            every episode to its end.
-        overlap: If true, one half of the envs steps while the policy decides for the other. That
-            pays if the policy waits, as for a GPU. The result is the same, if each action depends
-            only on its own row. A batch with no workers is played as usual.
+        policy: A function that takes `step.running`, the `Step` of the envs that await an action,
+            and returns their actions or a `Decision`.
+        steps: `T`, the length of the time axis. With `autoreset=False` you may leave it out, to
+            run every episode to its end.
+        overlap: If true, one half of the envs steps while the policy decides for the other half.
+            This is faster if the policy mostly waits, as it does for a GPU. The result is the
+            same, provided that each action depends only on its own row. A batch without worker
+            processes ignores this argument.
 
-    If the policy raises, or gives what is refused, each env stands after its last good step.
-    The exception then has the steps so far, if there were any, as its attribute ``rollout``.
+    Returns:
+        A `Rollout`.
+
+    Raises:
+        UsageError: The batch has no env that awaits an action, the rollout cannot fit in memory,
+            or the policy returned something invalid or stepped the batch itself.
+        EnvError: An env failed, and the batch does not have `on_fault="restart"`.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 4, seed=0, backend="serial") as envs:
+        ...     _ = envs.reset()
+        ...     data = envloom.rollout(envs, lambda step: step.obs[:, 2] > 0, steps=16)
+        >>> data.obs.shape, data.reward.shape
+        ((16, 4, 4), (16, 4))
     """
-    check_players("rollout", envs, policy)
-    if steps is not None:
-        steps = positive(steps, "steps")
-    elif core_of(envs).description["autoreset"]:
-        raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
-    if (
-        steps is not None and core_of(envs).description["autoreset"]
-    ):  # else the episodes may end far sooner
-        layouts = core_of(envs).reader.obs_layout, core_of(envs).reader.action_layout
+    check_batch("rollout", envs)
+    check_policy(policy)
+    core = core_of(envs)
+    steps = None if steps is None else positive(steps, "steps")
+    if core.description["autoreset"]:  # without it, the episodes may end long before `steps`
+        if steps is None:
+            raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
+        layouts = core.reader.obs_layout, core.reader.action_layout
         require_rollout_memory(steps, bytes_per_step(envs.num_envs, *layouts))
     overlaps = flag(overlap, "overlap") and envs.worker_pids and envs.num_envs > 1
-    player = (OverlappingPlayer if overlaps else Player)(envs, policy, steps)
-    tape, extras = player.tape, player.extras
+    collector = (OverlappingCollector if overlaps else Collector)(envs, policy, steps)
+    buffer, extras = collector.buffer, collector.extras
     try:
-        player.play()
+        collector.run()
     except Exception as error:
-        error.add_note(f"at step {len(tape)} of a rollout")
-        if len(tape) and player.has_every_step():
-            with contextlib.suppress(UsageError, AttributeError):  # a lost batch; a frozen error
-                so_far = Rollout(tape, len(tape), extras, envs.observe())
+        error.add_note(f"at step {len(buffer)} of a rollout")
+        if len(buffer) and collector.has_every_step():
+            # A broken batch cannot be observed, and a frozen exception takes no new attribute.
+            with contextlib.suppress(UsageError, AttributeError):
+                so_far = Rollout(buffer, len(buffer), extras, envs.observe())
                 error.rollout = so_far  # type: ignore[attr-defined]
         raise
-    return Rollout(tape, steps or len(tape), extras, envs.observe())
+    return Rollout(buffer, steps or len(buffer), extras, envs.observe())
 
 
 def _field(name: str, side: str = "after") -> functools.cached_property[Any]:
-    """A field as on a ``Step``: that of each transition, or with "before" the one before it."""
+    """The ``Step`` field of this name, read from the row before or after each action."""
 
     def read(self: Rollout) -> Any:
-        return self._laid_out(getattr(self._reader, name)(getattr(self._tape, side)))
+        return self._laid_out(getattr(self._reader, name)(getattr(self._buffer, side)))
 
     return functools.cached_property(read)
 
 
 class Rollout:
-    """``[T, N, ...]`` arrays, in which index ``t`` is one decision and column ``n`` is env ``n``.
+    """The transitions that `rollout` collected, as `[T, N, ...]` arrays.
 
-    Immutable; every array in it is yours, and is made when you first read it. Where an env had
-    finished, every field is zero. Infos and leaves with no fixed shape are NumPy arrays of
-    objects, with ``None`` there.
+    Index `[t, n]` is the decision at time `t` for env `n`, and what followed it. The arrays are of
+    the batch's library and device. Each is made when you first read it, and shares memory with
+    nothing else. A `Rollout` is immutable, and can be pickled.
+
+    With `autoreset=False`, every field is zero after an env has finished. Infos, and the parts of
+    a space that have no fixed shape, are NumPy arrays of objects, which hold `None` there.
 
     Attributes:
-        obs: What the policy saw.
-        info: The env's own dict for ``obs``.
-        first: bool. ``obs`` opens an episode.
-        action: What the policy gave, in the dtype and shape of the space.
-        extras: A dict with the extras of its ``Decision``s.
-        reward: float32. This and the fields down to ``fault`` followed the action, and mean what
-            they mean on a ``Step``.
-        terminated: bool.
-        truncated: bool.
-        done: bool.
-        final_obs: What the action led to, before any reset.
-        final_info: The info that came with ``final_obs``.
-        episode_return: float64.
-        episode_length: int64.
-        episode_over: bool.
-        level: int64.
-        fault: bool.
-        mask: bool. This is a real transition: neither padding nor a fault.
-        last: The ``Step`` to go on from, with the latest row of every env.
-        shape: ``(T, N)``.
+        obs: The observation that the policy saw.
+        info: The env's info dict for `obs`.
+        first: bool. `obs` is the first observation of an episode.
+        action: The policy's action, in the dtype and shape of the action space.
+        extras: A dict with the extras of the policy's `Decision`s.
+        reward: float32. The reward for the action.
+        terminated: bool. The action brought the episode to an end of its own.
+        truncated: bool. The episode was cut short, so a learner bootstraps from `final_obs`.
+        done: bool. `terminated` or `truncated`.
+        final_obs: The observation that the action led to, before any reset.
+        final_info: The env's info dict for `final_obs`.
+        episode_return: float64. The episode's total reward, up to `final_obs`.
+        episode_length: int64. The episode's number of steps, up to `final_obs`.
+        episode_over: bool. `episode_return` and `episode_length` are those of a whole episode.
+        level: int64. The level of `final_obs`, or -1.
+        fault: bool. The env failed and was restarted, so this entry is not a transition.
+        mask: bool. This entry is a real transition, and neither padding nor a fault.
+        last: A `Step` with the latest row of every env. The next rollout continues from it.
+        shape: `(T, N)`. `len(rollout)` is `T`.
+
+    Example:
+        >>> with envloom.make_vec("CartPole-v1", 3, autoreset=False, backend="serial") as envs:
+        ...     _ = envs.reset(seed=[0, 1, 2])
+        ...     data = envloom.rollout(envs, lambda step: [0] * len(step))
+        >>> data.shape
+        (11, 3)
+        >>> data.mask.sum(0)  # the length of each episode
+        array([11, 10,  9])
     """
 
-    _tape: RolloutBuffer
+    _buffer: RolloutBuffer
     extras: dict[str, Any]
     last: Step
     shape: tuple[int, int]
 
-    def __init__(self, tape: RolloutBuffer, steps: int, extras: Extras, last: Step) -> None:
-        """Not for users: call ``rollout``."""
+    def __init__(self, buffer: RolloutBuffer, steps: int, extras: Extras, last: Step) -> None:
+        """Not for users: call `rollout`."""
         own = self.__dict__
-        own.update(_tape=tape, last=last, shape=(steps, tape.num_envs))
-        own["extras"] = self._laid_out(self._reader.plainly(extras.joined, tape.cells))
+        own.update(_buffer=buffer, last=last, shape=(steps, buffer.num_envs))
+        own["extras"] = self._laid_out(self._reader.plainly(extras.joined, buffer.cells))
 
     info = _field("info", "before")
     first = _field("first", "before")
@@ -135,34 +168,50 @@ class Rollout:
 
     @functools.cached_property
     def obs(self) -> Any:
-        return self._all_frames(self._tape.obs, "final_obs")
+        return self._all_frames(self._buffer.obs, "final_obs")
 
     @functools.cached_property
     def final_obs(self) -> Any:
-        return self._all_frames(self._tape.final_obs, "obs")
+        return self._all_frames(self._buffer.final_obs, "obs")
 
     @functools.cached_property
     def mask(self) -> Any:
-        real = ~self._tape.after.flagged(FAULT)
+        real = ~self._buffer.after.flagged(FAULT)
         return self._laid_out(self._reader.arrays.adopt(real, "mask"))
 
     def obs_at(self, index: Any) -> Any:
-        """A copy of ``obs[index]`` that does not make all of ``obs``.
+        """Returns a copy of `obs[index]`, without making the whole of `obs`.
+
+        Use it to take minibatches of images without a second copy of every frame.
 
         Args:
-            index: Any NumPy index into ``[T, N]``, such as a mask, or a pair of arrays with times
-                and envs. Its arrays may be of any of the three libraries.
+            index: Any NumPy index into `[T, N]`, such as a mask, or a pair of arrays with times
+                and envs. The arrays may be NumPy's, torch's or JAX's.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     _ = envs.reset()
+            ...     data = envloom.rollout(envs, lambda step: [0, 1], steps=8)
+            >>> times, env_ids = np.array([7, 0, 3]), np.array([1, 1, 0])
+            >>> data.obs_at((times, env_ids)).shape
+            (3, 4)
         """
-        return self._reader.plainly(self._some_frames, self._tape.obs, "obs", _on_host(index))
+        return self._reader.plainly(self._some_frames, self._buffer.obs, "obs", _on_host(index))
 
     def final_obs_at(self, index: Any) -> Any:
-        """As ``obs_at``. A learner needs only ``final_obs_at(truncated)`` and ``last.obs``."""
-        read = self._tape.final_obs
+        """Returns a copy of `final_obs[index]`, without making the whole of `final_obs`.
+
+        To bootstrap values, a learner needs only `final_obs_at(data.truncated)` and `last.obs`.
+
+        Args:
+            index: As for `obs_at`.
+        """
+        read = self._buffer.final_obs
         return self._reader.plainly(self._some_frames, read, "final_obs", _on_host(index))
 
     def as_dict(self) -> dict[str, Any]:
-        """Every ``[T, N, ...]`` field, by name."""
-        return {name: getattr(self, name) for name in (*_LAZY, "extras")}
+        """Returns every `[T, N, ...]` field, and `extras`, by name."""
+        return {name: getattr(self, name) for name in (*_FIELDS, "extras")}
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -181,50 +230,58 @@ class Rollout:
         return f"Rollout(steps={steps}, envs={envs}, extras={list(self.extras)})"
 
     @property
-    def _reader(self) -> Any:
+    def _reader(self) -> Reader:
         return reader_of(self.last)
 
     def _all_frames(self, read: Callable[[None], list[Array]], other: str) -> Any:
+        """Makes ``obs`` or ``final_obs``. ``other`` is the name of the one that this is not."""
         value = self._laid_out(self._observations(read(None)))
         if other in self.__dict__:  # both have been made, so nothing needs the raw frames
-            self._tape.drop_frames()
+            self._buffer.drop_frames()
         return value
 
     def _some_frames(self, read: Callable[[Array], list[Array]], name: str, index: Any) -> Any:
+        """Indexes the field ``name`` if it has been made, and else reads just the chosen cells."""
         chosen = np.asarray(np.arange(math.prod(self.shape)).reshape(self.shape)[index])
         if name in self.__dict__:
             where = np.divmod(chosen.ravel(), self.shape[1])
             rows = map_leaves(lambda leaf: leaf[where], self.__dict__[name])
             return _lay_out(rows, chosen.shape, None)
-        if self._tape.count == math.prod(self.shape):
+        if self._buffer.count == math.prod(self.shape):
             return _lay_out(self._observations(read(chosen.ravel())), chosen.shape, None)
-        cells = self._tape.cells
+        cells = self._buffer.cells
         transitions = cells.searchsorted(chosen.ravel()).clip(max=len(cells) - 1)
         real = np.flatnonzero(cells[transitions] == chosen.ravel())
         rows = self._observations(read(transitions[real]))
         return _lay_out(rows, chosen.shape, None if len(real) == chosen.size else real)
 
     def _observations(self, columns: list[Array]) -> Any:
-        """As ``Reader.observations``, but the columns are ours, and need no copy."""
+        """As ``Reader.observations``, for new columns that can be handed out without a copy."""
         reader = self._reader
         layout = reader.obs_layout
-        shaped = reader.transform is not None or reader.obs_dtype is not None
-        if shaped or any(leaf.shapeless for leaf in layout.leaves):
+        converted = reader.transform is not None or reader.obs_dtype is not None
+        if converted or any(leaf.shapeless for leaf in layout.leaves):
             return reader.observations(columns)
         names = (leaf.name for leaf in layout.leaves)
         return layout.join(list(map(reader.arrays.adopt, columns, names)))
 
     def _laid_out(self, rows: Any) -> Any:
-        padded = self._tape.count < math.prod(self.shape)
-        cells = self._tape.cells if padded else None
+        """Turns arrays with a row for each transition into ``[T, N, ...]`` arrays."""
+        padded = self._buffer.count < math.prod(self.shape)
+        cells = self._buffer.cells if padded else None
         return self._reader.plainly(_lay_out, rows, self.shape, cells)
 
 
-_LAZY = [name for name, v in vars(Rollout).items() if isinstance(v, functools.cached_property)]
+_FIELDS = [name for name, v in vars(Rollout).items() if isinstance(v, functools.cached_property)]
 
 
 def _lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None) -> Any:
-    """Rows as arrays that begin with ``shape``. They go to these flat ``cells``, amid zeros."""
+    """Replaces the first axis of each array in ``rows`` by the axes of ``shape``.
+
+    Args:
+        cells: The flat position of each row in the result, which is zero elsewhere. ``None`` if
+            the rows fill it.
+    """
     size = math.prod(shape)
 
     def lay_out(leaf: Any) -> Any:
@@ -249,6 +306,7 @@ def _lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None) -> Any:
 
 
 def _on_host(index: Any) -> Any:
+    """The same index, with NumPy arrays in place of any others."""
     if isinstance(index, tuple):
         return tuple(map(_on_host, index))
     try:
@@ -258,6 +316,10 @@ def _on_host(index: Any) -> Any:
 
 
 def _unpickle(data: bytes) -> Rollout:
+    """Stored pickles call this function by its name and its module's, so neither may change."""
+    state = pickles.loads(data)
+    if "_tape" in state:  # the buffer's name in pickles of format version 1
+        state["_buffer"] = state.pop("_tape")
     made = Rollout.__new__(Rollout)
-    made.__dict__.update(pickles.loads(data))
+    made.__dict__.update(state)
     return made

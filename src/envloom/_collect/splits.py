@@ -14,7 +14,7 @@ from envloom._batch.checkpoint import require_kind, well_formed
 from envloom._batch.make import Source, make_vec
 from envloom._batch.vec_env import VecEnv, core_of
 from envloom._collect.decision import Policy, check_policy
-from envloom._collect.evaluate import Evaluation, play
+from envloom._collect.evaluate import run_evaluation
 from envloom._collect.gap import SplitsEvaluation
 from envloom._render.recording import Record
 from envloom._runner.operations import SetAttr
@@ -33,38 +33,55 @@ def make_splits(
     test: int = 128,
     **arguments: Any,
 ) -> Splits:
-    """Three batches on consecutive ranges of levels from 0. Each is built when it is first used.
+    """Makes batches for training, validation and test, on ranges of levels that do not overlap.
+
+    The ranges follow each other from level 0. A level is Procgen's level seed, and for any other
+    env its reset seed. The arguments are checked now, but each batch is built when first used.
 
     Args:
-        env: As for ``make_vec``.
-        num_envs: The size of each batch.
-        train: The number of training levels; likewise ``valid`` and ``test``.
-        arguments: Any others of ``make_vec``, such as ``seed`` or ``transform``, for all three.
+        env: An env's name or factory, or a list of them, as for `make_vec`.
+        num_envs: The number of envs in each batch.
+        train: The number of training levels.
+        valid: The number of validation levels.
+        test: The number of test levels.
+        **arguments: Any other arguments of `make_vec` except `levels`, for all three batches.
+            With `record`, each split records into a subfolder with its name.
+
+    Returns:
+        A `Splits`. Close it, or use it in a `with` statement.
+
+    Raises:
+        UsageError: An argument is invalid.
+
+    Example:
+        >>> with envloom.make_splits("CartPole-v1", 2, train=100, valid=10, test=10) as splits:
+        ...     splits.levels["test"]
+        range(110, 120)
     """
     if "levels" in arguments:
         raise UsageError(
             "make_splits sets the levels itself: give train=, valid= and test= instead"
         )
     if isinstance(arguments.get("wrappers"), Iterator):
-        arguments["wrappers"] = tuple(arguments["wrappers"])  # it is read three times
+        arguments["wrappers"] = tuple(arguments["wrappers"])  # each split reads it
     given = inspect.signature(make_vec).bind(env, num_envs, **arguments)
     given.apply_defaults()
     record = given.arguments["record"]
     sizes = {"train": train, "valid": valid, "test": test}
     edges = [0, *itertools.accumulate(positive(size, name) for name, size in sizes.items())]
     levels = dict(zip(sizes, itertools.starmap(range, itertools.pairwise(edges)), strict=True))
-    # A mistake shows now, not at the first test, days later.
+    # A Builder checks its arguments, so a mistake shows now and not at the first test, days later.
     builders = {
         name: Builder(
-            Arguments(**given.arguments | {"levels": own, "record": _within(record, name)})
+            Arguments(**given.arguments | {"levels": own, "record": _in_subfolder(record, name)})
         )
         for name, own in levels.items()
     }
     return Splits(builders, levels)
 
 
-def _within(record: Any, name: str) -> Any:
-    """Each split records into a folder of its own."""
+def _in_subfolder(record: Any, name: str) -> Any:
+    """The ``record`` argument for one split, which records into a folder of its own."""
     if not isinstance(record, Record):
         return record
     return Record(record.folder / name, record.env_ids, record.format)
@@ -80,14 +97,20 @@ def _copy_settings(source: VecEnv, copy: VecEnv) -> None:
 
 
 class Splits:
-    """Made by ``make_splits``.
+    """Three batches of one env, on separate levels. `make_splits` makes it.
 
     Attributes:
-        levels: The range of each split: ``levels["test"]``.
+        levels: The range of levels of each split, under `"train"`, `"valid"` and `"test"`.
+
+    Example:
+        >>> with envloom.make_splits("CartPole-v1", 2, backend="serial") as splits:
+        ...     step = splits.valid.reset()
+        ...     all(level in splits.levels["valid"] for level in step.level.tolist())
+        True
     """
 
     def __init__(self, builders: dict[str, Builder], levels: dict[str, range]) -> None:
-        """Not for users: call ``make_splits``."""
+        """Not for users: call `make_splits`."""
         self.levels: Mapping[str, range] = MappingProxyType(levels)
         self._builders = builders
         self._built: dict[str, VecEnv] = {}
@@ -95,25 +118,28 @@ class Splits:
 
     @property
     def train(self) -> VecEnv:
+        """The batch on the training levels. It is built when first used."""
         return self._batch("train")
 
     @property
     def valid(self) -> VecEnv:
+        """The batch on the validation levels. It is built when first used."""
         return self._batch("valid")
 
     @property
     def test(self) -> VecEnv:
+        """The batch on the test levels. It is built when first used."""
         return self._batch("test")
 
     @property
     def obs_shape(self) -> Any:
-        """As on ``VecEnv``. It builds ``train`` if no split has been built."""
-        return self._any().obs_shape
+        """`VecEnv.obs_shape` of the splits. This builds `train` if no split has been built."""
+        return self._any_batch().obs_shape
 
     @property
     def action_size(self) -> int | None:
-        """As on ``VecEnv``. It builds ``train`` if no split has been built."""
-        return self._any().action_size
+        """`VecEnv.action_size` of the splits. This builds `train` if no split has been built."""
+        return self._any_batch().action_size
 
     def evaluate(
         self,
@@ -124,40 +150,74 @@ class Splits:
         max_steps: int | None = None,
         progress: bool = True,
     ) -> SplitsEvaluation:
-        """``envloom.evaluate`` on each split, with the gap between ``train`` and ``test``.
+        """Runs `envloom.evaluate` on each split, to measure the generalisation gap.
 
-        The training levels are played in a batch of their own, so ``train`` stays where it is.
+        The training levels are played in a temporary batch, so `train` stays in its episodes. That
+        batch gets the reset options and the `set_attr` values of `train`. `valid` and `test` need
+        a `reset` afterwards.
+
+        Args:
+            policy: A function from a `Step` to actions or a `Decision`.
+            episodes: How many episodes to play in each split. The default is one on each level.
+            seed: The seeds of the episodes are derived from it.
+            max_steps: Stops an episode after this many steps.
+            progress: Whether to show a progress bar, if standard error is a terminal.
+
+        Returns:
+            A `SplitsEvaluation`.
         """
         check_policy(policy)
-
-        def on(envs: VecEnv, name: str) -> Evaluation:
-            label = f"evaluating {name}"
-            return play(envs, policy, episodes, seed, None, max_steps, progress, label)
-
-        valid, test = on(self.valid, "valid"), on(self.test, "test")
+        plan = policy, episodes, seed, None, max_steps, progress
+        valid = run_evaluation(self.valid, "evaluating valid", *plan)
+        test = run_evaluation(self.test, "evaluating test", *plan)
         with self._builders["train"].build() as copy:
             if "train" in self._built:
                 _copy_settings(self.train, copy)
-            return SplitsEvaluation(on(copy, "train"), valid, test)
+            return SplitsEvaluation(run_evaluation(copy, "evaluating train", *plan), valid, test)
 
     def state_dict(self) -> dict[str, Any]:
-        """As on ``VecEnv``, for all three splits. It builds none."""
+        """Returns one checkpoint of all three splits, as `VecEnv.state_dict` does for a batch.
+
+        A split that has not been used is not built for this.
+
+        Raises:
+            CheckpointError: An env cannot be saved exactly.
+        """
         return checkpoint_file.as_state_dict(self._content())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """As on ``VecEnv``: every split is loaded, or none. It builds those that had been used."""
+        """Continues from a checkpoint. Either every split is loaded, or none is.
+
+        The splits that were in use when it was saved are built for this.
+
+        Args:
+            state: The `state_dict()` of splits with the same env, batch size and levels.
+
+        Raises:
+            CheckpointError: The checkpoint is damaged, or belongs to other splits.
+        """
         self._load(checkpoint_file.from_state_dict(state))
 
     def save(self, path: checkpoint_file.Where) -> None:
+        """Writes the checkpoint of `state_dict` to a file.
+
+        Args:
+            path: The file to write. An existing one is replaced atomically.
+        """
         checkpoint_file.write(path, self._content())
 
     def load(self, path: checkpoint_file.Where) -> None:
+        """Continues from a checkpoint file, as `load_state_dict` does from a dict.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         self._load(checkpoint_file.read(path))
 
     def close(self) -> None:
         """Closes the splits that were built. A second call does nothing."""
         self._closed = True
-        with contextlib.ExitStack() as stack:  # all of them, even if one is interrupted
+        with contextlib.ExitStack() as stack:  # closes all, even if one is interrupted
             for batch in self._built.values():
                 stack.callback(batch.close)
 
@@ -171,6 +231,7 @@ class Splits:
         return f"Splits({', '.join(f'{name}={levels}' for name, levels in self.levels.items())})"
 
     def _identity(self) -> dict[str, Any]:
+        """What a checkpoint must agree with to be loaded."""
         self._require_open()
         return {
             "env": self._builders["train"].name,
@@ -191,10 +252,11 @@ class Splits:
             require_kind(state, "splits")
             require_same(state["identity"], identity)
             seeds, saved = list(state["seeds"]), dict(state["splits"])
-        for name in self._built.keys() - saved.keys():  # unused there, so as good as new
+        # A split that the saved run had not yet used goes back to the state of a new batch.
+        for name in self._built.keys() - saved.keys():
             with self._builders[name].build(seeds) as new:
                 saved[name] = core_of(new).checkpoints().state()
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:  # if one split is refused, none is changed
             for name in self.levels:
                 if name in saved:
                     stack.enter_context(
@@ -207,7 +269,7 @@ class Splits:
         if self._closed:
             raise UsageError("the splits have been closed")
 
-    def _any(self) -> VecEnv:
+    def _any_batch(self) -> VecEnv:
         return next(iter(self._built.values())) if self._built else self.train
 
     def _batch(self, name: str) -> VecEnv:
