@@ -1,4 +1,4 @@
-"""`to_gymnasium` against `SyncVectorEnv`, which is its oracle."""
+"""`to_gymnasium` must give what `SyncVectorEnv` gives."""
 
 import copy
 import functools
@@ -22,7 +22,7 @@ from envloom.adapters import to_gymnasium
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 modes = pytest.mark.parametrize("mode", [NEXT, SAME, DISABLED], ids=lambda mode: mode.value)
-late_modes = pytest.mark.parametrize("mode", [NEXT, DISABLED], ids=lambda mode: mode.value)
+delayed_modes = pytest.mark.parametrize("mode", [NEXT, DISABLED], ids=lambda mode: mode.value)
 
 BOX = spaces.Box(-1, 1, (3,), np.float32)
 NESTED = spaces.Dict(
@@ -83,7 +83,7 @@ class Pair:
         assert ends
 
 
-def wander(pair, rounds, options):
+def step_and_reset_at_random(pair, rounds, options):
     """Steps, with every kind of reset in between, most of them just after an episode's end."""
     random, count = np.random.default_rng(0), pair.ours.num_envs
     pair("reset", seed=3)
@@ -106,7 +106,9 @@ def wander(pair, rounds, options):
 @pytest.mark.parametrize("space", [BOX, NESTED], ids=["box", "nested"])
 def test_it_equals_sync_through_every_kind_of_reset(serial, mode, autoreset, space):
     factory = functools.partial(Sampler, space, space)
-    wander(Pair(serial(factory, 4, autoreset=autoreset), factory, mode), 100, {"goal": 2})
+    step_and_reset_at_random(
+        Pair(serial(factory, 4, autoreset=autoreset), factory, mode), 100, {"goal": 2}
+    )
 
 
 @modes
@@ -120,7 +122,7 @@ def test_it_equals_sync_on_cartpole(build, mode, backend):
     pair("reset", seed=10)
     assert pair.ours.np_random_seed == (10, 11, 12, 13, 14)
     pair.play(40)
-    wander(pair, 80, {"low": -0.2, "high": 0.2})
+    step_and_reset_at_random(pair, 80, {"low": -0.2, "high": 0.2})
 
 
 @modes
@@ -132,7 +134,7 @@ def test_it_equals_sync_with_real_infos_and_float64_rewards(serial, mode, name):
     pair.play(30)
 
 
-@late_modes
+@delayed_modes
 def test_an_ended_env_is_seen_and_changed_before_its_reset(batch, mode):
     pair = Pair(batch(Counter, 2), Counter, mode)
     pair("reset")
@@ -207,7 +209,7 @@ def test_a_final_discrete_observation_is_an_int(serial):
     assert type(envs.step([0])[4]["final_obs"][0]) is int
 
 
-def test_options_hold_once_and_standing_ones_come_back(serial):
+def test_options_hold_for_one_reset_and_then_the_batchs_own_apply(serial):
     batch = serial(Goal, 2, env_kwargs={"length": 1})
     batch.set_options([{"goal": 4}, {}])
     envs = to_gymnasium(batch)
@@ -373,7 +375,7 @@ def test_a_served_batch(server, mode):
     factory = functools.partial(Sampler, NESTED, BOX)
     with server.make_vec(factory, 4) as envs:
         pair = Pair(envs, factory, mode)
-        wander(pair, 20, {})
+        step_and_reset_at_random(pair, 20, {})
         while not pair.step().any():
             pass
         if mode is not SAME:

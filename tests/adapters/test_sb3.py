@@ -1,4 +1,4 @@
-"""`to_sb3` against `DummyVecEnv` over `Monitor`s, which is its oracle."""
+"""`to_sb3` must give what `DummyVecEnv` over `Monitor`s gives."""
 
 import functools
 import os
@@ -121,7 +121,7 @@ def test_attributes_and_methods(batch):
         envs.env_method("add", env_ids=[0])
 
 
-def test_has_attr_of_what_cannot_travel(serial):
+def test_has_attr_of_what_cannot_be_pickled(serial):
     def factory():
         env = Counter()
         env.lock = threading.Lock()
@@ -221,10 +221,10 @@ def test_a_served_batch(tmp_path):
         assert envs.env_is_wrapped(ClipRewardEnv) == [False, False]
 
 
-def dial():
-    """A new class each time, which travels by value, so that no worker imports this module."""
+def integer_box_env():
+    """A new class each time. It is pickled by value, so that no worker imports this module."""
 
-    class Dial(gym.Env):
+    class IntegerBox(gym.Env):
         observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
         action_space = spaces.Box(-2, 2, (2,), np.int64)
 
@@ -238,7 +238,7 @@ def dial():
             far = float(np.abs(self.place).sum())
             return self.place.astype(np.float32), -far, far > 8, False, {"got": action}
 
-    return Dial
+    return IntegerBox
 
 
 def test_ppo_on_an_integer_box_ends_with_the_same_weights(batch):
@@ -246,12 +246,15 @@ def test_ppo_on_an_integer_box_ends_with_the_same_weights(batch):
         model = PPO("MlpPolicy", envs, seed=3, device="cpu", n_steps=32, n_epochs=2).learn(256)
         return model.policy.state_dict()
 
-    ours, theirs = trained(to_sb3(batch(dial(), 4))), trained(dummy(dial(), 4))
+    ours, theirs = (
+        trained(to_sb3(batch(integer_box_env(), 4))),
+        trained(dummy(integer_box_env(), 4)),
+    )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_an_integer_box_gets_fractions_as_they_are_and_once(serial):
-    envs = to_sb3(serial(dial(), 2))
+    envs = to_sb3(serial(integer_box_env(), 2))
     envs.reset()
     actions = np.array([[0.7, -1.6], [1, 2]], np.float32)
     envs.step_async(actions)
@@ -268,8 +271,8 @@ def test_an_integer_box_gets_fractions_as_they_are_and_once(serial):
 @pytest.mark.usefixtures("short_journal")
 @pytest.mark.parametrize("has_state", [False, True])
 def test_fractions_outlive_a_kill_and_a_checkpoint(build, has_state):
-    factory = dial()
-    if has_state:  # then an anchor is taken between an action's arrival and its step
+    factory = integer_box_env()
+    if has_state:  # then a restore point is taken between an action's arrival and its step
         factory.get_state = lambda env: env.place.tobytes()
         factory.set_state = lambda env, state: setattr(env, "place", np.frombuffer(state, np.int64))
     ours = to_sb3(build(factory, 3, backend="process", on_fault="restart"))

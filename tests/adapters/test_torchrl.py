@@ -1,4 +1,4 @@
-"""`to_torchrl` against `SerialEnv` over `GymWrapper`s, which is its oracle."""
+"""`to_torchrl` must give what `SerialEnv` over `GymWrapper`s gives."""
 
 import functools
 import gc
@@ -41,7 +41,7 @@ def counters(*lengths):
     return [functools.partial(Counter, length) for length in lengths]
 
 
-def oracle(factory, count, categorical=False):
+def serial_env(factory, count, categorical=False):
     def wrapped():
         with rl.set_gym_backend("gymnasium"):
             return rl.GymWrapper(factory(), categorical_action_encoding=categorical, device="cpu")
@@ -102,7 +102,7 @@ def test_each_space_reaches_the_env_and_comes_back(serial, categorical, name):
 def test_it_equals_serial_env(serial, categorical, obs, action):
     factory = functools.partial(Sampler, obs, action)
     env = to_torchrl(serial(factory, 3), categorical_action_encoding=categorical)
-    assert_same_rollouts(env, oracle(factory, 3, categorical), 15)
+    assert_same_rollouts(env, serial_env(factory, 3, categorical), 15)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_it_equals_serial_env_under_transforms(build, arguments):
         return rl.TransformedEnv(env, counting)
 
     ours = transformed(to_torchrl(build("CartPole-v1", 3, **arguments)))
-    theirs = transformed(oracle(lambda: gym.make("CartPole-v1"), 3))
+    theirs = transformed(serial_env(lambda: gym.make("CartPole-v1"), 3))
     assert_same_rollouts(ours, theirs)
 
 

@@ -1,7 +1,8 @@
-"""A batch as the vector env of another library, with that library's rules for seeds and resets.
+"""Wraps a batch as the vector env of Gymnasium, Stable-Baselines3 or TorchRL.
 
-An adapter takes the batch over: step and reset it through the adapter alone. Closing the adapter
-closes the batch, which is its attribute ``batch``.
+An adapter follows that library's rules for seeds and resets, so its training code runs unchanged.
+The adapter takes the batch over: step and reset it only through the adapter. The batch is the
+adapter's attribute `batch`, and closing the adapter closes it.
 """
 
 from __future__ import annotations
@@ -29,14 +30,30 @@ def to_gymnasium(
     *,
     observation_space: Space[Any] | None = None,
 ) -> GymnasiumAdapter:
-    """The batch as a ``gymnasium.vector.VectorEnv``, equal to ``SyncVectorEnv`` step for step.
+    """Wraps a batch as a `gymnasium.vector.VectorEnv`, which gives what `SyncVectorEnv` gives.
 
     Args:
-        envs: Any batch. The adapter gives NumPy arrays, whatever its ``array``.
-        autoreset_mode: An ``AutoresetMode``, or ``"NextStep"``, ``"SameStep"`` or ``"Disabled"``.
-            The first and the last turn off the batch's own ``autoreset``.
-        observation_space: One env's, after ``obs_dtype`` and ``transform``. By default, what a
-            transform returns is described by boxes as wide as their dtypes.
+        envs: Any batch. The adapter returns NumPy arrays, whatever the batch's `array` is.
+        autoreset_mode: When an env whose episode has ended is reset: an `AutoresetMode`, or its
+            value `"NextStep"`, `"SameStep"` or `"Disabled"`. `"SameStep"` is the fastest. The other
+            two turn off the batch's own `autoreset`.
+        observation_space: The space of one env's observations after the batch's `obs_dtype` and
+            `transform`. By default, each array that a transform returns is described by a `Box`
+            over the whole range of its dtype.
+
+    Returns:
+        A `VectorEnv`, with the batch as its attribute `batch`.
+
+    Raises:
+        UsageError: The mode is unknown, or `observation_space` does not fit the observations.
+
+    Example:
+        >>> envs = envloom.adapters.to_gymnasium(envloom.make_vec("Taxi-v4", 2, backend="serial"))
+        >>> obs, info = envs.reset(seed=0)
+        >>> obs, reward, terminated, truncated, info = envs.step([0, 1])
+        >>> reward
+        array([-1., -1.])
+        >>> envs.close()
     """
     from envloom.adapters._gymnasium import GymnasiumAdapter
 
@@ -44,11 +61,29 @@ def to_gymnasium(
 
 
 def to_sb3(envs: VecEnv, *, observation_space: Space[Any] | None = None) -> SB3Adapter:
-    """The batch as a Stable-Baselines3 ``VecEnv``, equal to ``DummyVecEnv`` over ``Monitor``s.
+    """Wraps a batch as a Stable-Baselines3 `VecEnv`, which gives what `DummyVecEnv` gives.
+
+    The adapter writes `info["episode"]` itself, so the envs need no `Monitor`.
 
     Args:
-        envs: Any batch. The adapter gives NumPy arrays, whatever its ``array``.
-        observation_space: As for ``to_gymnasium``.
+        envs: Any batch. The adapter returns NumPy arrays, whatever the batch's `array` is.
+        observation_space: The space of one env's observations after the batch's `obs_dtype` and
+            `transform`, as for `to_gymnasium`.
+
+    Returns:
+        An SB3 `VecEnv`, with the batch as its attribute `batch`.
+
+    Raises:
+        UsageError: The extra `envloom[sb3]` is not installed, or `observation_space` does not fit
+            the observations.
+
+    Example:
+        >>> envs = envloom.adapters.to_sb3(envloom.make_vec("CartPole-v1", 2, backend="serial"))
+        >>> obs = envs.reset()
+        >>> obs, reward, done, infos = envs.step(np.array([0, 1]))
+        >>> obs.shape, done.tolist()
+        ((2, 4), [False, False])
+        >>> envs.close()
     """
     _require("stable_baselines3", "sb3")
     from envloom.adapters._sb3 import SB3Adapter
@@ -62,15 +97,30 @@ def to_torchrl(
     categorical_action_encoding: bool = False,
     observation_space: Space[Any] | None = None,
 ) -> TorchRLAdapter:
-    """The batch as a TorchRL ``EnvBase``, equal to ``SerialEnv`` over ``GymEnv``s.
+    """Wraps a batch as a TorchRL `EnvBase`, which gives what `SerialEnv` over `GymEnv`s gives.
 
-    It turns off the batch's own ``autoreset``, since TorchRL asks for each reset.
+    It turns off the batch's own `autoreset`, because TorchRL asks for each reset.
 
     Args:
-        envs: Any batch. The tensors are on its device if it has ``array="torch"``, else on the CPU.
-        categorical_action_encoding: As for ``GymEnv``: discrete actions and observations are
-            indices if true, and one-hot if false.
-        observation_space: As for ``to_gymnasium``.
+        envs: Any batch. The tensors are on the batch's device if it has `array="torch"`, and
+            otherwise on the CPU.
+        categorical_action_encoding: As in `GymEnv`, discrete actions and observations are indices
+            if this is true, and one-hot vectors if it is false.
+        observation_space: The space of one env's observations after the batch's `obs_dtype` and
+            `transform`, as for `to_gymnasium`.
+
+    Returns:
+        An `EnvBase` whose `batch_size` is `[num_envs]`, with the batch as its attribute `batch`.
+
+    Raises:
+        UsageError: The extra `envloom[torchrl]` is not installed, `observation_space` does not fit
+            the observations, or a key of a `Dict` space clashes with another in the tensordict.
+
+    Example:
+        >>> env = envloom.adapters.to_torchrl(envloom.make_vec("CartPole-v1", 2, backend="serial"))
+        >>> env.rollout(3)["next", "reward"].shape
+        torch.Size([2, 3, 1])
+        >>> env.close()
     """
     _require("torchrl", "torchrl")
     from envloom.adapters._torchrl import TorchRLAdapter

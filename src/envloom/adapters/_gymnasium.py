@@ -1,4 +1,4 @@
-"""A batch as a ``gymnasium.vector.VectorEnv``."""
+"""The adapter that makes a batch a ``gymnasium.vector.VectorEnv``."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from gymnasium.vector.utils import batch_space
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array, Space
+from envloom._data.step import Step, rows_of
 from envloom._util.errors import UsageError
-from envloom.adapters._bridge import Bridge
-from envloom.adapters._infos import merge
+from envloom.adapters import _env_access as access
+from envloom.adapters._gymnasium_infos import merge
+from envloom.adapters._stepper import Infos, Stepper
 
 _Result = tuple[Any, Array, Array, Array, dict[str, Any]]
 
 
 class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
-    """Made by ``to_gymnasium``. Its methods are those of ``SyncVectorEnv``.
+    """What `to_gymnasium` returns. It has the methods and attributes of `SyncVectorEnv`.
 
     Attributes:
         batch: The envloom batch.
@@ -35,16 +37,17 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
                 f"autoreset_mode must be an AutoresetMode or one of "
                 f"{[known.value for known in AutoresetMode]}, got {mode!r:.80}"
             ) from None
-        self._bridge = bridge = Bridge(envs, space)
+        self._stepper = Stepper(envs, space)
         self.batch, self.num_envs = envs, envs.num_envs
-        self.single_observation_space = bridge.observations.space
+        self.single_observation_space = self._stepper.observations.space
         self.single_action_space = envs.single_action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.metadata = {**bridge.first_attr("metadata", {}), "autoreset_mode": self.autoreset_mode}
-        self.render_mode = bridge.first_attr("render_mode", None)
+        metadata = access.first_attr(envs, "metadata", {})
+        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = access.first_attr(envs, "render_mode", None)
         if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-            bridge.delay_resets()
+            self._stepper.delay_resets()
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -53,6 +56,7 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     def reset(
@@ -61,60 +65,86 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         seed: int | Sequence[int | None] | None = None,
         options: dict[str, Any] | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """Env ``i`` gets ``seed + i``. ``options["reset_mask"]`` picks the envs to reset."""
-        bridge, count = self._bridge, self.num_envs
+        """Resets all envs, or those in `options["reset_mask"]`.
+
+        Args:
+            seed: An int, of which env `i` gets `seed + i`, or a list with a seed for each env.
+            options: Passed to each env's `reset`, this time only.
+
+        Returns:
+            The observations of all envs, and the infos of those that were reset.
+        """
+        count = self.num_envs
         if isinstance(seed, int | np.integer):
             seed = range(seeding.checked(seed), int(seed) + count)
         seeds = seeding.expand(seed, range(count))
         if options is not None and not isinstance(options, Mapping):
             raise UsageError(f"options must be a dict or None, got {options!r:.80}")
-        # A copy, as wrappers look for the mask in their dict after this call.
-        own, ids = dict(options or {}), None
-        if "reset_mask" in own:
-            ids = _masked(own.pop("reset_mask"), count)
-            if len(ids) < count:
-                bridge.latest()  # raises unless the others have an observation to show
-        listed = (bridge.every if ids is None else ids).tolist()
-        infos = bridge.reset(ids, [seeds[i] for i in listed], [own] * len(listed))
-        return bridge.obs(), merge(zip(listed, infos, strict=True), count)
+        own = dict(options or {})  # a copy, because wrappers look for the mask after this call
+        ids = _ids_in_mask(own.pop("reset_mask"), count) if "reset_mask" in own else None
+        infos = self._stepper.reset(ids, seeds, [own] * count)
+        return self._stepper.obs(), merge(infos, count)
 
     def step(self, actions: Any) -> _Result:
-        bridge = self._bridge
-        if bridge.late and np.count_nonzero(ended := bridge.ended()):
+        """Steps every env, and resets ended ones as `autoreset_mode` says.
+
+        Args:
+            actions: A batch of actions, one for each env.
+
+        Returns:
+            The observations, float64 rewards, terminations, truncations and infos.
+        """
+        stepper = self._stepper
+        if stepper.delays_resets and np.count_nonzero(ended := stepper.ended()):
             return self._step_or_reset(actions, ended)
-        step = bridge.step(actions)
-        infos = bridge.infos(step)
-        if not bridge.late:
-            for i, obs, info in zip(*bridge.restart(step), strict=True):
+        step = stepper.step(actions)
+        infos = _infos(step)
+        if not stepper.delays_resets:
+            for i, obs, info in stepper.reset_at_once(step):
                 infos[i] = {"final_obs": obs, "final_info": infos.get(i, {}), **info}
-        merged = merge(sorted(infos.items()), self.num_envs)
-        return bridge.obs(), bridge.rewards(step), step.terminated, step.truncated, merged
+        merged = merge(infos, self.num_envs)
+        return stepper.obs(), _rewards(step), step.terminated, step.truncated, merged
 
     def render(self) -> tuple[Any, ...]:
-        """Each env's ``render()``; a picture if the envs were built with no ``render_mode``."""
-        self._bridge.warn_if_ahead("render")
-        return tuple(self._bridge.frames(self.render_mode))
+        """Returns the result of each env's `render()`, or a picture if it has no `render_mode`."""
+        self._stepper.warn_if_held_back("render")
+        return tuple(access.render(self.batch, self.render_mode))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result if ``name`` is a method, and else its value."""
-        self._bridge.warn_if_ahead(f"call of {name!r}")
+        """Calls a method of each env, and returns copies of the results.
+
+        Args:
+            name: The method. For an attribute that is not a method, the result is its value.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+        """
+        self._stepper.warn_if_held_back(f"call of {name!r}")
         return self._call(name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """As ``call`` with no arguments, so a method is called."""
-        self._bridge.warn_if_ahead(f"get_attr of {name!r}")
+        """Returns a copy of an attribute of each env.
+
+        Args:
+            name: The attribute. As in `SyncVectorEnv`, a method is called with no arguments.
+        """
+        self._stepper.warn_if_held_back(f"get_attr of {name!r}")
+        # Reading is tried first, because the batch has to keep every call for later replays.
         with contextlib.suppress(TypeError):  # a method may be bound to what cannot be pickled
-            values = self.batch.get_attr(name)  # first, as a call would go into the journal
+            values = self.batch.get_attr(name)
             if not any(map(callable, values)):
                 return tuple(values)
         return self._call(name, (), {})
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has a value for each env. Anything else is the value for all."""
-        bridge = self._bridge
-        bridge.warn_if_ahead(f"set_attr of {name!r}")
+        """Sets an attribute of each env.
+
+        Args:
+            name: The attribute. It is created if the env does not have it.
+            values: A list or tuple with a value for each env. Anything else is the value for all.
+        """
+        self._stepper.warn_if_held_back(f"set_attr of {name!r}")
         if not isinstance(values, list | tuple):
-            bridge.set_attr(name, values, range(self.num_envs))
+            access.set_attr(self.batch, name, values, range(self.num_envs))
         elif len(values) != self.num_envs:
             raise UsageError(
                 f"a list or tuple must have a value for each of the {self.num_envs} envs, got "
@@ -122,22 +152,23 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
             )
         else:
             for i, value in enumerate(values):
-                bridge.set_attr(name, value, [i])
+                access.set_attr(self.batch, name, value, [i])
 
     def close_extras(self, **kwargs: Any) -> None:
+        """Closes the batch. `VectorEnv.close` calls this, with arguments that are ignored."""
         self.batch.close()
 
     def _call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
-            return tuple(self._bridge.call(name, args, kwargs, None))
+            return tuple(access.call(self.batch, name, args, kwargs, None))
         except TypeError as error:
             if not str(error).startswith(f"{name!r} is not a method"):
                 raise
         return tuple(self.batch.get_attr(name))
 
     def _step_or_reset(self, actions: Any, ended: Array) -> _Result:
-        """The envs that ended in the last step are reset, and their actions ignored."""
-        bridge, count = self._bridge, self.num_envs
+        """Resets the envs that have ended, ignoring their actions, and steps the rest."""
+        stepper, count = self._stepper, self.num_envs
         resetting, stepping = np.flatnonzero(ended), np.flatnonzero(~ended)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             raise UsageError(
@@ -146,21 +177,33 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
             )
         rewards = np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        infos: dict[int, Any] = {}
+        infos: Infos = {}
         if len(stepping):
-            step = bridge.step(actions, stepping)
-            rewards[stepping] = bridge.rewards(step)
+            step = stepper.step(actions, stepping)
+            rewards[stepping], infos = _rewards(step), _infos(step)
             terminated[stepping], truncated[stepping] = step.terminated, step.truncated
-            infos = bridge.infos(step)
         else:
-            bridge.pick(actions, stepping)  # for its check of their number
-        infos.update(zip(resetting.tolist(), bridge.reset(resetting), strict=True))
-        merged = merge(sorted(infos.items()), count)
-        return bridge.obs(), rewards, terminated, truncated, merged
+            stepper.actions.pick(actions, stepping)  # only to check that each env has an action
+        infos |= stepper.reset_ended(resetting)
+        return stepper.obs(), rewards, terminated, truncated, merge(infos, count)
 
 
-def _masked(mask: Any, count: int) -> Array:
-    """The ids in a ``reset_mask``. The kinds of error are ``SyncVectorEnv``'s."""
+def _rewards(step: Step) -> Array:
+    """The rewards in float64, as the envs gave them. ``step.reward`` is rounded to float32."""
+    return rows_of(step).reward.astype(np.float64)
+
+
+def _infos(step: Step) -> Infos:
+    """The infos of the step itself, from before any reset. Empty ones are left out."""
+    rows = rows_of(step)
+    if not (np.count_nonzero(rows.info) or np.count_nonzero(rows.final_info)):
+        return {}  # making a dict for each env would take longer than a compiled step
+    pairs = zip(rows.env_id.tolist(), step.final_info, strict=True)
+    return {env_id: info for env_id, info in pairs if info}
+
+
+def _ids_in_mask(mask: Any, count: int) -> Array:
+    """The env ids in a ``reset_mask``. A wrong one raises what ``SyncVectorEnv`` raises."""
     name = 'options["reset_mask"]'
     if not isinstance(mask, np.ndarray):
         raise TypeError(f"{name} must be a NumPy array, got {type(mask).__name__}")

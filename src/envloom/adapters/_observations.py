@@ -1,4 +1,4 @@
-"""A batch's observations as another library takes them, and the space that they lie in."""
+"""Makes a batch's observations for another library, and finds the space that they lie in."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from envloom._util.errors import BadValue, UsageError
 
 
 class Observations:
-    """Makes raw columns into observations, after the batch's ``obs_dtype`` and ``transform``.
+    """Turns raw columns into observations, with the batch's ``obs_dtype`` and ``transform``.
 
     Attributes:
-        space: One env's. A batch's own space describes what comes before those two, but other
-            libraries size their buffers and networks by it.
+        space: The space of one such observation. The batch's own space describes what comes before
+            the cast and the transform, but other libraries size their buffers and networks by it.
+        layout: The leaves of ``space``.
     """
 
     def __init__(self, reader: Reader, space: Space | None, keep_tensors: bool) -> None:
@@ -29,23 +30,21 @@ class Observations:
         tensors = keep_tensors and reader.arrays.name == "torch"
         self._reader = reader if changed or tensors else reader.on_host
         self._convert = self._reader.arrays.name != "numpy" and not tensors
-        original = copy.deepcopy(reader.obs_layout.space)
+        self.space = copy.deepcopy(reader.obs_layout.space) if space is None else space
         if space is not None:
             _require_fit(space, map_leaves(_on_host, reader.example()))
-            self.space = space
         elif changed:
             example = map_leaves(_on_host, reader.example())
-            self.space = _space_of(example, original, bounded=reader.transform is None)
-        else:
-            self.space = original
+            self.space = _space_of(example, self.space, keep_bounds=reader.transform is None)
         self.layout = Layout(self.space, "obs")
 
     def batch(self, columns: list[Array]) -> Any:
+        """The observations of these rows, with a batch axis."""
         batch = self._reader.observations(columns)
         return map_leaves(_on_host, batch) if self._convert else batch
 
     def each(self, columns: list[Array]) -> list[Any]:
-        """An observation for each row, with no batch axis. As in most envs, Discrete is an int."""
+        """One observation for each row. A Discrete value is a Python int, as in most envs."""
         pairs = zip(self.layout.leaves, self.layout.split(self.batch(columns)), strict=True)
         leaves = [
             rows.tolist() if isinstance(leaf.space, spaces.Discrete) else rows
@@ -55,10 +54,11 @@ class Observations:
 
 
 def _on_host(leaf: Any) -> Any:
+    """An array of any library as a NumPy array, of a dtype that Gymnasium's spaces can have."""
     if not is_array(leaf):
         return leaf
     try:
-        # A copy of a JAX array, since a view would be read-only.
+        # A JAX array is copied, because a view of it would be read-only.
         array = leaf.numpy(force=True) if hasattr(leaf, "numpy") else np.array(leaf)
         if array.dtype.kind in "biuf":
             return array
@@ -70,26 +70,31 @@ def _on_host(leaf: Any) -> Any:
     )
 
 
-def _space_of(example: Any, before: Space | None, bounded: bool) -> Space:
-    """The space of a batch of one. ``before`` is the env's own at this place, if it has one."""
+def _space_of(example: Any, before: Space | None, keep_bounds: bool) -> Space:
+    """Infers a space from ``example``, which is a batch of one observation.
+
+    Args:
+        before: The env's own space at the same place in the nesting, if it has one.
+        keep_bounds: The values were only cast, so the bounds of ``before`` still hold.
+    """
     if is_array(example):
-        return _box(example[0, ...], before if bounded else None)
+        return _box(example[0, ...], before if keep_bounds else None)
     parts = None if before is None else children(before)
-    if isinstance(example, Mapping):
+    is_dict = isinstance(example, Mapping)
+    if is_dict or (isinstance(example, tuple) and not isinstance(example, Objects)):
         known = dict(parts or ())
-        return spaces.Dict([(k, _space_of(v, known.get(k), bounded)) for k, v in example.items()])
-    if isinstance(example, tuple) and not isinstance(example, Objects):
-        known = dict(parts or ())
-        return spaces.Tuple(_space_of(v, known.get(k), bounded) for k, v in enumerate(example))
+        items: Any = example.items() if is_dict else enumerate(example)
+        inferred = [(key, _space_of(part, known.get(key), keep_bounds)) for key, part in items]
+        return spaces.Dict(inferred) if is_dict else spaces.Tuple(space for _, space in inferred)
     if isinstance(example, Objects) and before is not None and parts is None:
-        return before  # a shapeless leaf, handed on
+        return before  # a value with no fixed shape, which was passed through
     raise UsageError(
         f"transform returned {example!r:.80}, whose space cannot be told: pass observation_space="
     )
 
 
 def _box(row: Array, before: Space | None) -> Space:
-    """With the bounds of ``before``, if the row is only a cast of one of its values."""
+    """The space of ``row``, which is a cast of a value of ``before`` if that is given."""
     if before is not None and before.dtype == row.dtype:
         return before
     dtype: Any = row.dtype

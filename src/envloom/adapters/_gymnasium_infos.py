@@ -1,8 +1,8 @@
-"""Each env's info dict, merged into Gymnasium's layout: an array and a mask for each key."""
+"""Merges the envs' info dicts into Gymnasium's layout, with an array and a mask for each key."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ import numpy as np
 from envloom._data.layout import Array
 
 
-def merge(infos: Iterable[tuple[int, Mapping[Any, Any]]], num_envs: int) -> dict[str, Any]:
-    """What ``VectorEnv._add_info`` builds from these env ids and infos, a key at a time.
+def merge(infos: Mapping[int, Mapping[Any, Any]], num_envs: int) -> dict[str, Any]:
+    """Builds what Gymnasium's ``VectorEnv._add_info`` would, from the infos of some envs by id.
 
-    That method casts a key's values to the type of the first, so that 2.7 after 1 becomes 2.
-    Here such a column is widened. It also allocates a mask for every value.
+    That method is not used for two reasons. It casts a key's values to the type of the first, so
+    that 2.7 after 1 becomes 2, where this widens the array. And it allocates a mask for each value.
     """
     found: dict[Any, tuple[list[int], list[Any]]] = {}
-    for env_id, info in infos:
+    for env_id, info in sorted(infos.items()):
         for key, value in info.items():
             if key not in found:
                 found[key] = [], []
@@ -26,26 +26,26 @@ def merge(infos: Iterable[tuple[int, Mapping[Any, Any]]], num_envs: int) -> dict
             values.append(value)
     merged: dict[str, Any] = {}
     for key, (ids, values) in found.items():
-        where = slice(None) if len(ids) == num_envs and ids == sorted(ids) else ids
+        where = slice(None) if len(ids) == num_envs else ids
         if key == "final_obs":
             merged[key] = _objects(ids, values, num_envs)
         elif isinstance(values[0], dict) and all(isinstance(value, dict) for value in values):
-            merged[key] = merge(zip(ids, values, strict=True), num_envs)
-        elif (form := _form(values)) is None:
+            merged[key] = merge(dict(zip(ids, values, strict=True)), num_envs)
+        elif (form := _shape_and_dtype(values)) is None:
             merged[key] = _objects(ids, values, num_envs)
         else:
             merged[key] = np.zeros((num_envs, *form[0]), form[1])
             try:
                 merged[key][where] = values
-            except OverflowError:
+            except OverflowError:  # an int that does not fit int64
                 merged[key] = _objects(ids, values, num_envs)
         merged[f"_{key}"] = mask = np.zeros(num_envs, bool)
         mask[where] = True
     return merged
 
 
-def _form(values: list[Any]) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-    """The shape and dtype that hold all these values; ``None`` if only objects do."""
+def _shape_and_dtype(values: list[Any]) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+    """Those of a numeric array that can hold each of these values, or ``None`` if none can."""
     kinds = set(map(type, values))
     if all(kind in (int, float, bool) or issubclass(kind, np.number) for kind in kinds):
         return (), np.result_type(*map(np.dtype, kinds))

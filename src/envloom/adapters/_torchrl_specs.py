@@ -1,8 +1,8 @@
-"""Gymnasium spaces as TorchRL specs, with the keys and encodings that ``GymEnv`` gives them."""
+"""Maps Gymnasium spaces to TorchRL specs, with the keys and encodings that ``GymEnv`` uses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,35 +17,54 @@ from envloom._util.errors import UsageError
 Key = tuple[str, ...]
 
 
-def keys_of(space: Space, name: str) -> list[Key]:
-    """A key for each leaf. A Dict's entries lie at the root, and all else under ``name``."""
+def codecs_by_key(layout: Layout, name: str, categorical: bool) -> list[tuple[Key, Codec]]:
+    """The tensordict key and the codec of each leaf of a space.
+
+    Args:
+        name: ``"observation"`` or ``"action"``. A Dict's entries lie at the root of the tensordict,
+            and any other space under this name.
+        categorical: Discrete values are indices, and not one-hot.
+    """
+    space = layout.space
     if not isinstance(space, spaces.Dict):
-        return list(_paths(space, ("pixels" if name != "action" and _is_picture(space) else name,)))
-    keys = list(_paths(space, ()))
-    if name == "observation" and name not in space.spaces:
-        return [(name, *key[1:]) if key[0] == "state" else key for key in keys]
-    return keys
+        keys = _keys(space, ("pixels" if name == "observation" and _is_picture(space) else name,))
+    else:
+        keys = _keys(space, ())
+        if name == "observation" and name not in space.spaces:
+            keys = [(name, *key[1:]) if key[0] == "state" else key for key in keys]
+    codecs = [_codec(leaf.space, leaf, categorical) for leaf in layout.leaves]
+    return list(zip(keys, codecs, strict=True))
 
 
-def codecs_of(layout: Layout, categorical: bool) -> list[Codec]:
-    def codec(leaf: Leaf) -> Codec:
-        if leaf.shapeless:
-            return _Objects(leaf)
-        if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
-            return _Indices(leaf) if categorical else _OneHot(leaf)
-        return Codec(leaf)
+@functools.singledispatch
+def _codec(space: Space, leaf: Leaf, categorical: bool) -> Codec:
+    return _Objects(leaf)
 
-    return [codec(leaf) for leaf in layout.leaves]
+
+@_codec.register(spaces.Box)
+@_codec.register(spaces.MultiBinary)
+def _array_codec(space: Space, leaf: Leaf, categorical: bool) -> Codec:
+    return Codec(leaf)
+
+
+@_codec.register(spaces.Discrete)
+@_codec.register(spaces.MultiDiscrete)
+def _discrete_codec(space: Space, leaf: Leaf, categorical: bool) -> Codec:
+    return _Indices(leaf) if categorical else _OneHot(leaf)
 
 
 class Codec:
-    """Converts the batches of one leaf. This class is for Box and MultiBinary."""
+    """Converts batches of one leaf to TorchRL's form (``encode``) and back (``decode``).
+
+    This base class serves Box and MultiBinary, where the only change is that TorchRL gives a
+    scalar the shape ``[1]``.
+    """
 
     def __init__(self, leaf: Leaf) -> None:
         self.leaf = leaf
 
     def spec(self) -> Any:
-        """One env's."""
+        """The TorchRL spec of one env's value."""
         space: Any = self.leaf.space
         shape, dtype = torch.Size(self.leaf.shape or (1,)), _dtype(self.leaf)
         if isinstance(space, spaces.MultiBinary):
@@ -64,19 +83,19 @@ class Codec:
 
 
 class _Indices(Codec):
-    """TorchRL counts from 0, wherever the space starts."""
+    """Discrete values as indices. TorchRL counts from 0, whatever the space's ``start`` is."""
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
         space: Any = leaf.space
         counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
         self._counts = np.asarray(counts, np.int64)
-        self._alike = len(np.unique(self._counts)) == 1
+        self._equal_counts = len(np.unique(self._counts)) == 1
         self._start = torch.tensor(space.start) if np.any(space.start) else None
 
     def spec(self) -> Any:
         shape, dtype = torch.Size(self.leaf.shape), _dtype(self.leaf)
-        if self._alike:
+        if self._equal_counts:
             return specs.Categorical(int(self._counts.max()), shape, dtype=dtype)
         return specs.MultiCategorical(torch.tensor(self._counts), shape, dtype=dtype)
 
@@ -89,33 +108,33 @@ class _Indices(Codec):
 
 
 class _OneHot(_Indices):
-    """A last axis of flags; for a MultiDiscrete of unequal parts, all their flags in a row."""
+    """Discrete values as one-hot vectors, joined end to end if their lengths differ."""
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
         self._sizes: list[int] = self._counts.ravel().tolist()
-        shape = (*leaf.shape, self._sizes[0]) if self._alike else (sum(self._sizes),)
+        shape = (*leaf.shape, self._sizes[0]) if self._equal_counts else (sum(self._sizes),)
         self._shape = torch.Size(shape)
 
     def spec(self) -> Any:
-        if self._alike:
+        if self._equal_counts:
             return specs.OneHot(self._sizes[0], self._shape, dtype=torch.int64)
         return specs.MultiOneHot(self._sizes, self._shape, dtype=torch.int64)
 
     def encode(self, batch: Any) -> Any:
         indices, one_hot = super().encode(batch).long(), torch.nn.functional.one_hot
-        if self._alike:
+        if self._equal_counts:
             return one_hot(indices, self._sizes[0])
         return torch.cat(list(map(one_hot, indices.flatten(1).unbind(1), self._sizes)), 1)
 
     def decode(self, value: Any) -> Any:
         if value.shape[1:] == self._shape:
-            if self._alike:
+            if self._equal_counts:
                 value = self._index(value)
             else:
                 parts = [self._index(part) for part in value.split(self._sizes, 1)]
                 value = torch.stack(parts, 1).reshape(-1, *self.leaf.shape)
-        elif value.shape[1:] != self.leaf.shape:  # indices cannot be mistaken, so they will do
+        elif value.shape[1:] != self.leaf.shape:  # indices have another shape, and are accepted
             raise UsageError(
                 f"{self.leaf.name} must be one-hot, with shape {tuple(self._shape)} for each env, "
                 f"got {tuple(value.shape[1:])}"
@@ -123,13 +142,15 @@ class _OneHot(_Indices):
         return super().decode(value)
 
     def _index(self, flags: torch.Tensor) -> torch.Tensor:
-        """As in TorchRL, the largest entry counts, so that scores will do too."""
+        """As in TorchRL, the largest entry is the choice, so scores work as well as one-hot."""
         if flags.is_floating_point() and flags.isnan().any():
             raise UsageError(f"{self.leaf.name} must not hold NaN")
         return (flags.byte() if flags.dtype == torch.bool else flags).argmax(-1)
 
 
 class _Objects(Codec):
+    """Values with no fixed shape, such as text, as non-tensor data."""
+
     def spec(self) -> Any:
         return specs.NonTensor((), example_data=None)
 
@@ -144,12 +165,11 @@ def _dtype(leaf: Leaf) -> torch.dtype:
     return torch.from_numpy(np.empty(0, leaf.dtype)).dtype
 
 
-def _paths(space: Space, path: Key) -> Iterator[Key]:
+def _keys(space: Space, prefix: Key) -> list[Key]:
     parts = children(space)
     if parts is None:
-        yield path
-    for key, part in parts or ():
-        yield from _paths(part, (*path, str(key)))
+        return [prefix]
+    return [key for name, part in parts for key in _keys(part, (*prefix, str(name)))]
 
 
 def _is_picture(space: Space) -> bool:
