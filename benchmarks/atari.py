@@ -11,14 +11,9 @@ import gymnasium
 import numpy as np
 import quiet
 
-from envloom._cli.bench.contenders import (
-    Window,
-    Workload,
-    action_batches,
-    envloom_batch,
-    limit,
-    timed,
-)
+from envloom._cli.bench.loops import Workload, envloom_batch, upper_limit
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import Window, timed
 from envloom._util.machine import usable_cores
 
 NUM_ENVS = 16
@@ -83,7 +78,7 @@ def env_pool(game: str) -> Iterator[Window]:
 def measure(game: str, options: Any) -> dict[str, str]:
     peers = {"ale-py `AtariVectorEnv`": ale_vector(game), "EnvPool": env_pool(game)}
     ours = {
-        "bare emulator": limit(Workload(functools.partial(BareEmulator, game), NUM_ENVS)),
+        "bare emulator": upper_limit(Workload(functools.partial(BareEmulator, game), NUM_ENVS)),
         "envloom": envloom_batch(f"atari/{game}", NUM_ENVS),
     }
     return quiet.column(ours | peers, options, "bare emulator", list(peers))

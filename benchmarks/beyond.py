@@ -10,9 +10,9 @@ import numpy as np
 import quiet
 
 import envloom
-from envloom._cli.bench import contenders
+from envloom._cli.bench.loops import envloom_batch
 
-# Each id, which EnvPool has too, and the size of the batch.
+# Envs that EnvPool has rewritten in C++: each one's id, and the size of the batch.
 REWRITTEN = {
     "MiniGrid-DoorKey-8x8-v0 (image) x32": ("MiniGrid-DoorKey-8x8-v0", 32),
     "HalfCheetah-v5 x16": ("HalfCheetah-v5", 16),
@@ -33,12 +33,12 @@ def against_envpool(env_id, num_envs, options):
 
     factory = functools.partial(python_env, env_id)
     pool = envpool.make_gymnasium(env_id, num_envs=num_envs, seed=0)
-    racers = {
-        "envloom": contenders.envloom_batch(factory, num_envs),
+    loops = {
+        "envloom": envloom_batch(factory, num_envs),
         "EnvPool": peer(pool, factory().action_space, num_envs),
     }
-    results, note = quiet.quiet_race(racers, options)
-    cells = {name: f"{results.rate(name):,.0f}" for name in racers}
+    results, note = quiet.compare(loops, options)
+    cells = {name: f"{results.rate(name):,.0f}" for name in loops}
     ratio = quiet.ratio(results, "envloom", "EnvPool")
     return {**cells, "envloom / EnvPool": ratio, "steady windows": note}
 
@@ -76,7 +76,7 @@ UNEVEN = {
 
 
 @contextlib.contextmanager
-def unsynchronised(factory, num_envs, workers):
+def send_and_recv(factory, num_envs, workers):
     """Acts on whichever envs are ready. Each window ends with none in flight."""
     with envloom.make_vec(factory, num_envs, seed=0, workers=workers) as envs:
         envs.reset()
@@ -98,13 +98,13 @@ def unsynchronised(factory, num_envs, workers):
 
 def against_step(arguments, num_envs, workers, options):
     factory = functools.partial(Uneven, *arguments)
-    racers = {
-        "`step`": contenders.envloom_batch(factory, num_envs, workers=workers),
-        "`send`, `recv(min_envs=1)`": unsynchronised(factory, num_envs, workers),
+    loops = {
+        "`step`": envloom_batch(factory, num_envs, workers=workers),
+        "`send`, `recv(min_envs=1)`": send_and_recv(factory, num_envs, workers),
     }
-    results, note = quiet.quiet_race(racers, options)
-    cells = {name: f"{results.rate(name):,.0f}" for name in racers}
-    return {**cells, "gain": quiet.ratio(results, *reversed(racers)), "steady windows": note}
+    results, note = quiet.compare(loops, options)
+    cells = {name: f"{results.rate(name):,.0f}" for name in loops}
+    return {**cells, "gain": quiet.ratio(results, *reversed(loops)), "steady windows": note}
 
 
 if __name__ == "__main__":

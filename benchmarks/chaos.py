@@ -90,7 +90,7 @@ class Killer(threading.Thread, logging.Handler):
             self.moved.wait()
 
     def kill(self, phase=None):
-        """With a phase, it lies in wait for that: resets are too short to be hit by chance."""
+        """Kills a worker, once it is in `phase` if given. Resets are too short to hit by chance."""
         worker = self.choices.choice(self.envs._session.backend._pool.workers)
         deadline = time.monotonic() + 2
         while phase and worker.watch.position()[1] is not phase and time.monotonic() < deadline:
@@ -112,7 +112,10 @@ class Killer(threading.Thread, logging.Handler):
 
 
 def survive(env, kills, seed, **arguments):
-    """An env's rows are compared up to the first that is marked, or whose reset the log marks."""
+    """Runs a batch under kills and an undisturbed one, and returns a row of the table.
+
+    An env's rows are compared until it has a fault row, or the log says that it began anew.
+    """
     make = functools.partial(envloom.make_vec, env, NUM_ENVS, workers=2, seed=seed, **arguments)
     disturbed, marked = [], set()
     with make(on_fault="restart") as envs:
@@ -139,7 +142,8 @@ def measure(name, kills, seed):
     sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
     from generated_envs import Generated, random_traits
 
-    # As late in a run. A replay from the very start would rebuild any attribute, and prove little.
+    # Take restore points early, as a long run has them. A replay from the very start would rebuild
+    # any attribute, and prove little.
     journal.PERIOD, journal.PATIENCE = 8, 0
     runs = []
     for run, done in enumerate(range(0, kills, KILLS_IN_A_BATCH)):

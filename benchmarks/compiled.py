@@ -10,7 +10,9 @@ import gymnasium as gym
 import quiet
 
 import envloom
-from envloom._cli.bench import contenders
+from envloom._cli.bench.loops import envloom_batch
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 
 ENVS = ("CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Acrobot-v1")
 SIZES = (64, 4096)
@@ -27,7 +29,7 @@ print(time.perf_counter() - start)
 
 @contextlib.contextmanager
 def peer(envs, action_space, num_envs):
-    """These spend a step on each reset, and it is counted as if it were a transition."""
+    """Another library's vector env. It spends a step on each reset, which counts in its favour."""
     with contextlib.closing(envs):
         envs.reset()
 
@@ -35,7 +37,7 @@ def peer(envs, action_space, num_envs):
             obs, reward, terminated, truncated, _ = envs.step(actions)
             return obs, reward, terminated | truncated
 
-        yield contenders.timed(step, contenders.action_batches(action_space, num_envs), num_envs)
+        yield timed(step, action_batches(action_space, num_envs), num_envs)
 
 
 def measure(env_id, num_envs, options):
@@ -48,10 +50,10 @@ def measure(env_id, num_envs, options):
     if gym.spec(env_id).vector_entry_point:
         peers[NUMPY] = peer(gym.make_vec(env_id, num_envs), space, num_envs)
     ours = {
-        "envloom": contenders.envloom_batch(env_id, num_envs),
-        ONE_THREAD: contenders.envloom_batch(env_id, num_envs, backend="compiled", workers=1),
+        "envloom": envloom_batch(env_id, num_envs),
+        ONE_THREAD: envloom_batch(env_id, num_envs, backend="compiled", workers=1),
     }
-    results, note = quiet.quiet_race(ours | peers, options)
+    results, note = quiet.compare(ours | peers, options)
     names = (*ours, "EnvPool", NUMPY)
     rates = [f"{results.rate(name):,.0f}" if name in results.rates else "" for name in names]
     return [*rates, quiet.ratio(results, "envloom", max(peers, key=results.rate)), note]

@@ -9,7 +9,7 @@ import psutil
 import quiet
 
 import envloom
-from envloom._cli.bench import contenders
+from envloom._cli.bench.loops import envloom_batch
 
 SIZES = (64, 160, 320, 640)
 
@@ -41,11 +41,11 @@ def start_up():
 
 
 def scaling(env_id, options):
-    field = {str(n): contenders.envloom_batch(env_id, n, backend="process") for n in SIZES}
-    results, note = quiet.quiet_race(field, options)
+    loops = {str(n): envloom_batch(env_id, n, backend="process") for n in SIZES}
+    results, note = quiet.compare(loops, options)
     print(
         f"| {env_id}, µs an env step |",
-        " | ".join(f"{1e6 / results.rate(n):.1f}" for n in field),
+        " | ".join(f"{1e6 / results.rate(n):.1f}" for n in loops),
         "|",
     )
     print(f"{note} windows were steady", file=sys.stderr)

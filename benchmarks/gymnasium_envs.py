@@ -7,8 +7,9 @@ import warnings
 import gymnasium as gym
 import quiet
 
-from envloom._cli.bench import contenders
-from envloom._cli.bench.contenders import Workload, action_batches, timed
+from envloom._cli.bench.loops import Workload, envloom_batch, gymnasium_batch, upper_limit
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 
 
 def minigrid_image():
@@ -69,19 +70,17 @@ def torchrl(workload, parallel):
 
 def measure(workload, options):
     peers = {
-        "Gymnasium sync": contenders.gymnasium_batch(workload, asynchronous=False),
-        "Gymnasium async": contenders.gymnasium_batch(workload, asynchronous=True),
+        "Gymnasium sync": gymnasium_batch(workload, asynchronous=False),
+        "Gymnasium async": gymnasium_batch(workload, asynchronous=True),
         "SB3 `DummyVecEnv`": sb3(workload, parallel=False),
         "SB3 `SubprocVecEnv`": sb3(workload, parallel=True),
         "TorchRL `SerialEnv`": torchrl(workload, parallel=False),
         "TorchRL `ParallelEnv`": torchrl(workload, parallel=True),
     }
     ours = {
-        "limit": contenders.limit(workload),
-        "envloom": contenders.envloom_batch(workload.factory, workload.num_envs),
-        "envloom serial": contenders.envloom_batch(
-            workload.factory, workload.num_envs, backend="serial"
-        ),
+        "limit": upper_limit(workload),
+        "envloom": envloom_batch(workload.factory, workload.num_envs),
+        "envloom serial": envloom_batch(workload.factory, workload.num_envs, backend="serial"),
     }
     return quiet.column(peers | ours, options, "limit", list(peers))
 

@@ -10,12 +10,13 @@ import quiet
 from gymnasium_envs import WORKLOADS
 
 import envloom
-from envloom._cli.bench.contenders import action_batches, timed
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 
 
 @contextlib.contextmanager
 def toggled(envs, journal):
-    """Both contenders are one batch, since two differ by more than the journal costs."""
+    """Both loops step one batch, because two batches differ by more than the journal costs."""
     batches = action_batches(envs.single_action_space, envs.num_envs)
 
     def step(actions):
@@ -24,11 +25,11 @@ def toggled(envs, journal):
 
     window = timed(step, batches, envs.num_envs)
 
-    def with_it(seconds):
+    def switched(seconds):
         envs._session.journalling = journal
         return window(seconds)
 
-    yield with_it
+    yield switched
 
 
 def speed(env, num_envs, options):
@@ -36,7 +37,7 @@ def speed(env, num_envs, options):
         envs.reset()
         journal = envs._session.journalling
         both = {"on": toggled(envs, journal), "off": toggled(envs, None)}
-        results, _ = quiet.quiet_race(both, options)
+        results, _ = quiet.compare(both, options)
     with envloom.make_vec(env, num_envs, seed=0) as envs:
         envs.reset()
         end = time.monotonic() + 2

@@ -10,7 +10,8 @@ import timeit
 import quiet
 
 import envloom
-from envloom._cli.bench.contenders import action_batches, timed
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 
 STEPS = 64  # of one rollout
 WORKLOADS = {
@@ -35,7 +36,7 @@ def measure(env, num_envs, options):
             return next(actions)[:rows]
 
         def window(overlap, seconds):
-            # Anew for each window, since a shared host changes its speed.
+            # The step is timed again for each window, because a shared host changes its speed.
             times = timeit.repeat(lambda: envs.step(next(actions)), repeat=STEPS, number=1)
             step_times.append(statistics.median(times))
             collect = functools.partial(envloom.rollout, envs, policy, overlap=overlap)
@@ -45,7 +46,7 @@ def measure(env, num_envs, options):
             name: contextlib.nullcontext(functools.partial(window, overlap))
             for name, overlap in (("plain", False), ("`overlap=True`", True))
         }
-        results, _ = quiet.quiet_race(windows, options)
+        results, _ = quiet.compare(windows, options)
     cells = {"a step of the batch, µs": f"{statistics.median(step_times) * 1e6:,.0f}"}
     cells |= {f"{name}, env steps per second": f"{results.rate(name):,.0f}" for name in windows}
     return cells | {"gain": quiet.ratio(results, "`overlap=True`", "plain")}

@@ -11,7 +11,7 @@ import numpy as np
 import quiet
 from gymnasium_envs import minigrid_image
 
-from envloom._cli.bench.contenders import Workload, envloom_batch, gymnasium_batch
+from envloom._cli.bench.loops import Workload, envloom_batch, gymnasium_batch
 
 
 class Idle(gym.Env):
@@ -67,15 +67,15 @@ def busy_process():
 def measure(factory, num_envs, options):
     policy = None if options.policy == "none" else options.policy
     ours = functools.partial(envloom_batch, factory, num_envs, policy=policy, infos=options.infos)
-    field = {
+    loops = {
         "sync": gymnasium_batch(Workload(factory, num_envs, policy), asynchronous=False),
         "envloom": ours(),
         **({'`array="numpy"`': ours(array="numpy")} if policy in ("torch", "jax") else {}),
         '`backend="serial"`': ours(backend="serial"),
     }
-    results, _ = quiet.quiet_race(field, options)
+    results, _ = quiet.compare(loops, options)
     cells = {"Gymnasium sync, env steps per second": f"{results.rate('sync'):,.0f}"}
-    return cells | {name: quiet.ratio(results, name, "sync") for name in list(field)[1:]}
+    return cells | {name: quiet.ratio(results, name, "sync") for name in list(loops)[1:]}
 
 
 if __name__ == "__main__":

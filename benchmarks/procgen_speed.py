@@ -7,7 +7,9 @@ import numpy as np
 import quiet
 from gymnasium.spaces import Discrete
 
-from envloom._cli.bench.contenders import action_batches, envloom_batch, side_by_side, timed
+from envloom._cli.bench.loops import envloom_batch, on_every_core
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 from envloom._envs.procgen.binding import NUM_ACTIONS, Handle
 from envloom._envs.procgen.locate import engine_folder
 from envloom._envs.procgen.options import checked
@@ -56,18 +58,18 @@ def measure(game, options):
     pids = {"bare engine": [], "envloom": []}
     memory = {}
 
-    def weigh():
+    def note_memory():
         for name, own in pids.items():
             memory[f"{name}, PSS of a process"] = f"{max(map(quiet.pss_mib, own)):.0f} MiB"
 
     name, loop = f"procgen/{game}", functools.partial(bare_loop, engine_folder(), game)
-    contenders = {
-        "bare engine": side_by_side(loop, NUM_ENVS, pids["bare engine"]),
+    loops = {
+        "bare engine": on_every_core(loop, NUM_ENVS, pids["bare engine"]),
         "envloom": envloom_batch(name, NUM_ENVS, pids["envloom"]),
         "envloom, `levels=range(1024)`": envloom_batch(name, NUM_ENVS, levels=range(1024)),
         "EnvPool": envpool_batch(game),
     }
-    return quiet.column(contenders, options, "bare engine", ["EnvPool"], weigh) | memory
+    return quiet.column(loops, options, "bare engine", ["EnvPool"], note_memory) | memory
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Races contenders only while the machine is steady.
+"""What the benchmarks share: timing that waits for a quiet machine, and Markdown tables.
 
 On a shared host, a core drops to half speed whenever a neighbour uses its other hardware thread.
-So a fixed loop is timed on every core before and after each window, and the window is repeated
+So a fixed piece of work is timed on every core before and after each window. The window is repeated
 unless all those speeds agree, and the host took no core away meanwhile. The window's own result
-plays no part in that, and all contenders are treated alike.
+plays no part in that decision, and all loops are treated alike.
 """
 
 import argparse
@@ -15,40 +15,46 @@ import time
 
 import psutil
 
-from envloom._cli.bench.race import race
+from envloom._cli.bench import timing
 
 PROBE_SECONDS = 0.01
 AGREEMENT = 0.85  # the slowest probe, as a share of the fastest
-MOST_STOLEN = 0.05  # of a window's time
+MOST_STOLEN = 0.05  # the share of a window's time that the host may give to other guests
 
 
 def arguments(description):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=21, help="windows for each contender")
+    parser.add_argument("--rounds", type=int, default=21, help="windows for each loop")
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of a window")
     parser.add_argument(
         "--patience",
         type=float,
         default=60,
-        help="seconds to wait for steadiness in each race; then every window counts",
+        help="seconds to wait for steadiness in each comparison; then every window counts",
     )
     return parser
 
 
-def quiet_race(contenders, options, after_round=lambda: None):
-    """Returns the results, and a note of how many windows were steady."""
+def compare(loops, options, after_round=lambda: None):
+    """Times the loops in turn. Returns the results, and a note of how many windows were steady."""
     with contextlib.closing(_Gate(options.patience)) as gate:
-        gated = {name: gate.guard(contender) for name, contender in contenders.items()}
-        results = race(gated, options.rounds, options.seconds, after_round)
+        gated = {name: gate.guard(loop) for name, loop in loops.items()}
+        results = timing.compare(gated, options.rounds, options.seconds, after_round)
     if results.failures:
         raise SystemExit(f"could not run: {results.failures}")
     return results, f"{gate.quiet} of {gate.windows}"
 
 
-def column(contenders, options, ceiling, peers, after_round=lambda: None):
-    """The cells of one workload: every rate, and envloom's ratios to the ceiling and the peers."""
-    results, note = quiet_race(contenders, options, after_round)
-    order = sorted(contenders, key=lambda name: (name != ceiling, name in peers))
+quiet_race = compare  # the name that serving.py uses
+
+
+def column(loops, options, ceiling, peers, after_round=lambda: None):
+    """Times one workload. Returns its table cells: each loop's rate, and envloom's ratios.
+
+    `ceiling` names the loop that bounds all others, and `peers` those of other libraries.
+    """
+    results, note = compare(loops, options, after_round)
+    order = sorted(loops, key=lambda name: (name != ceiling, name in peers))
     cells = {name: f"{results.rate(name):,.0f}" for name in order}
     cells[f"envloom / {ceiling}"] = ratio(results, "envloom", ceiling)
     cells["envloom / best peer"] = ratio(results, "envloom", max(peers, key=results.rate))
@@ -86,6 +92,8 @@ def pss_mib(pid):
 
 
 class _Gate:
+    """Repeats a window until the machine was steady, for at most `patience` seconds in all."""
+
     def __init__(self, patience):
         self.patience = patience
         self.quiet = self.windows = 0
@@ -98,14 +106,14 @@ class _Gate:
             self.probes.append((process, ours))
 
     def speeds(self):
-        time.sleep(0.012)  # for the last contender's workers to stop spinning
+        time.sleep(0.012)  # for the last loop's workers to stop spinning
         for _, pipe in self.probes:
             pipe.send(None)
         return [pipe.recv() for _, pipe in self.probes]
 
     @contextlib.contextmanager
-    def guard(self, contender):
-        with contender as window:
+    def guard(self, loop):
+        with loop as window:
             window(0.2)  # so that no repeat is spent on warming up
             yield lambda seconds: self.measure(window, seconds)
 

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import quiet
 
-from envloom._cli.bench.contenders import envloom_batch
+from envloom._cli.bench.loops import envloom_batch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support"))
 import ray_sandbox
@@ -16,7 +16,7 @@ import ray_sandbox
 WORKERS = 2
 WORKLOADS = {"Pong x16": ("atari/Pong", 16), "HalfCheetah-v5 x64": ("HalfCheetah-v5", 64)}
 SIZES = {"16 B": 16, "100 kB": 100_000, "1 MB": 1_000_000}
-WAYS = {
+BACKENDS = {
     "process": {"backend": "process"},
     "ray": {"backend": "ray"},
     "ray, `direct=False`": {"backend": "ray", "ray_options": {"direct": False}},
@@ -39,17 +39,17 @@ class Blank(gymnasium.Env):
         return self.obs, 0.0, False, False, {}
 
 
-def race(env, num_envs, workers, options):
+def compare_backends(env, num_envs, workers, options):
     batches = {
-        name: envloom_batch(env, num_envs, workers=workers, **way) for name, way in WAYS.items()
+        name: envloom_batch(env, num_envs, workers=workers, **how) for name, how in BACKENDS.items()
     }
-    return quiet.quiet_race(batches, options)
+    return quiet.compare(batches, options)
 
 
 def throughput(env, num_envs, options):
-    results, note = race(env, num_envs, WORKERS, options)
-    cells = {name: f"{results.rate(name):,.0f}" for name in WAYS}
-    for name in list(WAYS)[1:]:
+    results, note = compare_backends(env, num_envs, WORKERS, options)
+    cells = {name: f"{results.rate(name):,.0f}" for name in BACKENDS}
+    for name in list(BACKENDS)[1:]:
         cells[f"{name} / process"] = quiet.ratio(results, name, "process")
     print(cells, file=sys.stderr, flush=True)
     return cells | {"steady windows": note}
@@ -57,11 +57,11 @@ def throughput(env, num_envs, options):
 
 def print_round_trips(options):
     options.rounds = max(3, options.rounds // 3)
-    print("\n| microseconds for a step of one idle env |", " | ".join(WAYS), "|")
-    print("|---|" + "--:|" * len(WAYS))
+    print("\n| microseconds for a step of one idle env |", " | ".join(BACKENDS), "|")
+    print("|---|" + "--:|" * len(BACKENDS))
     for label, size in SIZES.items():
-        results, _ = race(functools.partial(Blank, size), 1, 1, options)
-        cells = (f"{1e6 / results.rate(name):,.0f}" for name in WAYS)
+        results, _ = compare_backends(functools.partial(Blank, size), 1, 1, options)
+        cells = (f"{1e6 / results.rate(name):,.0f}" for name in BACKENDS)
         print(f"| observation of {label} |", " | ".join(cells), "|", flush=True)
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import quiet
 
 import envloom
-from envloom._cli.bench.contenders import action_batches, timed
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 
 STEPS = 128  # of one rollout
 KEPT = ("action", "reward", "terminated", "done")
@@ -24,7 +25,7 @@ WORKLOADS = {
 }
 
 
-def contenders(envs: envloom.VecEnv) -> dict[str, Callable[[Any], object]]:
+def loops(envs: envloom.VecEnv) -> dict[str, Callable[[Any], object]]:
     """Each takes `STEPS` steps. The policy reads `obs`, and returns actions drawn beforehand."""
     actions = itertools.cycle(action_batches(envs.single_action_space, envs.num_envs))
 
@@ -60,9 +61,9 @@ def measure(env: str, num_envs: int, arguments: dict[str, Any], options: Any) ->
         envs.reset()
         windows = {
             name: contextlib.nullcontext(timed(run, [None], STEPS * num_envs))
-            for name, run in contenders(envs).items()
+            for name, run in loops(envs).items()
         }
-        results, note = quiet.quiet_race(windows, options)
+        results, note = quiet.compare(windows, options)
     cells = {name: f"{results.rate(name):,.0f}" for name in windows}
     cells["time, `rollout` / alone"] = quiet.ratio(results, "stepping alone", "`rollout`")
     cells["time, `rollout` / the loop"] = quiet.ratio(results, list(windows)[-1], "`rollout`")

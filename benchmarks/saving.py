@@ -12,7 +12,8 @@ import numpy as np
 import quiet
 
 import envloom
-from envloom._cli.bench.contenders import action_batches, timed
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import timed
 
 NUM_ENVS = 64
 LAYOUTS = {
@@ -73,7 +74,7 @@ def stepping(names, isolate):
 
 
 def isolation_cost(names, options):
-    results, _ = quiet.quiet_race({x: stepping(names, x) for x in (False, True)}, options)
+    results, _ = quiet.compare({x: stepping(names, x) for x in (False, True)}, options)
     return f"{1e6 / results.rate(True) - 1e6 / results.rate(False):.1f}"
 
 

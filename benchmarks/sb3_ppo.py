@@ -13,7 +13,7 @@ import gymnasium
 import quiet
 
 import envloom
-from envloom._cli.bench.contenders import Window
+from envloom._cli.bench.timing import Window
 
 # PPO's defaults, but for the size of a rollout and of a minibatch. The defaults of those two suit
 # one env: with 16, a round would take a minute and be almost all gradient steps.
@@ -33,7 +33,7 @@ def sb3_envs(name: str, count: int, parallel: bool) -> Any:
     return make_vec_env(factory, count, vec_env_cls=SubprocVecEnv, vec_env_kwargs=arguments)
 
 
-def spent(owner: Any, method: str) -> list[float]:
+def time_calls(owner: Any, method: str) -> list[float]:
     """From now on, each call of the method adds its seconds to this list."""
     call, seconds = getattr(owner, method), []
 
@@ -55,7 +55,7 @@ def training(make: Callable[[], Any], parts: dict[str, list[float]]) -> Iterator
     with contextlib.closing(make()) as envs:
         steps = ROLLOUT // envs.num_envs
         model = PPO("MlpPolicy", envs, n_steps=steps, batch_size=MINIBATCH, seed=0, device="cpu")
-        stepping, parts["the update"] = spent(envs, "step"), spent(model, "train")
+        stepping, parts["the update"] = time_calls(envs, "step"), time_calls(model, "train")
         parts["the envs"] = []
 
         def window(seconds: float) -> float:
@@ -74,8 +74,8 @@ def measure(name: str, count: int, options: Any) -> dict[str, str]:
         "SB3 `DummyVecEnv`": lambda: sb3_envs(name, count, parallel=False),
     }
     parts: dict[str, dict[str, list[float]]] = {who: {} for who in makers}
-    field = {who: training(makers[who], parts[who]) for who in reversed(makers)}
-    results, note = quiet.quiet_race(field, options)
+    loops = {who: training(makers[who], parts[who]) for who in reversed(makers)}
+    results, note = quiet.compare(loops, options)
     cells = {who: f"{results.rate(who):,.0f}" for who in makers}
     cells |= {f"envloom / {who}": quiet.ratio(results, "envloom", who) for who in list(makers)[1:]}
     for part in ("the envs", "the update"):

@@ -82,7 +82,7 @@ def test_list_and_info(envloom):
     assert (report["time_limit"], report["obs_shape"], report["action_size"]) == (7, [4], 2)
 
 
-def test_bench_times_every_contender(envloom):
+def test_bench_times_every_back_end_and_peer(envloom):
     result = envloom("bench CartPole-v1 --num-envs 2 --rounds 1 --seconds 0.02 --json")
     rates = json.loads(result.stdout)["steps_per_second"]
     peers = ["Gymnasium sync", "Gymnasium async"]

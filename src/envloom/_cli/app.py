@@ -1,4 +1,4 @@
-"""The commands, and how a mistake becomes one line."""
+"""The entry point. It lists the commands, and prints an error as one line with an exit code."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from envloom._cli.watch import watch
 from envloom._util.errors import CheckpointError, EnvError, UsageError
 
 app = typer.Typer(
-    help="Reinforcement-learning environments as batches of tensors.",
+    help="Run, watch, time and serve batches of reinforcement-learning environments.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -47,7 +47,7 @@ def _options(
 
 
 def main() -> None:
-    # As `python -m` does, so that a policy or an env in the current folder can be imported.
+    # Lets a policy or an env be imported from the current folder, as `python -m` would.
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -64,7 +64,7 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except Exception as error:
-        # The parser's errors, whose class differs between releases of Typer.
+        # A parser error is known by this method, because its class differs between Typer releases.
         if not hasattr(error, "format_message"):
             raise
         _fail(f"{error.format_message()} (see --help)", 2)

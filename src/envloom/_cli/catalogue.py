@@ -15,10 +15,10 @@ from envloom._util.machine import installed
 
 def list_(
     pattern: Annotated[str | None, typer.Argument(help="Part of a name, or a glob.")] = None,
-    tag: Annotated[str | None, typer.Option(help="A family, such as mujoco.")] = None,
+    tag: Annotated[str | None, typer.Option(help="Only this family, such as mujoco.")] = None,
 ) -> None:
-    """List the known envs."""
-    with common.chatter_to_stderr():
+    """List the names of the envs that can be made."""
+    with common.stdout_to_stderr():
         names = list_envs(pattern, tag)
     if not names:
         asked = [f"the pattern {pattern!r}"] * (pattern is not None)
@@ -35,9 +35,9 @@ def info(
     env_kwargs: common.EnvKwargs = "{}",
     as_json: common.AsJson = False,
 ) -> None:
-    """Show an env's spaces, and the settings in effect."""
+    """Show an env's spaces, and the settings that a batch of it gets."""
     kwargs = common.parse_kwargs(env_kwargs)
-    with common.chatter_to_stderr(), make_vec(env_id, num_envs, env_kwargs=kwargs) as envs:
+    with common.stdout_to_stderr(), make_vec(env_id, num_envs, env_kwargs=kwargs) as envs:
         settings = envs.describe()
         report = {
             "env": settings["env"],

@@ -1,4 +1,4 @@
-"""``envloom run``."""
+"""``envloom run``: steps a batch, and reports its returns and its speed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from envloom._render.recording import Format, Record
 def run(
     env_id: common.EnvId,
     num_envs: common.NumEnvs = 8,
-    steps: Annotated[int, typer.Option(min=1, help="Steps of the whole batch.")] = 1000,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps each env takes.")] = 1000,
     seed: common.Seed = None,
     policy: common.Policy = None,
     env_kwargs: common.EnvKwargs = "{}",
@@ -23,46 +23,44 @@ def run(
         str | None, typer.Option(metavar="FILE", help="Write a checkpoint after the last step.")
     ] = None,
     resume: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Go on from a checkpoint, with no reset.")
+        str | None, typer.Option(metavar="FILE", help="Continue from this checkpoint.")
     ] = None,
     record: Annotated[
         str | None, typer.Option(metavar="DIR", help="Record env 0's episodes into this folder.")
     ] = None,
     record_format: Annotated[
-        str, typer.Option(metavar="mp4|gif|png", help="The format of --record.")
+        str, typer.Option(metavar="mp4|gif|png", help="The file format for --record.")
     ] = "mp4",
     as_json: common.AsJson = False,
     backend: common.Backend = "auto",
     workers: common.Workers = None,
 ) -> None:
-    """Step a batch, and report its episodes, mean return and speed."""
+    """Step a batch of envs, and report its mean return and speed."""
     kwargs = common.parse_kwargs(env_kwargs)
-    film = None if record is None else Record(record, format=cast("Format", record_format))
+    recording = None if record is None else Record(record, format=cast("Format", record_format))
     where: dict[str, Any] = {"backend": backend, "workers": workers}
+    arguments = {"seed": seed, "env_kwargs": kwargs, "record": recording, **where}
     episodes, total = 0, 0.0
-    with common.chatter_to_stderr():
-        act = None if policy is None else common.load_policy(policy)
-        with (
-            make_vec(env_id, num_envs, seed=seed, env_kwargs=kwargs, record=film, **where) as envs,
-            common.progress_bar() as bar,
-        ):
+    with common.stdout_to_stderr():
+        act = common.load_policy(policy)
+        with make_vec(env_id, num_envs, **arguments) as envs, common.progress_bar() as bar:
             if resume is not None:
                 envs.load(resume)
             step = envs.reset() if resume is None else envs.observe()
             start = time.perf_counter()
             for _ in bar.track(range(steps), description=env_id):
-                step = envs.step(envs.sample_actions() if act is None else act(step.running))
+                step = envs.step(act(envs, step))
                 if step.episode_over.any():
                     returns = step.episode_return[step.episode_over]
                     episodes += len(returns)
                     total += float(returns.sum())
             seconds = time.perf_counter() - start
-            where = {name: envs.describe()[name] for name in where}
+            where = {name: envs.describe()[name] for name in where}  # with "auto" resolved
             if save is not None:
                 envs.save(save)
-    mean = total / episodes if episodes else None
     rate = num_envs * steps / seconds
     if as_json:
+        mean = total / episodes if episodes else None
         run = {"env": env_id, "num_envs": num_envs, "steps": steps, "seed": seed, **where}
         results = {"episodes": episodes, "mean_return": mean, "steps_per_second": rate}
         common.print_json({**run, "env_steps": num_envs * steps, "seconds": seconds, **results})
@@ -72,7 +70,7 @@ def run(
                 "env": f"{env_id} x {num_envs}, {steps:,} steps each",
                 "backend": f"{where['backend']}, with {where['workers'] or 'no'} workers",
                 "episodes": f"{episodes:,}",
-                "mean return": "none: no episode ended" if mean is None else f"{mean:.6g}",
+                "mean return": common.mean_text(total, episodes),
                 "steps per second": f"{rate:,.0f}",
             }
         )

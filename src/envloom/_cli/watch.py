@@ -1,4 +1,4 @@
-"""``envloom watch``."""
+"""``envloom watch``: draws one env in the terminal while a policy plays it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 
@@ -26,29 +26,33 @@ def watch(
     env_id: common.EnvId,
     policy: common.Policy = None,
     scale: Annotated[
-        float | None, typer.Option(help="Columns for each pixel. By default the picture is fitted.")
+        float | None, typer.Option(help="Text columns per pixel. By default the picture fits.")
     ] = None,
     fps: Annotated[
-        float | None, typer.Option(help="Steps a second, at most. By default the env's own rate.")
+        float | None, typer.Option(help="The most steps a second. The default is the env's own.")
     ] = None,
-    episodes: Annotated[int | None, typer.Option(min=1, help="Stop after these episodes.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Stop after these steps.")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stop after N episodes.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stop after N steps.")
+    ] = None,
     seed: common.Seed = None,
     env_kwargs: common.EnvKwargs = "{}",
 ) -> None:
-    """Play an env in the terminal, until Ctrl-C."""
+    """Show an env in the terminal as it plays, until you press Ctrl-C."""
     kwargs, scale = common.parse_kwargs(env_kwargs), terminal.checked_scale(scale)
     if fps is not None and not fps >= 0.001:
         raise UsageError(f"--fps must be 0.001 or more, got {fps:g}")
     if episodes is None and steps is None and not sys.stdout.isatty():
-        episodes = 1  # a file would grow for ever
+        episodes = 1  # or output that goes to a file would grow for ever
     returns: list[float] = []
     with (
         open(os.dup(1), "w", encoding=sys.stdout.encoding) as out,
-        common.chatter_to_stderr(),
+        common.stdout_to_stderr(),
     ):
-        act = None if policy is None else common.load_policy(policy)
-        # With no automatic reset, an episode's last frame is seen too.
+        act = common.load_policy(policy)
+        # Autoreset is off so that the last frame of each episode can be drawn.
         with (
             make_vec(env_id, 1, seed=seed, autoreset=False, env_kwargs=kwargs) as envs,
             Screen(out, scale) as screen,
@@ -60,38 +64,38 @@ def watch(
                 last = f"  last {returns[-1]:.6g}" if returns else ""
                 try:
                     screen.draw(envs.render()[0], caption + last)
-                except BrokenPipeError:  # as into `head`
+                except BrokenPipeError:  # the reader has gone, as `head` does
                     return
                 if step.episode_over[0]:
                     returns.append(total)
                     if len(returns) == episodes:
                         break
-    mean = f"{sum(returns) / len(returns):.6g}" if returns else "none: no episode ended"
+    mean = common.mean_text(sum(returns), len(returns))
     with contextlib.suppress(BrokenPipeError):
         os.write(1, f"episodes {len(returns)}  mean return {mean}\n".encode())
 
 
-def _play(envs: VecEnv, act: Callable[[Step], Any] | None, steps: int | None) -> Iterator[Step]:
-    """Every moment that has a picture: each reset and each step."""
+def _play(envs: VecEnv, act: common.Actor, steps: int | None) -> Iterator[Step]:
+    """Yields after each reset and each step, which are the moments that have a picture."""
     step = envs.reset()
     yield step
     for _ in itertools.count() if steps is None else range(steps):
         if step.done[0]:
             step = envs.reset()
             yield step
-        step = envs.step(envs.sample_actions() if act is None else act(step.running))
+        step = envs.step(act(envs, step))
         yield step
 
 
 def _own_rate(envs: VecEnv) -> float:
     try:
         return rate_in(*envs.get_attr("metadata"))
-    except (AttributeError, TypeError):  # it has none, or one that cannot be copied
+    except (AttributeError, TypeError):  # the env has no metadata, or it cannot be copied
         return rate_in()
 
 
 def _ticks(fps: float) -> Iterator[None]:
-    """Waits for each frame's time. After a delay it does not hurry to catch up."""
+    """Yields when each frame is due. After a delay, it does not hurry to catch up."""
     due = time.monotonic()
     while True:
         yield

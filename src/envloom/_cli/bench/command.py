@@ -1,4 +1,4 @@
-"""``envloom bench``."""
+"""``envloom bench``: compares the speed of the back ends and of Gymnasium on one env."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from envloom._util.machine import installed, usable_cores
 def bench(
     env_id: common.EnvId,
     num_envs: common.NumEnvs = 16,
-    rounds: Annotated[int, typer.Option(min=1, help="Windows for each contender.")] = 5,
-    seconds: Annotated[float, typer.Option(min=0.01, help="The length of a window.")] = 0.4,
+    rounds: Annotated[int, typer.Option(min=1, help="How many times each loop is timed.")] = 5,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long each timing lasts.")] = 0.4,
     env_kwargs: common.EnvKwargs = "{}",
     as_json: common.AsJson = False,
     backend: common.Backend = None,
@@ -32,45 +32,44 @@ def bench(
         str | None,
         typer.Option(
             metavar="torch|jax|numpy|none",
-            help="The library of the policy; by default torch if it is installed, else numpy.",
+            help="The policy's library, or none for random actions. The default is torch if it is "
+            "installed, and otherwise numpy.",
         ),
     ] = None,
 ) -> None:
-    """Time an env with a policy in the loop, on each back end and in Gymnasium's classes.
+    """Time an env on envloom's back ends and in Gymnasium.
 
-    The policy is a network with two layers of 64. The limit is one process per core, each stepping
-    its share of the envs in a bare loop, with no policy.
+    The actions come from a network with two hidden layers of 64. The row "limit" is the most that
+    Python envs can do here: one process per core, which steps its share of them with no policy.
     """
-    from envloom._cli.bench import contenders
-    from envloom._cli.bench.race import race
+    from envloom._cli.bench import loops, timing
 
     kwargs = common.parse_kwargs(env_kwargs)
     network = network or ("torch" if installed("torch") else "numpy")
     one_of(network, "--network", (*get_args(Library), "none"))
     policy = None if network == "none" else cast(Library, network)
-    with common.chatter_to_stderr(), common.progress_bar() as bar:
+    with common.stdout_to_stderr(), common.progress_bar() as bar:
         task = bar.add_task(env_id, total=rounds)
-        with make_vec(env_id, env_kwargs=kwargs) as envs:  # so that a broken env says why
+        with make_vec(env_id, env_kwargs=kwargs) as envs:  # a broken env raises a clear error
             envs.reset()
             envs.step(envs.sample_actions())
         backends = ["process", "serial"] if backend is None else [backend]
         if backend is None:
             with make_vec(env_id, num_envs, env_kwargs=kwargs) as envs:
                 backends[:0] = ["compiled"] if envs.describe()["backend"] == "compiled" else []
-        workload = contenders.Workload(
-            functools.partial(_build, recipe_for(env_id, kwargs)), num_envs, policy
-        )
-        ours = functools.partial(contenders.envloom_batch, env_id, num_envs, policy=policy)
-        field = {
+        factory = functools.partial(_build, recipe_for(env_id, kwargs))
+        workload = loops.Workload(factory, num_envs, policy)
+        ours = functools.partial(loops.envloom_batch, env_id, num_envs, policy=policy)
+        compared = {
             **{
                 f"envloom {name}": ours(env_kwargs=kwargs, backend=name, workers=workers)
                 for name in backends
             },
-            "Gymnasium sync": contenders.gymnasium_batch(workload, asynchronous=False),
-            "Gymnasium async": contenders.gymnasium_batch(workload, asynchronous=True),
-            "limit": contenders.limit(workload),
+            "Gymnasium sync": loops.gymnasium_batch(workload, asynchronous=False),
+            "Gymnasium async": loops.gymnasium_batch(workload, asynchronous=True),
+            "limit": loops.upper_limit(workload),
         }
-        results = race(field, rounds, seconds, lambda: bar.advance(task))
+        results = timing.compare(compared, rounds, seconds, lambda: bar.advance(task))
     rates = {name: results.rate(name) for name in results.rates}
     ratios = {
         other: {name: results.ratio(name, other) for name in rates if other in rates}

@@ -1,4 +1,4 @@
-"""What chooses the actions in a benchmark: a small network, or draws made beforehand."""
+"""The actions in a benchmark, which come from a small network or are drawn beforehand."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from envloom._util.errors import UsageError
 Library: TypeAlias = Literal["numpy", "torch", "jax"]
 Policy: TypeAlias = Callable[[Any], Any]  # from a batch of observations to a batch of actions
 
-_DRAWS = 251  # made beforehand and used in turn, so that sampling is not timed
+_DRAWS = 251  # random batches that are drawn beforehand and reused, so that sampling is not timed
 _WIDTH = 64
 
 
 def action_batches(space: Space, num_envs: int) -> list[Any]:
-    """The same random actions for every contender."""
+    """Batches of random actions, which are the same for every loop."""
     batched = batch_space(copy.deepcopy(space), num_envs)
     batched.seed(0)
     return [batched.sample() for _ in range(_DRAWS)]
@@ -34,11 +34,12 @@ def action_batches(space: Space, num_envs: int) -> list[Any]:
 def mlp(library: Library, obs: Any, space: Space, num_envs: int, on_host: bool = True) -> Policy:
     """An untrained network with two hidden layers of 64, on its library's default threads.
 
-    It reads the first array in the observations, of which ``obs`` is an example. It samples the
-    actions of a Discrete or a Box of floats. For any other space, the actions are drawn beforehand.
+    It reads the first array in each observation, and samples an action of a Discrete space or of a
+    Box of floats. For any other space the network still runs, but the actions are drawn beforehand.
 
     Args:
-        on_host: It takes and gives NumPy arrays, as the peers need. Else those of the library.
+        obs: An example of a batch of observations.
+        on_host: The policy takes and returns NumPy arrays, and not those of ``library``.
     """
     first = _first_array(obs)
     discrete = isinstance(space, spaces.Discrete) and space.start == 0
@@ -47,7 +48,7 @@ def mlp(library: Library, obs: Any, space: Space, num_envs: int, on_host: bool =
     assert shape is not None
     generator = np.random.default_rng(0)
     sizes = [math.prod(first.shape[1:]), _WIDTH, _WIDTH, math.prod(shape)]
-    # As in PPO, the last layer starts small, so that the noise decides most.
+    # As in PPO, the last layer starts small, so that the actions are mostly random.
     weights = [generator.normal(0, n**-0.5, (n, m)) for n, m in itertools.pairwise(sizes)]
     weights[-1] *= 0.01
     draw = generator.gumbel if discrete else generator.normal
