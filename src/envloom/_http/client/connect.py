@@ -40,14 +40,21 @@ def connect(
         ConnectionError: The server does not answer.
 
     Example:
-        With `envloom serve` running, make a batch, as with
-        `curl localhost:8300/v1/envs --json '{"id": "CartPole-v1", "name": "poles"}'`. Then:
-
-        >>> with envloom.connect("http://127.0.0.1:8300", "poles") as envs:  # doctest: +SKIP
+        >>> # The server usually runs in another terminal. Any HTTP client can make the batch.
+        >>> import http.client, subprocess, sys
+        >>> command = [sys.executable, "-m", "envloom", "serve", "--port", "0"]
+        >>> server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        >>> url = server.stdout.readline().split()[-1]
+        >>> client = http.client.HTTPConnection(url.removeprefix("http://"))
+        >>> client.request("POST", "/v1/envs", '{"id": "CartPole-v1", "name": "pole"}')
+        >>> client.getresponse().status
+        201
+        >>> with envloom.connect(url, "pole") as envs:
         ...     step = envs.reset(seed=0)
         ...     step = envs.step(envs.sample_actions())
-        >>> step.obs.shape  # doctest: +SKIP
+        >>> step.obs.shape
         (1, 4)
+        >>> server.terminate()
     """
     from envloom._http.client.attach import attach
 

@@ -61,10 +61,13 @@ class ActionReader:
             if name not in given:
                 raise BadValue(f"a step needs the tensors {self._names}, and {name!r} is missing")
         columns = list(map(given.pop, self._names))
-        for name, value in given.items():
-            if type(value) is np.ndarray:
-                given[name] = value.item() if name == "seq" and value.size == 1 else value.tolist()
-        return checked(given | {"actions": columns}, Actions, "member")
+        if type(seq := given.get("seq")) is np.ndarray and seq.size == 1:
+            given["seq"] = seq.item()
+        # VecEnv.step checks the ids. The model would need a list, which takes 160 us for 4096.
+        env_ids = given.pop("env_ids", None)
+        body = checked(given | {"actions": columns}, Actions, "member")
+        body.env_ids = env_ids
+        return body
 
 
 def _split(space: Space, value: Any, name: str) -> list[Any]:

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from envloom._data import seeds as seeding
 from envloom._data.levels import checked_levels
 from envloom._http.server import models, openapi
-from envloom._http.server.asgi import HEADERS, Response, receive_body
+from envloom._http.server.asgi import HEADERS, receive_body, to_response
 from envloom._http.server.batches import Batches, NamedBatch
 from envloom._http.server.config import MAX_SPEC, Config
 from envloom._http.server.guard import Guard
@@ -43,7 +43,7 @@ def make_app(config: Config, token: str | None, batches: Batches) -> ASGIApp:
     paths["/"]["GET"] = _always(_page())
     routes = [Route(path, _Endpoint(handlers)) for path, handlers in paths.items()]
     missing = Refusal(404, "no_such_route", "there is no such route: /openapi.json lists them")
-    router = Router(routes, redirect_slashes=False, default=Response(missing.reply()))
+    router = Router(routes, redirect_slashes=False, default=to_response(missing.reply()))
     return Guard(router, config, token)
 
 
@@ -61,7 +61,7 @@ class _Endpoint:
             reply = await self._handlers.get(scope["method"], self._otherwise)(scope, receive)
         except (Refusal, BadValue, UsageError) as error:
             reply = refusal_of(error).reply()
-        await Response(reply)(scope, receive, send)
+        await to_response(reply)(scope, receive, send)
 
 
 class ServerApi:

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import Receive, Scope
 
 from envloom._http.wire.messages import Refusal, Reply, bad_request
 
 HEADERS = "envloom.headers"  # the key of a scope under which Guard leaves the headers, as a dict
 
 
-class Response:
-    """An ASGI app that sends one ``Reply``."""
-
-    def __init__(self, reply: Reply) -> None:
-        self._reply = reply
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status, body, content_type, more, _ = self._reply
-        headers = list(more)
-        if status != 204:
-            headers.append((b"content-type", content_type.encode()))
-            headers.append((b"content-length", b"%d" % len(body)))
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+def to_response(reply: Reply) -> Response:
+    media_type = None if reply.status == 204 else reply.content_type
+    response = Response(reply.body, reply.status, media_type=media_type)
+    response.raw_headers += reply.headers
+    return response
 
 
 async def receive_body(scope: Scope, receive: Receive, limit: int) -> bytes:

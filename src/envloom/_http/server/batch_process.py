@@ -52,6 +52,7 @@ def main(fd: int) -> None:
 
 
 def _interrupt_at_end_of_input() -> None:
+    """Interrupts even a wait for a stuck env. Unlike a kill, this lets the other envs close."""
     os.read(sys.stdin.fileno(), 1)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 

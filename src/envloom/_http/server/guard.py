@@ -13,7 +13,7 @@ import socket
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from envloom._http.server.asgi import HEADERS, Response
+from envloom._http.server.asgi import HEADERS, to_response
 from envloom._http.server.config import Config
 from envloom._http.wire.messages import Refusal
 
@@ -53,7 +53,7 @@ class Guard:
                 self._check(scope["path"], headers)
             except Refusal as refusal:
                 challenge = [(b"www-authenticate", b"Bearer")] if refusal.status == 401 else []
-                app = Response(refusal.reply()._replace(headers=challenge))
+                app = to_response(refusal.reply()._replace(headers=challenge))
         await app(scope, receive, send)
 
     def _check(self, path: str, headers: dict[bytes, bytes]) -> None:

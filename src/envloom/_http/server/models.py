@@ -98,7 +98,9 @@ class RenderQuery(Model):
         Literal["png", "rgb", "text"] | None,
         _about("png, rgb or text. By default as Accept says, or else png."),
     ] = None
-    colours: Annotated[Literal["true", "256", "none"], _about("Of text: true, 256, none.")] = "true"
+    colours: Annotated[Literal["true", "256", "none"], _about("For text: true, 256, none.")] = (
+        "true"
+    )
     columns: TextRoom = 80
     rows: TextRoom = 24
 
@@ -128,7 +130,9 @@ class Spec(Model):
     levels: Annotated[
         list[Count] | LevelRange | None, _about('A list, or a range such as {"stop": 200}.')
     ] = None
-    env_kwargs: Annotated[Object | None, _about("None may name a file or a module.")] = None
+    env_kwargs: Annotated[
+        Object | None, _about("For the env. It must not name a file or a module.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.name is not None and (not self.name.isprintable() or self.name in (".", "..")):

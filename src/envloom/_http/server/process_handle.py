@@ -1,7 +1,8 @@
 """The server's handle on one batch's process: it starts the process, calls it and ends it.
 
-The two speak over a private socket. A call is one pickle. An answer is ``ANSWER_SIZES``, a pickled
-head, and then the body of the HTTP reply, which stays out of the pickle to save copies of it.
+The two speak over a private socket. A call is one pickle, in which a client's query and body are
+only bytes: nothing that a client sends is unpickled. An answer is ``ANSWER_SIZES``, a pickled head,
+and then the body of the HTTP reply, which stays out of the pickle to save copies of it.
 """
 
 from __future__ import annotations

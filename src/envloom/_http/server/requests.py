@@ -54,8 +54,9 @@ def checked(given: Object, model: type[_M], kind: str) -> _M:
     """Builds a model from the members that a client gave. One that is null counts as absent."""
     require_known(given, model.__struct_fields__, kind)
     given = {name: value for name, value in given.items() if value is not None}
-    if type(given.get("fields")) is str:
-        given["fields"] = given["fields"].split(",")
+    names = [fields] if type(fields := given.get("fields")) is str else fields
+    if type(names) is list and all(type(name) is str for name in names):
+        given["fields"] = ",".join(names).split(",")  # any text may hold several names
     try:
         return msgspec.convert(given, model)
     except (msgspec.ValidationError, UnicodeError) as error:  # the last for half a UTF-16 pair

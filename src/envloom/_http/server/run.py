@@ -29,7 +29,7 @@ def run(config: Config, token: str | None) -> None:
         )
     if token and not all("!" <= character <= "~" for character in token):
         raise UsageError("the token must be printable ASCII with no spaces")
-    require_parser_hooks()
+    _require_parser_hooks()
     config.add_envs()  # so that a mistake shows now, and not with the first batch
     # After its shutdown uvicorn raises the signal again. This makes the exit status 0.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -81,7 +81,7 @@ class _HeaderLimit(HttpToolsProtocol):
         super().on_body(body)
 
 
-def require_parser_hooks() -> None:
+def _require_parser_hooks() -> None:
     """``_HeaderLimit`` overrides methods that uvicorn does not document, so check for them."""
     if not all(hasattr(HttpToolsProtocol, hook) for hook in ("on_headers_complete", "on_body")):
         raise UsageError(

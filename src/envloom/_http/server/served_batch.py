@@ -68,7 +68,7 @@ class ServedBatch:
             return self._keyed[1]
         moves = self._moves
         try:
-            reply: Reply = getattr(self, call.route)(call, *self._parse(call))
+            reply = self._dispatch(call)
         except (Refusal, BadValue, UsageError, EnvError) as error:
             reply = refusal_of(error).reply()
         if self._moves != moves:
@@ -103,12 +103,10 @@ class ServedBatch:
 
     def set_options(self, call: Call, query: models.TaggedQuery, body: models.Options) -> Reply:
         options = self._screened(body.options, query)
-        self._require_unchanged(call)
         self._move(lambda: self._envs.set_options(options, body.env_ids))
         return Reply(204)
 
     def pin_levels(self, call: Call, query: models.Model, body: models.Levels) -> Reply:
-        self._require_unchanged(call)
         if self._levels is None:
             raise bad_request("this batch was made without levels")
         ids, levels = self._session.status.at_rest(body.env_ids), body.levels
@@ -122,12 +120,10 @@ class ServedBatch:
         return Reply(204)
 
     def observe(self, call: Call, query: models.ObserveQuery) -> Reply:
-        self._require_unchanged(call)
         form = ReplyFormat.of(query.fields, call.accept, query.tagged)
         return self._step_reply(self._session.status.latest(query.env_ids), form)
 
     def sample(self, call: Call, query: models.TaggedQuery) -> Reply:
-        self._require_unchanged(call)
         form = ReplyFormat.of(None, call.accept, query.tagged)
         try:
             return self._writer.actions(self._envs.sample_actions(), form)
@@ -135,7 +131,6 @@ class ServedBatch:
             raise bad_request(f"{self._envs.single_action_space} cannot draw samples") from None
 
     def render(self, call: Call, query: models.RenderQuery) -> Reply:
-        self._require_unchanged(call)
         if self._why_no_pictures:
             raise Refusal(422, "no_picture", self._why_no_pictures)
         self._session.status.to_render([query.env_id])  # so that a wrong id gets 400, and not 422
@@ -152,7 +147,6 @@ class ServedBatch:
         return picture_reply(frame, query, call.accept)
 
     def status(self, call: Call, query: models.TaggedQuery) -> Reply:
-        self._require_unchanged(call)
         records, status = self._session.records, self._session.status
         every, encode = status.every.tolist(), ValueEncoder(bool(query.tagged))
         body = models.Status(
@@ -167,15 +161,19 @@ class ServedBatch:
         )
         return models.to_reply(body)
 
-    def _parse(self, call: Call) -> tuple[models.Model, ...]:
-        """Returns the query, and the body if the route takes one."""
+    def _dispatch(self, call: Call) -> Reply:
+        """Calls the route's method with the checked query, and the body if the route takes one."""
         route = BATCH_ROUTES[call.route]
-        query: Any = read_query(call.query, route.query)
+        parsed: list[Any] = [read_query(call.query, route.query)]
         if route.takes is models.Actions:
-            return query, self._actions.read(call, query.tagged)
-        if route.takes is None:
-            return (query,)
-        return query, read_body(call.body, call.content_type, route.takes)
+            parsed.append(self._actions.read(call, parsed[0].tagged))
+        elif route.takes is not None:
+            parsed.append(read_body(call.body, call.content_type, route.takes))
+        # A step or a reset checks If-Match itself, since a repeated one carries the old ETag.
+        if route.query is not models.MoveQuery:
+            self._require_unchanged(call)
+        reply: Reply = getattr(self, call.route)(call, *parsed)
+        return reply
 
     def _numbered_move(
         self, call: Call, seq: int | None, form: ReplyFormat, move: Callable[[], Rows]
