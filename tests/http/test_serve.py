@@ -42,10 +42,24 @@ def puppets(server, tmp_path_factory):
         yield batch
 
 
-def test_a_served_batch_plays_as_a_local_one(server):
+def check_safetensors_field(reply, name, value):
+    """Only infos that are all empty, and a final_obs with no rows, may be left out."""
+    tensors, metadata = reply.tensors, reply.header.get("__metadata__", {})
+    if name.endswith("info"):
+        infos = {key: json.loads(text) for key, text in metadata.items()}
+        assert (infos, list(tensors)) == ({name: list(value)} if any(value) else {}, ["env_id"])
+    elif name == "final_obs" and not len(value):
+        assert list(tensors) == ["env_id"]
+    else:
+        expected = value.astype(np.uint8) if value.dtype == bool else value
+        np.testing.assert_array_equal(tensors[name], expected, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CliffWalking-v1"])  # the second has infos
+def test_a_served_batch_plays_as_a_local_one(server, env):
     members = {"seed": 5, "levels": {"stop": 50}, "env_kwargs": {"max_episode_steps": 4}}
-    local = envloom.make_vec("Pendulum-v1", 3, backend="serial", **members | {"levels": range(50)})
-    with local, server.make("Pendulum-v1", 3, **members) as batch:
+    local = envloom.make_vec(env, 3, backend="serial", **members | {"levels": range(50)})
+    with local, server.make(env, 3, **members) as batch:
         assert batch.about["settings"]["levels"] == {"start": 0, "stop": 50, "step": 1}
         step, reply = local.reset(), batch.post("/reset")
         for turn in range(10):
@@ -54,8 +68,9 @@ def test_a_served_batch_plays_as_a_local_one(server):
                 expected = list(value) if name.endswith("info") else value.tolist()
                 if name != "prev_obs":
                     assert reply.json[name] == expected, name
-                    tensors = batch.get(f"/observe?fields={name}", binary=True).tensors
-                    assert name.endswith("info") or tensors.get(name, value).tolist() == expected
+                # With env_id, the reply has a tensor even if this field is left out.
+                binary = batch.get(f"/observe?fields=env_id,{name}", binary=True)
+                check_safetensors_field(binary, name, value)
             assert "prev_obs" not in reply.json
             sample = batch.get("/sample", binary=turn % 2)
             kind = {"Content-Type": sample.headers["content-type"]}

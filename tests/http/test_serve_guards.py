@@ -14,7 +14,7 @@ import serving
 from envs import Counter, Faulty
 from scripts import ENVIRONMENT, all_end
 from serving import wait_for
-from serving_envs import Puppet
+from serving_envs import Exotic, Puppet
 
 import envloom
 from envloom._http.server.guard import is_loopback
@@ -157,6 +157,26 @@ def test_limits_on_bodies(strict, server):
         assert "nested more than 32" in server.ask("POST", "/v1/envs", body).message
 
 
+def test_limits_on_members_are_published_and_enforced(server):
+    document = server.ask("GET", "/openapi.json").json
+    spec = document["components"]["schemas"]["Spec"]["properties"]
+    render = document["paths"]["/v1/envs/{name}/render"]["get"]["parameters"]
+    [columns] = [parameter["schema"] for parameter in render if parameter["name"] == "columns"]
+    assert (spec["id"]["maxLength"], spec["name"]["anyOf"][0]["maxLength"]) == (200, 64)
+    assert (columns["minimum"], columns["maximum"]) == (1, 500)
+
+    def code(**members):  # a body that passes every check is refused for its size, at no cost
+        return server.ask("POST", "/v1/envs", {"id": "a", "num_envs": 10**9} | members).refusal[1]
+
+    assert code(id="a" * 200) == code(name="a" * 64) == "too_many_envs"
+    assert code(id="a" * 201) == code(name="a" * 65) == code(name="..") == "bad_request"
+    with server.make(Exotic) as batch:
+        batch.post("/reset")
+        replies = [batch.get(f"/render?format=text&columns={n}") for n in (0, 1, 500, 501)]
+        assert [reply.status for reply in replies] == [400, 200, 200, 400]
+        assert "columns is 501" in replies[-1].message
+
+
 def test_a_lease_ends_for_vanished_clients_but_not_during_a_step_or_a_connection(tmp_path):
     gate, closed = tmp_path / "gate", tmp_path / "closed"
     with (
@@ -216,16 +236,25 @@ def test_a_stuck_env_times_out_and_closed_batches_leave_no_descriptors(tmp_path)
         assert len(process.children(recursive=True)) == 1  # the one that waits for the next batch
 
 
-def test_the_client_is_light_and_needs_no_extra(server):
-    source = f"""
-import sys, envloom
-assert "http.client" not in sys.modules and "envloom._http.client.attach" not in sys.modules
-try:
-    envloom.connect({server.url!r}, "absent")
-except envloom.UsageError as error:
-    print(error)
-assert not {{"starlette", "uvicorn", "PIL"}} & sys.modules.keys()
+def test_the_client_is_loaded_on_use_and_needs_no_extra(server):
+    source = """
+import sys
+for name in ("starlette", "uvicorn", "httptools", "msgspec", "PIL"):
+    sys.modules[name] = None  # so that importing it fails
+
+from envloom import connect
+
+def loaded():
+    return [name in sys.modules for name in ("http.client", "envloom._http.client.attach")]
+
+print(loaded())
+with connect(*sys.argv[1:]) as envs:
+    envs.reset()
+    print(envs.step([0, 0]).obs.tolist())
+print(loaded(), [name for name in sys.modules if name.startswith("envloom._http.server")])
 """
-    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    with server.make(Counter, 2) as batch:
+        command = [sys.executable, "-c", source, server.url, batch.name]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
-    assert "no batch named 'absent'" in result.stdout
+    assert result.stdout.splitlines() == ["[False, False]", "[[1.0], [1.0]]", "[True, True] []"]

@@ -1,9 +1,10 @@
-"""Seeded property tests: no body gets a 5xx, and a refusal moves nothing."""
+"""Seeded property tests: a request is either carried out as documented, or moves nothing."""
 
 import functools
 import json
 import urllib.parse
 
+import jsonschema
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -39,6 +40,8 @@ PARAMETERS = ["fields", "seq", "tagged", "env_ids", "env_id", "format", "colours
 QUERIES = st.lists(st.tuples(st.sampled_from(PARAMETERS), ATOMS.map(str)), max_size=2).map(
     lambda pairs: "?" + urllib.parse.urlencode(pairs, errors="surrogatepass")
 )
+JSON = "application/json"
+REFUSALS = {(400, "bad_request"), (403, "forbidden"), (409, "wrong_seq"), (422, "no_picture")}
 ACTION_SPACES = {
     "discrete": spaces.Discrete(3),
     "nested": spaces.Dict(
@@ -77,17 +80,67 @@ def torn(draw, data):
     return data[:start] + draw(st.binary(max_size=3)) + data[start + draw(st.integers(0, 9)) :]
 
 
-def check(batch, method, route, body=None, **arguments):
-    before = batch.get("/observe?fields=flags").headers["etag"]
-    reply = batch.server.ask(method, batch.path + route, body, **arguments)
-    assert reply.status < 500, reply.body
-    if reply.status >= 400:
-        assert reply.message
-        assert reply.refusal[1] != "env_error", reply.body
-        assert batch.get().headers["etag"] == before
+class Checker:
+    """Sends requests to a batch, and holds each outcome to the OpenAPI document and the manual."""
+
+    def __init__(self, batch):
+        self.batch, self.statuses = batch, set()
+        self.document = batch.server.ask("GET", "/openapi.json").json
+        self.state = self.read_state()
+
+    def read_state(self):
+        status = self.batch.get("/status?tagged=true")
+        moves = int(status.headers["etag"].strip('"').rpartition("-")[2])
+        return moves, status.json, self.batch.get("/observe?tagged=true").json
+
+    def validate(self, value, part):
+        schema = part["content"][JSON]["schema"] | {"components": self.document["components"]}
+        jsonschema.Draft202012Validator(schema).validate(value)
+
+    def __call__(self, method, route, body=None, **arguments):
+        reply = self.batch.server.ask(method, self.batch.path + route, body, **arguments)
+        before, self.state = self.state, self.read_state()
+        self.statuses.add(reply.status)
+        path = "/v1/envs/{name}" + route.partition("?")[0]
+        operation = self.document["paths"][path][method.lower()]
+        if reply.status >= 400:
+            assert reply.refusal in REFUSALS, reply.body
+            assert reply.refusal[1] != "no_picture" or path.endswith("/render")
+            assert 0 < len(reply.message) < 1000  # it quotes only a part of what was sent
+            self.validate(reply.json, operation["responses"]["default"])
+            assert self.state == before
+            return
+        success = operation["responses"][str(reply.status)]
+        if reply.headers["content-type"] == JSON:
+            self.validate(reply.json, success)
+        if body is not None and "headers" not in arguments:
+            self.validate(as_documented(body), operation["requestBody"])
+        if method == "GET":
+            assert self.state == before
+        elif self.state == before:  # only a repeat of the latest seq may move nothing
+            assert method == "POST"
+            assert "seq" in f"{route} {body}"
+        else:
+            assert self.state[0] == before[0] + 1
+            if path.endswith("/step"):
+                assert self.state[1]["seq"] == before[1]["seq"] + 1
 
 
-def test_json_bodies(fuzzed):
+def as_documented(body):
+    """A JSON body without the shorthands that the schemas leave out: null members, and commas."""
+    members = json.loads(body or "{}") if isinstance(body, bytes) else body
+    members = {name: value for name, value in members.items() if value is not None}
+    if fields := members.get("fields"):
+        members["fields"] = (fields if isinstance(fields, str) else ",".join(fields)).split(",")
+    return members
+
+
+@pytest.fixture
+def check(fuzzed):
+    return Checker(fuzzed)
+
+
+def test_json_bodies(fuzzed, check):
     common = {"env_ids": [1, 0], "fields": ["obs", "action", "info"]}
     valid = [
         ("POST", "/step", fuzzed.get("/sample").json),
@@ -107,12 +160,13 @@ def test_json_bodies(fuzzed):
         text = json.dumps(spoiled(data.draw, body)).encode()
         if data.draw(st.integers(0, 7)) == 7:
             text = torn(data.draw, text)
-        check(fuzzed, method, route, text, binary=binary)
+        check(method, route, text, binary=binary)
 
     run()
+    assert check.statuses >= {200, 204, 400}
 
 
-def test_safetensors_bodies(fuzzed):
+def test_safetensors_bodies(fuzzed, check):
     sample = fuzzed.get("/sample", binary=True)
     data_bytes = sample.body[8 + int.from_bytes(sample.body[:8], "little") :]
     dtypes = st.sampled_from(
@@ -132,21 +186,23 @@ def test_safetensors_bodies(fuzzed):
         else:
             changed = sample.tensors | data.draw(st.dictionaries(names, tensors, max_size=2))
             body = safetensors.numpy.save(changed, sample.header.get("__metadata__"))
-        check(fuzzed, "POST", "/step", body, headers={"Content-Type": TENSORS})
+        check("POST", "/step", body, headers={"Content-Type": TENSORS})
 
     run()
+    assert check.statuses >= {200, 400}
 
 
-def test_queries(fuzzed):
+def test_queries(fuzzed, check):
     actions = fuzzed.get("/sample").json
     routes = [("GET", f"/{route}", None) for route in ("observe", "sample", "render", "status")]
 
     @settings(max_examples=100)
     @given(st.sampled_from([*routes, ("POST", "/step", actions)]), QUERIES)
     def run(request, query):
-        check(fuzzed, request[0], request[1] + query, request[2])
+        check(request[0], request[1] + query, request[2])
 
     run()
+    assert check.statuses >= {200, 400}
 
 
 def test_requests_for_a_batch(server):
@@ -160,7 +216,10 @@ def test_requests_for_a_batch(server):
         def run(data):
             body = spoiled(data.draw, valid)
             body = body | {"name": "taken"} if isinstance(body, dict) else body
-            assert 400 <= server.ask("POST", "/v1/envs", body).refusal[0] < 500
+            assert server.ask("POST", "/v1/envs", body).refusal in {
+                *((400, "bad_request"), (400, "too_many_envs")),
+                *((403, "forbidden"), (409, "name_taken")),
+            }
             name = data.draw(VALUES.filter(lambda name: name is not None))
             reply = server.ask("POST", "/v1/envs", {"id": "a", "name": name, "num_envs": 10**9})
             assert reply.status == 400
