@@ -20,7 +20,7 @@ from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS
 from envloom._http.wire.spaces import decode_space
 
-# What the other benchmarks read of every step, and what a learner needs beside it.
+# These are the fields that the other benchmarks read, and those that a learner needs besides.
 FIELDS = "obs,reward,terminated,truncated,final_obs"
 
 
@@ -46,7 +46,7 @@ def served(url: str, env: str, num_envs: int) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def bare_socket(url: str) -> Iterator[Callable[..., bytes]]:
-    """The least that a client can do, as one in Rust would: so the time is the server's."""
+    """A client that does as little as one in Rust would, so that the time is the server's."""
     address = urllib.parse.urlsplit(url)
     with socket.create_connection((address.hostname, address.port)) as link:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -69,7 +69,7 @@ def bare_socket(url: str) -> Iterator[Callable[..., bytes]]:
 
 @contextlib.contextmanager
 def by_connect(url: str, env: str, num_envs: int) -> Iterator[Window]:
-    """Every field and info crosses, and is checked as on any other back end."""
+    """Times `connect`, which fetches every field and info, and checks each action."""
     with served(url, env, num_envs) as batch, envloom.connect(url, batch["name"]) as envs:
         envs.reset()
 
@@ -82,7 +82,7 @@ def by_connect(url: str, env: str, num_envs: int) -> Iterator[Window]:
 
 @contextlib.contextmanager
 def by_socket(url: str, env: str, num_envs: int) -> Iterator[Window]:
-    """Actions are packed, and replies unpacked, within the timing."""
+    """Times the minimal client, with the packing of actions and the unpacking of replies."""
     with served(url, env, num_envs) as batch, bare_socket(url) as ask:
         path = f"/v1/envs/{batch['name']}"
         ask(f"POST {path}/reset")
@@ -96,7 +96,7 @@ def by_socket(url: str, env: str, num_envs: int) -> Iterator[Window]:
 
 @contextlib.contextmanager
 def empty_by_connect(url: str, num_envs: int) -> Iterator[Window]:
-    """Through the HTTP client that `connect` uses."""
+    """Times a route that does nothing, through the HTTP client that `connect` uses."""
     with contextlib.closing(Transport(url, None)) as transport:
         yield timed(transport.ask, [Request("GET", "/v1/health")], num_envs)
 
