@@ -34,7 +34,7 @@ def used_consoles(monkeypatch):
 
     def lend(*key):
         one = SPARE[key].pop() if SPARE[key] else console.Console(*key)
-        one.new_game(forget=True)
+        one.new_game(clear_memory=True)
         lent.append((key, one))
         return one
 
@@ -163,7 +163,7 @@ def test_tiles_give_what_whole_screens_give(game, kwargs, monkeypatch):
     from envloom._envs.atari import tiles
 
     tiled = engine(game, **kwargs)
-    monkeypatch.setattr(tiles, "suits", lambda *_: False)
+    monkeypatch.setattr("envloom._envs.atari.env.can_tile", lambda *_: False)
     whole = engine(game, **kwargs)
     assert isinstance(tiled._frames, tiles.TiledFrames)
     np.testing.assert_array_equal(tiled.reset(seed=0)[0], whole.reset(seed=0)[0])
@@ -397,9 +397,9 @@ def test_a_replay_that_misses_its_moment_is_undone():
     env, twin = engine("Pong"), engine("Pong")
     env.reset(seed=0)
     twin.reset(seed=0)
-    moment = env._console.moment()
+    snapshot = env._console.snapshot()
     with pytest.raises(envloom.UsageError, match="does not lead"):
-        env._console.go_to(moment._replace(inputs=moment.inputs + b"\3" * 40))
+        env._console.restore(snapshot._replace(inputs=snapshot.inputs + b"\3" * 40))
     assert play(env, [2, 3, 2]) == play(twin, [2, 3, 2])
 
 

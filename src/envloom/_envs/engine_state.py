@@ -11,21 +11,14 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from envloom._util.errors import UsageError
 
 _CURRENT = b"envloom state 2"
+_ATARI_1, _PROCGEN_1 = b"envloom atari state 1", b"envloom procgen state 1"  # only read
 _DIGEST = hashlib.sha256().digest_size
-
-
-class _Contents(NamedTuple):
-    engine: str
-    identity: dict[str, Any]
-    values: dict[str, Any]
-    sizes: list[int]
-    buffers: bytes
 
 
 def pack(
@@ -58,49 +51,34 @@ def unpack(
     if not isinstance(state, bytes | bytearray | memoryview):
         raise UsageError(f"{refusal}: expected bytes from get_state(), got {type(state).__name__}")
     name, _, rest = bytes(state).partition(b"\n")
-    if name not in _READERS:
+    if name not in (_CURRENT, _ATARI_1, _PROCGEN_1):
         if name.startswith(b"envloom state "):
             raise UsageError(f"{refusal}: its format is unknown; a newer envloom may read it")
         raise UsageError(f"{refusal}: it is not from get_state() of one of envloom's engines")
     digest, body = rest[:_DIGEST], rest[_DIGEST:]
     if hashlib.sha256(body).digest() != digest:
         raise UsageError(f"{refusal}: it is damaged or cut short")
-    saved = _READERS[name](body)
-    if saved.engine != engine:
-        raise UsageError(f"{refusal}: it was saved by {saved.engine}/{saved.identity['game']}")
+    saved_by, saved, values, sizes, joined = _parse(name, body)
+    if saved_by != engine:
+        raise UsageError(f"{refusal}: it was saved by {saved_by}/{saved['game']}")
     differences = [
-        f"{key}={saved.identity.get(key)!r}, not {own!r}"
+        f"{key}={saved.get(key)!r}, not {own!r}"
         for key, own in identity.items()
-        if saved.identity.get(key) != own
+        if saved.get(key) != own
     ]
     if differences:
         raise UsageError(f"{refusal}: it was saved with {'; '.join(differences)}")
-    edges = itertools.pairwise(itertools.accumulate(saved.sizes, initial=0))
-    return saved.values, [saved.buffers[start:stop] for start, stop in edges]
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return values, [joined[start:stop] for start, stop in edges]
 
 
-def _read_current(body: bytes) -> _Contents:
-    (engine, identity, values, sizes, compressed), rest = _split(body)
-    return _Contents(engine, identity, values, sizes, zlib.decompress(rest) if compressed else rest)
-
-
-def _read_atari_1(body: bytes) -> _Contents:
-    (identity, values, sizes), rest = _split(zlib.decompress(body))
-    return _Contents("atari", identity, values, sizes, rest)
-
-
-def _read_procgen_1(body: bytes) -> _Contents:
-    (identity, values), rest = _split(body)
-    return _Contents("procgen", identity, values, [len(rest)], rest)
-
-
-def _split(body: bytes) -> tuple[Any, bytes]:
-    header, _, rest = body.partition(b"\n")
-    return json.loads(header), rest
-
-
-_READERS: dict[bytes, Callable[[bytes], _Contents]] = {
-    _CURRENT: _read_current,
-    b"envloom atari state 1": _read_atari_1,
-    b"envloom procgen state 1": _read_procgen_1,
-}
+def _parse(name: bytes, body: bytes) -> tuple[Any, ...]:
+    """The engine, identity, values, buffer sizes and joined buffers of a state in any format."""
+    header, _, joined = (zlib.decompress(body) if name == _ATARI_1 else body).partition(b"\n")
+    fields = json.loads(header)
+    if name == _ATARI_1:
+        return "atari", *fields, joined
+    if name == _PROCGEN_1:
+        return "procgen", *fields, [len(joined)], joined
+    engine, identity, values, sizes, compressed = fields
+    return engine, identity, values, sizes, zlib.decompress(joined) if compressed else joined

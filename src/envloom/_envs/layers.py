@@ -21,7 +21,7 @@ def layers(env: Any) -> list[Any]:
     """The outermost wrapper first, the env itself last."""
     found = [env]
     while True:
-        inner = _own(found[-1], "env")
+        inner = _own_attribute(found[-1], "env")
         if not hasattr(inner, "step") or any(inner is layer for layer in found):
             return found
         found.append(inner)
@@ -97,7 +97,7 @@ def settings(env: Any) -> dict[str, Any]:
     names = [type(layer).__name__ for layer in stack]
 
     def numbers(of_engine: Any, *keys: str) -> list[int]:
-        found = [of_engine, *(_own(layer, key) for layer in outer for key in keys)]
+        found = [of_engine, *(_own_attribute(layer, key) for layer in outer for key in keys)]
         return [number for number in found if isinstance(number, int)]
 
     limits = numbers(engine.get("time_limit"), "_max_episode_steps")
@@ -111,7 +111,7 @@ def settings(env: Any) -> dict[str, Any]:
     }
 
 
-def _own(layer: Any, name: str) -> Any:
+def _own_attribute(layer: Any, name: str) -> Any:
     """An attribute that is not forwarded from another layer, or ``None``.
 
     It avoids ``vars``: once an object's dict has been asked for, Python reads its attributes

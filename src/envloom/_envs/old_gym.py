@@ -54,9 +54,8 @@ class OldGym(gymnasium.Env[Any, Any]):
             self._keywords = _keywords(type(layer).reset)
             if self._keywords != {_ANY_KEYWORD}:
                 break
-        self._has_seed_method = "seed" not in self._keywords and callable(
-            getattr(env, "seed", None)
-        )
+        seed_method = getattr(env, "seed", None)
+        self._has_seed_method = "seed" not in self._keywords and callable(seed_method)
         self.seedable = self._has_seed_method or bool(self._keywords & {"seed", _ANY_KEYWORD})
 
     @property

@@ -65,10 +65,10 @@ def own_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
     If the envs of a process shared a mutable argument, results would depend on the worker count.
     """
-    return {name: _own(value) for name, value in kwargs.items()}
+    return {name: _copy_unless_shared(value) for name, value in kwargs.items()}
 
 
-def _own(value: Any) -> Any:
+def _copy_unless_shared(value: Any) -> Any:
     try:
         return value if is_shared(value) else copy.deepcopy(value)
     except Exception:  # a lock or an open file is meant to be shared

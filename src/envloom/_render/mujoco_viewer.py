@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from envloom._render import opengl
 from envloom._render.display import default_variables
@@ -30,33 +30,25 @@ _kept: weakref.WeakSet[Any] = weakref.WeakSet()
 _cameras: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by renderer
 
 
-class Internals(NamedTuple):
-    """An env's ``MujocoRenderer``, with the two private members of it that this module uses."""
+def renderer_of(env: Any) -> Any:
+    """The env's ``MujocoRenderer``, if it has the two private members that this module uses.
 
-    renderer: Any
-    viewers: dict[str, Any]  # by render mode
-    get_viewer: Callable[[str], Any]
-
-
-def internals_of(env: Any) -> Internals | None:
-    """``None`` unless the env has a renderer as Gymnasium 1.x has it. It then draws unaided."""
-    renderer: Any = getattr(env, "mujoco_renderer", None)
-    try:
-        return Internals(renderer, renderer._viewers, renderer._get_viewer)  # noqa: SLF001 (checked here)
-    except AttributeError:
-        return None
+    Otherwise the result is ``None``, and the env draws without help.
+    """
+    renderer = getattr(env, "mujoco_renderer", None)
+    return renderer if hasattr(renderer, "_viewers") and hasattr(renderer, "_get_viewer") else None
 
 
 @contextlib.contextmanager
-def own_context(internals: Internals) -> Iterator[None]:
-    """Within this block, the renderer can draw in ``"rgb_array"`` mode."""
-    renderer, viewers, _ = internals
+def own_context(renderer: Any) -> Iterator[None]:
+    """Within this block, a renderer from ``renderer_of`` can draw in ``"rgb_array"`` mode."""
+    viewers = renderer._viewers  # noqa: SLF001 (checked in renderer_of)
     if (viewer := viewers.get("rgb_array")) is not None:
         with contextlib.nullcontext() if viewer in _kept else _current(viewer.opengl_context):
             yield
         return
     previous = renderer.viewer
-    viewer = _on_own_thread(_new_viewer, internals, opengl.backend())
+    viewer = _on_own_thread(_new_viewer, renderer, opengl.backend())
     if len(_kept) < _MOST_KEPT:
         _kept.add(viewer)
         yield
@@ -68,10 +60,10 @@ def own_context(internals: Internals) -> Iterator[None]:
         viewers.pop("rgb_array").close()
 
 
-def _new_viewer(internals: Internals, backend: str) -> Any:
+def _new_viewer(renderer: Any, backend: str) -> Any:
     with default_variables(MUJOCO_GL=backend):
-        viewer = internals.get_viewer("rgb_array")
-    viewer.cam = _cameras.pop(internals.renderer, viewer.cam)
+        viewer = renderer._get_viewer("rgb_array")  # noqa: SLF001 (checked in renderer_of)
+    viewer.cam = _cameras.pop(renderer, viewer.cam)
     drawing = _GlfwDrawing(viewer) if backend == "glfw" else _Drawing(viewer)
     viewer.render = functools.partial(_on_own_thread, drawing.render)
     viewer.close = drawing.close  # Gymnasium's would also end GLFW for the whole process

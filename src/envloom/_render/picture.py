@@ -34,13 +34,9 @@ def picture(env: GymEnv) -> Array:
     if isinstance(core, Engine):
         return _as_rgb(stack[0].render(), core)
     _require_mode(stack)
-    with contextlib.ExitStack() as scope:
-        scope.enter_context(quiet_pygame())
-        scope.enter_context(own_canvas(core))
-        scope.enter_context(_generators_restored(core))
-        scope.enter_context(_in_rgb_mode(core))
-        if (internals := mujoco_viewer.internals_of(core)) is not None:
-            scope.enter_context(mujoco_viewer.own_context(internals))
+    renderer = mujoco_viewer.renderer_of(core)
+    context = contextlib.nullcontext() if renderer is None else mujoco_viewer.own_context(renderer)
+    with quiet_pygame(), own_canvas(core), _generators_restored(core), _in_rgb_mode(core), context:
         try:
             frame = stack[0].render()
         except DependencyNotInstalled as error:
@@ -56,7 +52,7 @@ def require_picture(env: GymEnv) -> None:
     """Raises the ``UsageError`` of ``picture``, as far as it can be known before a reset."""
     stack = _drawing_layers(env)
     _require_mode(stack)
-    if mujoco_viewer.internals_of(stack[-1]) is not None:
+    if mujoco_viewer.renderer_of(stack[-1]) is not None:
         opengl.backend()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import itertools
 import numbers
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 
 from envloom._data.layout import Array
 from envloom._render.video import FORMATS, VideoFile
+from envloom._util.arguments import one_of
 from envloom._util.errors import UsageError
 from envloom._util.machine import installed
 
@@ -56,8 +56,7 @@ class Record:
         path = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
         if not isinstance(path, str) or not path or "\0" in path:
             raise UsageError(f"Record's folder must be a path, got {folder!r:.80}")
-        if not isinstance(format, str) or format not in FORMATS:
-            raise UsageError(f'Record\'s format must be "mp4", "gif" or "png", got {format!r:.80}')
+        one_of(format, "Record's format", tuple(FORMATS))
         object.__setattr__(self, "folder", Path(path))
         object.__setattr__(self, "env_ids", _checked_ids(env_ids))
         object.__setattr__(self, "format", format)
@@ -125,16 +124,16 @@ class Recorder:
 
     def _open(self) -> VideoFile:
         self._folder.mkdir(parents=True, exist_ok=True)
-        start = self._first_unused() if self._number is None else self._number
-        for number in itertools.count(start):
+        number = self._first_unused() if self._number is None else self._number
+        while True:
             path = self._folder / f"{self._prefix}{number:05}{self._kind.suffix}"
             try:
                 video = self._kind(path, self._fps)
             except FileExistsError:  # another batch shares the folder
-                continue
-            self._number = number + 1
-            break
-        return video
+                number += 1
+            else:
+                self._number = number + 1
+                return video
 
     def _first_unused(self) -> int:
         pattern = re.compile(rf"{self._prefix}([0-9]+)")

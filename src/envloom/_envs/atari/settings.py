@@ -1,12 +1,11 @@
-"""The presets, and the checks on ``env_kwargs``."""
+"""Atari's presets, and the checks of its ``env_kwargs``."""
 
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,10 @@ import numpy as np
 from envloom._util.errors import UsageError
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Settings:
+    """Each field is a key of ``env_kwargs``, which ``docs/atari.md`` explains."""
+
     preset: str = "deepmind"
     frame_skip: int = 4
     frame_stack: int = 4
@@ -47,13 +48,13 @@ _INT32 = 2**31 - 1  # the emulator counts frames in a C int
 _RANGES = {
     "frame_skip": (1, _INT32),
     "frame_stack": (1, 1024),
-    "size": (1, 256),  # OpenCV starts threads only for a larger result
+    "size": (1, 256),  # for a larger result, OpenCV would start threads
     "noop_max": (0, _INT32),
     "max_frames": (1, _INT32),
 }
 _NAMES = [field.name for field in dataclasses.fields(Settings)]
-# What ale-py, Gymnasium's wrapper and EnvPool call the same things.
-_ELSEWHERE = {
+# The names of these settings in ale-py, Gymnasium's wrapper and EnvPool, for hints in errors.
+_OTHER_NAMES = {
     "repeat_action_probability": "sticky",
     "terminal_on_life_loss": "episodic_life",
     "max_num_frames_per_episode": "max_frames",
@@ -64,7 +65,7 @@ _ELSEWHERE = {
 }
 
 
-def settle(kwargs: Mapping[str, Any], autoreset: bool) -> Settings:
+def checked_settings(kwargs: Mapping[str, Any], autoreset: bool) -> Settings:
     """The preset with its overrides, as plain Python values. Raises ``UsageError``."""
     given = {name: _checked(name, value) for name, value in kwargs.items()}
     if not autoreset:
@@ -80,7 +81,7 @@ def settle(kwargs: Mapping[str, Any], autoreset: bool) -> Settings:
 
 def _checked(name: str, value: Any) -> Any:
     if name not in _NAMES:
-        nearest = _ELSEWHERE.get(name) or "".join(difflib.get_close_matches(str(name), _NAMES, 1))
+        nearest = _OTHER_NAMES.get(name) or "".join(get_close_matches(str(name), _NAMES, 1))
         guess = f" (did you mean {nearest!r}?)" if nearest else ""
         raise UsageError(f"Atari has no setting {name!r}{guess}; it has {', '.join(_NAMES)}")
     is_bool = isinstance(value, bool | np.bool_)

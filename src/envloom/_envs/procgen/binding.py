@@ -23,7 +23,7 @@ LIBRARY = Path("data", "prebuilt", "libenv.dylib" if sys.platform == "darwin" el
 ASSETS = Path("data", "assets")
 
 _UINT8, _INT32 = 1, 2  # of enum libenv_dtype
-_STATE_ROOM = 2**20  # as much as the engine's own Python package allows
+_MOST_STATE_BYTES = 2**20  # as much as the engine's own Python package allows
 
 
 class _Option(ctypes.Structure):
@@ -73,12 +73,12 @@ def load(folder: Path) -> ctypes.CDLL:
 
 @functools.cache
 def read_images(folder: Path) -> None:
-    """Spends the seconds that the first handle of a process takes."""
+    """Has the engine read its images now. The first handle of a process takes seconds for that."""
     Handle(folder, {"env_name": "bigfish", "start_level": 0}).close()
 
 
 class Handle:
-    """``count`` games that the engine steps in the calling thread, each at its first frame.
+    """``count`` games, which the engine steps in the calling thread. They need no first reset.
 
     The attributes are the buffers that the engine reads and writes, with one row per game.
 
@@ -123,12 +123,12 @@ class Handle:
         return np.array(self._infos[-1][0])
 
     def get_state(self) -> bytes:
-        room = np.empty(_STATE_ROOM, np.uint8)
-        size = self._library.get_state(self._pointer, 0, _address(room), room.size)
-        return room[:size].tobytes()
+        buffer = np.empty(_MOST_STATE_BYTES, np.uint8)
+        size = self._library.get_state(self._pointer, 0, _address(buffer), buffer.size)
+        return buffer[:size].tobytes()
 
     def set_state(self, state: bytes) -> None:
-        """Also rewrites the first game's row of every buffer."""
+        """Restores the first game. The engine also rewrites its row of every buffer."""
         self._library.set_state(self._pointer, 0, state, len(state))
 
     def close(self) -> None:
@@ -150,6 +150,6 @@ def _address(buffer: Any) -> int:
 
 
 def _rows(*buffers: Any) -> Array:
-    """The address of every row of one buffer after another."""
+    """The addresses of all the rows of these buffers, as the table that the engine expects."""
     starts = [(_address(buffer), np.asarray(buffer).strides[0], len(buffer)) for buffer in buffers]
     return np.array([at + i * size for at, size, n in starts for i in range(n)], np.uintp)

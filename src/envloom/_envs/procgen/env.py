@@ -41,16 +41,12 @@ class ProcgenEnv(Engine):
         self._game: Game | None = Game(folder, options, rand_seed=self._levels.rand_seed)
         self._running = False  # the game awaits an action
         self._viewer: Game | None = None
-        self._show_in(np.zeros(FRAME_SHAPE, np.uint8), lent=False)
+        self._keep_obs_in(np.zeros(FRAME_SHAPE, np.uint8), is_row=False)
 
     def draw_into(self, row: Array) -> None:
-        """From now on, every observation is written to ``row``, and is ``row`` itself.
-
-        This spares two copies a step, a tenth of Starpilot's time. It is for a loop that has no
-        wrapper on this env, and that leaves the contiguous ``row`` as it is between calls.
-        """
-        row[...] = self._shown
-        self._show_in(row, lent=True)
+        """Taking the offer saves two copies a step, which is a tenth of Starpilot's time."""
+        row[...] = self._obs
+        self._keep_obs_in(row, is_row=True)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -60,34 +56,34 @@ class ProcgenEnv(Engine):
         if level is not None:
             level = checked_level(level)
         super().reset(seed=seed)
-        if self._running:  # no step may reach a handle that is closed below, even after Ctrl-C
-            self._follow(game, running=False, show=False)
+        if self._running:  # stop now, so that no step reaches a closed handle even after Ctrl-C
+            self._sync_with(game, running=False, copy_frame=False)
         if seed is not None:
             self._levels = LevelStream(self._options.levels, seed)
             self._game = Game(self._folder, self._options, rand_seed=self._levels.rand_seed)
             game.handle.close()
             game = self._game
         game.begin(self._levels.draw() if level is None else level)
-        self._follow(game, running=True, show=True)
-        return self._shown if self._lent else self._shown.copy(), {}
+        self._sync_with(game, running=True, copy_frame=True)
+        return self._obs if self._in_row else self._obs.copy(), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        # The usual case is Game.step, inline and with all that it needs in one tuple. The engine
-        # leaves the caches cold, so that this saves 6% of a step of Starpilot.
+        # This repeats the usual case of Game.step, and reads all that it needs from one tuple. The
+        # engine leaves the CPU's caches cold, so fewer lookups save 6% of a step of Starpilot.
         number = operator.index(action)
-        actions, room, chosen, act, ended, won, reward, frame, shown, lent = self._at_hand
-        if not (0 <= number < NUM_ACTIONS and len(actions) < room):
-            return self._concluded(self._awaiting(number).step(number))
+        actions, most, chosen, act, ended, won, reward, frame, obs, row = self._step_fields
+        if not (0 <= number < NUM_ACTIONS and len(actions) < most):
+            return self._result_of(self._game_for(number).step(number))
         actions.append(number)
         chosen[0] = number
         act()
         if ended[0] or won[0]:
-            return self._concluded(self._awaiting(number).outcome())
-        shown[:] = frame
-        return self._shown.copy() if lent is None else lent, reward[0], False, False, {}
+            return self._result_of(self._game_for(number).outcome())
+        obs[:] = frame
+        return self._obs.copy() if row is None else row, reward[0], False, False, {}
 
     def render(self) -> Any:
-        """The moment of the last observation, as uint8 ``[512, 512, 3]``.
+        """Draws the moment of the last observation, as uint8 ``[512, 512, 3]``.
 
         A second game replays the episode, from where the last call left it. A copy of the state
         would not do: there is none with generated assets, and none once the engine has moved on.
@@ -104,7 +100,7 @@ class ProcgenEnv(Engine):
         return viewer.handle.picture()
 
     def get_state(self) -> bytes:
-        """All that decides the future, later episodes' levels included."""
+        """Saves all that decides the future, including the levels of later episodes."""
         self._require_states()
         game = self._begun_game("get_state")
         values = {
@@ -121,7 +117,7 @@ class ProcgenEnv(Engine):
         values, (saved,) = engine_state.unpack("procgen", self._identity, state)
         self._levels = LevelStream(self._options.levels, *values["levels"])
         game.restore(values["game"], saved)
-        self._follow(game, values["running"], show=values["running"])
+        self._sync_with(game, values["running"], copy_frame=values["running"])
 
     def settings(self) -> dict[str, Any]:
         common = {"time_limit": self._options.time_limit, "frame_skip": 1, "clip_reward": False}
@@ -130,7 +126,7 @@ class ProcgenEnv(Engine):
     def close(self) -> None:
         self._running = False
         if self._game is not None:
-            self._show_in(self._shown.copy(), lent=False)  # so that a shared row can be unmapped
+            self._keep_obs_in(self._obs.copy(), is_row=False)  # lets a shared row be unmapped
         games = (self._game, self._viewer)
         self._game = self._viewer = None
         for game in games:
@@ -141,7 +137,7 @@ class ProcgenEnv(Engine):
         # A copy would share the handle, and use it after the original had freed it.
         raise TypeError("a Procgen env cannot be copied or pickled: use get_state and set_state")
 
-    def _awaiting(self, action: int) -> Game:
+    def _game_for(self, action: int) -> Game:
         """The game, if it can take this action."""
         game = self._open_game()
         if not self._running:
@@ -150,36 +146,37 @@ class ProcgenEnv(Engine):
             raise UsageError(f"a Procgen action must be from 0 to {NUM_ACTIONS - 1}, got {action}")
         return game
 
-    def _concluded(self, outcome: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+    def _result_of(self, outcome: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        """What ``step`` returns, outside its usual case."""
         game, info = self._open_game(), {}
-        self._follow(game, outcome == RUNNING, show=not game.moved_on)
+        self._sync_with(game, outcome == RUNNING, copy_frame=not game.moved_on)
         if game.moved_on:
             info = {"last_frame_repeated": True, "level_complete": bool(game.handle.won[0])}
-        obs = self._shown if self._lent else self._shown.copy()
+        obs = self._obs if self._in_row else self._obs.copy()
         return obs, game.handle.reward[0], outcome == TERMINATED, outcome == TRUNCATED, info
 
-    def _follow(self, game: Game, running: bool, show: bool) -> None:
-        """After any change but a usual step."""
-        handle, shown = game.handle, self._shown_bytes
+    def _sync_with(self, game: Game, running: bool, copy_frame: bool) -> None:
+        """Brings this env up to date with the game. Call it after any change but a usual step."""
+        handle = game.handle
         self._running, self.level = running, game.level
-        if show:
-            shown[:] = handle.frame_bytes
-        self._at_hand = (
+        if copy_frame:
+            self._obs_bytes[:] = handle.frame_bytes
+        self._step_fields = (
             game.actions,
-            game.time_out - 1 if running else 0,
+            game.time_out - 1 if running else 0,  # from this many actions on, a step is not usual
             handle.action,
             handle.act,
             handle.ended,
             handle.won,
             handle.reward,
             handle.frame_bytes,
-            shown,
-            self._shown if self._lent else None,
+            self._obs_bytes,
+            self._obs if self._in_row else None,
         )
 
-    def _show_in(self, array: Array, lent: bool) -> None:
-        self._shown, self._shown_bytes, self._lent = array, array.data.cast("B"), lent
-        self._follow(self._open_game(), self._running, show=False)
+    def _keep_obs_in(self, array: Array, is_row: bool) -> None:
+        self._obs, self._obs_bytes, self._in_row = array, array.data.cast("B"), is_row
+        self._sync_with(self._open_game(), self._running, copy_frame=False)
 
     def _open_game(self) -> Game:
         if self._game is None:

@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from envloom._envs.procgen.binding import Handle
-from envloom._envs.procgen.edits import Springboard, without_time_limit
+from envloom._envs.procgen.edits import LevelStarter, without_time_limit
 from envloom._envs.procgen.options import Options
 
 RUNNING, TERMINATED, TRUNCATED = range(3)
 _FORCE_RESET = -1
-# The engine's reset forgets too little in these. Dodgeball's player faces the way it last moved;
-# Miner's exit is open for one step if the last episode left no diamond.
-_REMEMBERING = ("dodgeball", "miner")
+# In these games the engine's reset leaves some state behind. Dodgeball's player faces the way it
+# last moved. Miner's exit is open for one step if the last episode left no diamond.
+_KEEP_OLD_STATE = ("dodgeball", "miner")
 
 
 class Game:
-    """Each episode is the one that a new handle would play, given ``first_level`` and ``actions``.
+    """Plays each episode as a new handle would, whatever was played before.
 
     Attributes:
+        first_level: The level at which the episode began, or -1 before the first episode.
+        actions: All those of the episode. With ``first_level``, they are enough to replay it.
         level: Differs from ``first_level`` only with ``use_sequential_levels``.
         time_out: How many ``actions`` there are when time runs out on ``level``.
-        moved_on: The handle is at the first frame of a level that ``begin`` has not asked for.
+        moved_on: The engine has begun a level by itself, as it does when an episode ends, and
+            shows that level's first frame.
     """
 
     def __init__(self, folder: Path, options: Options, **extra: int | bool) -> None:
@@ -37,9 +40,10 @@ class Game:
         self.moved_on = True
 
     def begin(self, level: int) -> None:
-        if not self.moved_on:  # also keeps the engine's draws in step with a LevelStream
+        """Starts an episode. It costs least if the engine has just begun that level by itself."""
+        if not self.moved_on:  # one reset for each episode keeps the engine's draws a LevelStream's
             self._force_reset()
-        if self.handle.level[0] != level or self._options.game in _REMEMBERING:
+        if self.handle.level[0] != level or self._options.game in _KEEP_OLD_STATE:
             self._jump_to(level)
         self.first_level = self.level = level
         self.actions.clear()
@@ -57,7 +61,7 @@ class Game:
         return self.outcome() if handle.ended[0] or handle.won[0] else RUNNING
 
     def outcome(self) -> int:
-        """Of a step in which the handle reported an ending or a win."""
+        """Finishes a step in which the handle reported an ending or a win. Returns as ``step``."""
         if self.handle.ended[0]:
             self.moved_on = True
             return TERMINATED
@@ -82,7 +86,10 @@ class Game:
         self.time_out = len(self.actions) + self._time_limit - progress["steps"]
 
     def _last_step(self) -> int:
-        """With the engine's limit lifted, it keeps the last frame and reports only real endings."""
+        """Takes the last step that the time limit allows, with the engine's own limit lifted.
+
+        The engine then keeps the last frame, and reports an ending only for a win or a death.
+        """
         handle = self.handle
         can_lift = not self._options.use_generated_assets
         if can_lift:
@@ -104,13 +111,13 @@ class Game:
             old, self.handle = self.handle, Handle(self._folder, self._arguments | only)
             old.close()
         else:  # at half the cost of a new handle
-            self.handle.set_state(_springboard(self._folder, self._options).toward(level))
+            self.handle.set_state(_level_starter(self._folder, self._options).state_for(level))
             self._force_reset()
 
 
 @functools.lru_cache(maxsize=64)
-def _springboard(folder: Path, options: Options) -> Springboard:
+def _level_starter(folder: Path, options: Options) -> LevelStarter:
     handle = Handle(folder, options.for_engine())
     state = handle.get_state()
     handle.close()
-    return Springboard(state)
+    return LevelStarter(state)

@@ -20,7 +20,7 @@ _IMAGES = 1288  # in the wheel; the engine ends the process if it misses one
 
 def engine_folder() -> Path:
     """The ``procgen`` package folder, as an absolute path. May fetch it."""
-    folder = _named() or _installed()
+    folder = _from_variable() or _installed()
     if folder is None:
         return _cached()
     if sha256(folder / LIBRARY) not in {wheel.library_sha256 for wheel in WHEELS.values()}:
@@ -34,25 +34,25 @@ def engine_folder() -> Path:
     return folder
 
 
-def _named() -> Path | None:
+def _from_variable() -> Path | None:
     if not (given := os.environ.get(VARIABLE)):
         return None
     folder = Path(given).expanduser().resolve()
     if (folder / "procgen").is_dir():  # the whole wheel, unzipped
         folder /= "procgen"
-    if flaw := _flaw(folder):
+    if problem := _problem(folder):
         raise UsageError(
-            f"{VARIABLE} is {given}, but {flaw}: point it to the unzipped wheel of procgen "
+            f"{VARIABLE} is {given}, but {problem}: point it to the unzipped wheel of procgen "
             f"{VERSION}, or unset it to have that fetched"
         )
     return folder
 
 
 def _installed() -> Path | None:
-    """Not imported: that needs gym3, and an old Gym."""
+    """The folder of an installed ``procgen``. Importing that would need gym3 and an old Gym."""
     spec = importlib.util.find_spec("procgen")
     folders = map(Path, spec.submodule_search_locations or ()) if spec else ()
-    return next((folder.resolve() for folder in folders if not _flaw(folder)), None)
+    return next((folder.resolve() for folder in folders if not _problem(folder)), None)
 
 
 def _cached() -> Path:
@@ -60,17 +60,17 @@ def _cached() -> Path:
     home = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     cache = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or home), "envloom").resolve()
     folder = cache / f"procgen-{VERSION}-{wheel.tag}"
-    if not _flaw(folder):
+    if not _problem(folder):
         return folder
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with _locked(cache / "procgen.lock"):
-            if folder.exists() and _flaw(folder):  # a cleaner of old files has been at it
+            if folder.exists() and _problem(folder):  # as after a clean-up of old files
                 shutil.rmtree(folder)
             if not folder.exists():
                 fetch(wheel, folder)
-        if flaw := _flaw(folder):
-            raise OSError(flaw)
+        if problem := _problem(folder):
+            raise OSError(problem)
     except OSError as error:
         raise UsageError(
             f"the Procgen engine could not be stored in {cache} ({error}): set XDG_CACHE_HOME to "
@@ -81,7 +81,7 @@ def _cached() -> Path:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Saves a second download. A file system without locks is still safe: see ``fetch``."""
+    """Keeps two processes from both downloading. Where locks fail, ``fetch`` is still safe."""
     import fcntl
 
     with path.open("a") as file:
@@ -90,12 +90,13 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _flaw(folder: Path) -> str | None:
+def _problem(folder: Path) -> str | None:
+    """Why this folder is not a whole copy of the right version, or ``None`` if it is one."""
     for needed in (LIBRARY, "version.txt"):
         if not (folder / needed).is_file():
             return f"there is no {folder / needed}"
     version = (folder / "version.txt").read_text(errors="replace").strip()
-    if version != VERSION:  # the fields of a state, which envloom edits, may differ
+    if version != VERSION:  # edits.py knows the fields of only this version's states
         return f"{folder} holds version {version:.20}"
     images = sum(name.endswith(".png") for *_, names in os.walk(folder / ASSETS) for name in names)
     return f"{folder / ASSETS} has {images} of {_IMAGES} images" if images < _IMAGES else None

@@ -37,7 +37,7 @@ _MODES: dict[str, tuple[int, Sequence[str]]] = {
     "exploration": (1, tuple(_EXPLORATION_LEVELS)),
 }
 _TIME_LIMITS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}
-# Arguments of OpenAI's Python package that envloom has its own way for.
+# Advice for the arguments of OpenAI's Python package that envloom replaces with its own.
 _INSTEAD = {
     "rand_seed": "pass seed= instead",
     "num_threads": "pass workers= instead",
@@ -69,7 +69,7 @@ class Options:
 
     @property
     def levels(self) -> range:
-        """Those that the engine draws from."""
+        """The levels that the engine draws from."""
         if self.distribution_mode == "exploration":
             level = _EXPLORATION_LEVELS[self.game]
             return range(level, level + 1)
@@ -83,7 +83,7 @@ class Options:
 
 
 def checked(game: str, kwargs: Mapping[str, Any], levels: Sequence[int] | None = None) -> Options:
-    """Raises ``UsageError`` for what the engine would die of, and for clashing level choices."""
+    """Raises ``UsageError`` for options that would crash the engine, or that clash over levels."""
     name = f"procgen/{game}"
     if game not in GAMES:
         known = _nearest(name, [f"procgen/{known}" for known in GAMES])
@@ -94,7 +94,7 @@ def checked(game: str, kwargs: Mapping[str, Any], levels: Sequence[int] | None =
         if key not in defaults:
             advice = _INSTEAD.get(key) or _nearest(str(key), defaults)
             raise UsageError(f"{name} has no option {key!r}; {advice}")
-        values[key] = _plain(f"{key} of {name}", value, type(defaults[key]))
+        values[key] = _checked_value(f"{key} of {name}", value, type(defaults[key]))
     options = Options(game, **values)
     modes = [mode for mode, (_, games) in _MODES.items() if game in games]
     if options.distribution_mode not in modes:
@@ -106,7 +106,7 @@ def checked(game: str, kwargs: Mapping[str, Any], levels: Sequence[int] | None =
 
 
 def checked_level(level: Any) -> int:
-    return int(_plain("a Procgen level", level, int))
+    return int(_checked_value("a Procgen level", level, int))
 
 
 def _check_levels(name: str, options: Options, levels: Sequence[int] | None) -> None:
@@ -133,7 +133,7 @@ def _check_levels(name: str, options: Options, levels: Sequence[int] | None) -> 
             checked_level(level)
 
 
-def _plain(what: str, value: Any, kind: type) -> Any:
+def _checked_value(what: str, value: Any, kind: type) -> Any:
     plain = value.item() if isinstance(value, np.generic) else value
     if type(plain) is not kind or (kind is int and plain not in LEVELS):
         expected = f"an int from 0 to {LEVELS[-1]}" if kind is int else f"a {kind.__name__}"
