@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import pytest
 import ray
 import ray_sandbox
 from envs import Counter
+from ray._private import ray_constants, services
 from scripts import all_end
 
 import envloom
@@ -24,11 +26,25 @@ def on_sigterm(*_):
 
 
 ray_sandbox.require()
+
+# A Ray whose private parts have changed is named, and is not started.
+for module, name in (
+    (ray_constants, "ENABLE_RAY_CLUSTER"),
+    (services, "get_ray_address_from_environment"),
+):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(module, name)
+        with pytest.raises(envloom.UsageError, match=rf"Ray {ray.__version__} .*{name}.*ray.init"):
+            envloom.make_vec(Counter, backend="ray")
+    assert not ray.is_initialized()
+
+# The Ray that envloom starts has a scratch home and a loopback address. The envs do not notice.
 signal.signal(signal.SIGTERM, on_sigterm)
 train = envloom.make_vec(AtHome, 3, backend="ray", workers=1)
 started = psutil.Process().children(recursive=True)
-[asker] = [p for p in started if any(word.endswith("dashboard.py") for word in p.cmdline())]
-scratch = Path(asker.environ()["HOME"])
+# Of Ray's processes, this is the one that would ask a cloud's metadata address.
+[dashboard] = [p for p in started if any(word.endswith("dashboard.py") for word in p.cmdline())]
+scratch = Path(dashboard.environ()["HOME"])
 assert scratch != Path.home()
 assert (scratch / "ray_bootstrap_config.yaml").exists()
 assert not (Path.home() / ".ray").exists()

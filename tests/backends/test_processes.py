@@ -89,7 +89,7 @@ def test_workers_outlive_the_thread_that_made_them(build):
     assert made[0].step([0, 0]).obs.tolist() == [[1], [1]]
 
 
-def test_many_batches_leave_nothing():
+def test_many_batches_leave_no_descriptor_process_thread_or_memory():
     me = psutil.Process()
 
     def cycle(count):
@@ -168,7 +168,7 @@ def test_a_worker_imports_no_extra_and_may_do_what_an_env_may_do_alone(build, st
     import torch  # noqa: F401
 
     class Busy(Counter):
-        def survey(self):
+        def report(self):
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 result = pool.apply(abs, (-3,))
             print("an env may print")
@@ -179,7 +179,7 @@ def test_a_worker_imports_no_extra_and_may_do_what_an_env_may_do_alone(build, st
     envs.reset()
     for _ in range(200):
         envs.step([0, 0])
-    assert envs.call("survey") == [(3, loaded, os.sched_getaffinity(0))] * 2
+    assert envs.call("report") == [(3, loaded, os.sched_getaffinity(0))] * 2
 
 
 def test_without_linuxs_own_calls(tmp_path):
@@ -207,7 +207,7 @@ def test_without_linuxs_own_calls(tmp_path):
     assert all_end(pids)
 
 
-def test_a_factory_that_cannot_travel(build):
+def test_a_factory_that_cannot_be_pickled_needs_a_fork_or_the_serial_back_end(build):
     lock = threading.Lock()
     with pytest.raises(envloom.UsageError, match=r'must be picklable.*backend="serial"'):
         build(lambda: lock and Counter(), 2, start="fresh")

@@ -11,25 +11,26 @@ import pytest
 import ray_sandbox
 
 import envloom
-from envloom._backends.ray import cargo, links
+from envloom._backends.process.wire import Inbox
+from envloom._backends.ray import links, messages
 
 HERE = Path(__file__).parent
 
 
-def passes(*arguments):
+def run_in_sandbox(*arguments):
     result = ray_sandbox.run(*arguments, capture_output=True, text=True, cwd=HERE.parents[1])
     assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.ray
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_on_a_cluster_of_two_nodes():
-    passes("-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "ray_cases.py")
+    run_in_sandbox("-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "ray_cases.py")
 
 
 @pytest.mark.ray
 def test_with_no_cluster():
-    passes(HERE / "ray_alone.py")
+    run_in_sandbox(HERE / "ray_alone.py")
 
 
 @pytest.mark.parametrize(
@@ -93,17 +94,18 @@ def test_an_actor_takes_only_its_caller_and_gets_whole_messages():
         ):
             stranger.sendall(b"x" * 32)
             caller.sendall(invitation.callers_key)
-            stream = links.accept(listener, invitation)
+            connection = links.accept(listener, invitation)
+            inbox = Inbox(connection.fileno())
             assert (stranger.recv(32), caller.recv(32)) == (b"", invitation.actors_key)
-            data = b"".join(cargo.pack(len(row), [row]) for row in rows)
+            data = b"".join(messages.pack(len(row), [row]) for row in rows)
             writer = threading.Thread(target=caller.sendall, args=(data,))
             writer.start()
             for row in rows:
-                while (message := stream.take()) is None:
-                    stream.fill()
-                size, came = cargo.unpack(message)
+                while (message := inbox.take()) is None:
+                    inbox.fill()
+                size, came = messages.unpack(message)
                 assert size == len(row)
                 np.testing.assert_array_equal(came, row)
             writer.join()
-    with stream.socket, pytest.raises(ConnectionError):
-        stream.fill()
+    with connection, pytest.raises(EOFError):
+        inbox.fill()

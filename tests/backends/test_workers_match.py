@@ -270,7 +270,7 @@ def test_an_env_may_use_what_the_caller_has_used(run, use, expected):
     assert run(source)[-1] == f"{expected} [1.]"
 
 
-def test_a_fork_keeps_none_of_the_callers_duties(run, tmp_path):
+def test_a_fork_keeps_none_of_the_callers_handlers_pipes_or_buffers(run, tmp_path):
     (tmp_path / "data").write_text("abcdef")
     source = """
         import atexit, os, signal, subprocess, tempfile, myenv
@@ -353,6 +353,40 @@ def test_a_module_that_an_env_imports_as_it_steps_keeps_its_code(run, start, tmp
             print(envs.step([0, 0]).reward)
     """
     assert run(source, start) == ["[2. 2.]"]
+
+
+def test_a_python_that_lacks_a_private_part_gives_fresh_workers_or_is_named(run):
+    source = """
+        import atexit, platform, myenv
+
+        del atexit._clear
+        with envloom.make_vec(myenv.World, 2, workers=1) as envs:
+            print(envs.describe()["start"], len(envs.reset()))
+        try:
+            envloom.make_vec(myenv.World, 2, start="fork")
+        except envloom.UsageError as error:
+            print(f"{platform.python_version()} has no _clear" in str(error))
+    """
+    assert run(source) == ["fresh 2", "True"]
+
+
+def test_a_library_that_cannot_say_whether_it_has_threads_gives_fresh_workers(run):
+    source = """
+        import logging, sys, numba, myenv
+
+        def show_start():
+            with envloom.make_vec(myenv.World, 2, workers=1) as envs:
+                print(envs.describe()["start"])
+
+        show_start()
+        del numba.threading_layer
+        logging.basicConfig(stream=sys.stdout, level="INFO", format="%(message)s")
+        show_start()
+        print(numba.__version__)
+    """
+    before, logged, after, version = run(source)
+    assert (before, after) == ("fork", "fresh")
+    assert version in logged
 
 
 def test_a_file_lock_ends_when_the_caller_closes_its_file(build, tmp_path):

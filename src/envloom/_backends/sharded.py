@@ -1,21 +1,32 @@
-"""Splits each call among worker processes, wherever they run, and gathers their rows."""
+"""The part that the process and Ray back ends share: it splits each call among the workers.
+
+Each worker runs one *shard*, a consecutive range of the envs. Actions and numeric results pass
+through the table. The objects of a row, such as its info, come packed in the worker's reply.
+"""
 
 from __future__ import annotations
 
+import abc
 import bisect
 import functools
-import pickle
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from envloom._backends.process import wire
-from envloom._backends.process.messages import Order, Report
+from envloom._backends.pool import Pool, Tag, Worker
+from envloom._backends.process.commands import (
+    PICKLED,
+    STEP_ALL,
+    BuildOrder,
+    BuildReport,
+    Commands,
+    command,
+    open_reply,
+)
 from envloom._backends.process.payload import Payload
-from envloom._backends.process.pool import WHOLE_STEP, command
 from envloom._backends.protocol import Loss, shards
 from envloom._data.layout import Array
 from envloom._data.rows import FAULT, Rows
@@ -30,96 +41,56 @@ from envloom._util import pickling
 from envloom._util.frozen import Frozen
 from envloom._util.interrupts import resumable
 
-
-class Member(Protocol):
-    """The caller's handle on a worker."""
-
-    ids: range
-    span: slice
-    pid: int
-    result: Any
-
-    def end(self) -> object: ...
-
-
 _T = TypeVar("_T")
-Worker = TypeVar("Worker", bound=Member)
-
-# A worker, its envs in a call (None: all of them), and their positions in that call.
-_Share: TypeAlias = tuple[Worker, list[int] | None, Sequence[int]]
 
 
-class Carrier(Protocol[Worker]):
-    """Takes commands to the workers and brings their replies. ``process.pool.Pool`` says how."""
-
-    workers: list[Worker]
-    on_loss: Callable[[Worker, Loss | None, list[Any]], None] | None
-
-    def start_missing(self) -> list[Worker]: ...
-
-    def post(self, worker: Worker, message: bytes, about: Any) -> None: ...
-
-    def wait(
-        self, workers: Iterable[Worker], deliver: Callable[[Worker, Any, bytes], None]
-    ) -> None: ...
-
-    def take_replies(
-        self, deliver: Callable[[Worker, Any, bytes], None], wait: bool = True
-    ) -> None: ...
-
-    def settle(self) -> None: ...
-
-    def require_owner(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class About(NamedTuple):
-    """What is posted with a command that writes rows. Any other command has ``None``."""
-
-    own: list[int] | None
-    later: bool = False  # the rows are for recv
-
-
-class ShardedBackend(Generic[Worker]):
-    """A subclass opens the pool, and says how its workers start and where the table lives."""
+class ShardedBackend(abc.ABC, Generic[Worker]):
+    """A ``Backend`` over a pool of workers. A subclass opens the pool and makes the table."""
 
     interruptible = False
-    _payload: Callable[[range], Payload | None]
-    _start_method: str
+    _payload: Callable[[range], Payload | None]  # what the worker of a shard needs to build it
+    _start_method: str  # "fork" or "fresh"
 
     def __init__(
         self, recipes: Sequence[Recipe], plan: Plan, seeds: list[int | None], workers: int
     ) -> None:
         self._plan, self._seeds = plan, seeds
-        ranges = shards(plan.num_envs, workers)
-        self._ranges = tuple(ranges)
-        self._ready: set[int] = set()
-        self._parcels: dict[int, bytes] = {}  # of rows that have not been read, by their first env
+        self._shards = tuple(shards(plan.num_envs, workers))
+        self._ready: set[int] = set()  # the envs whose rows wait for recv
+        self._objects: dict[int, bytes] = {}  # of the unread rows, by the first env of each reply
         self._losses: list[Loss] = []
-        self._short = False  # of a worker, which is started before the next call
-        self._sources: dict[str, bytes] = {}
+        self._lacks_worker = False  # one was lost, and is replaced before the next call
+        self._sources: dict[str, bytes] = {}  # see BuildOrder
         references, generators = References(recipes), GlobalGenerators()
         _warn_of_copied_generators(recipes[0].name, references, workers)
-        self._pool = self._open(ranges, recipes, references)
+        self._pool = self._open_pool(recipes, references)
         try:
-            workers_started = self._pool.start_missing()
-            reports = self._build(workers_started, generators.entropy() if None in seeds else ())
-            if None in seeds:
+            started = self._pool.start_missing()
+            reports = self._build(started, generators.entropy() if None in seeds else ())
+            if None in seeds:  # or the next unseeded batch would be built with the same numbers
                 generators.advance({name for report in reports for name in report.drawn_from})
             _warn_of_differences(reports)
             self.spec = _joined(None, reports)
             self.spec.settings["start"] = self._start_method
             self._pickled_spec = pickling.dumps(self.spec)
-            self.table = self._share(self.spec.table_format(plan.num_envs))
-            self._attach(workers_started)
+            self.table = self._make_table(self.spec.table_format(plan.num_envs))
+            self._attach(started)
             if plan.restart:
-                # Weakly, or a batch that is dropped unclosed would wait for the collector.
+                # With a strong reference, a batch that is dropped unclosed would be in a cycle,
+                # and its workers would live until the garbage collector ran.
                 on_loss = weakref.WeakMethod(self._on_loss)
                 self._pool.on_loss = lambda *news: on_loss()(*news)  # type: ignore[misc]
         except BaseException:
             self._pool.close()
             raise
+
+    @abc.abstractmethod
+    def _open_pool(self, recipes: Sequence[Recipe], references: References) -> Pool[Worker]:
+        """Makes a pool for ``_shards``, and sets ``_payload`` and ``_start_method``."""
+
+    @abc.abstractmethod
+    def _make_table(self, form: Format) -> Table:
+        """Makes the caller's table, in memory that the pool fills with the workers' rows."""
 
     @property
     def worker_pids(self) -> list[int]:
@@ -128,18 +99,18 @@ class ShardedBackend(Generic[Worker]):
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> Rows:
-        shares = self._split(ids)
-        for worker, own, rows in shares:
-            message = command("reset", own, [seeds[r] for r in rows], [options[r] for r in rows])
-            self._pool.post(worker, message, About(own))
-        return resumable(lambda: self._rows([share[0] for share in shares], ids))
+        workers, parts = self._split(ids)
+        for worker, (_, own, rows, _) in zip(workers, parts, strict=True):
+            own_seeds, own_options = [seeds[r] for r in rows], [options[r] for r in rows]
+            self._pool.post(worker, command(Commands.reset, own, own_seeds, own_options), Tag(own))
+        return resumable(lambda: self._rows(workers, ids))
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
-        workers = self._start(ids, actions, False)
+        workers = self._start_step(ids, actions, for_recv=False)
         return resumable(lambda: self._rows(workers, ids))
 
     def send(self, ids: Array | None, actions: Sequence[Array]) -> None:
-        self._start(ids, actions, True)
+        self._start_step(ids, actions, for_recv=True)
 
     def recv(self, min_envs: int) -> Rows:
         return resumable(lambda: self._receive(min_envs))
@@ -147,46 +118,13 @@ class ShardedBackend(Generic[Worker]):
     def recv_only(self, ids: Array) -> Rows:
         return resumable(lambda: self._receive_only(ids.tolist()))
 
-    def _receive(self, min_envs: int) -> Rows:
-        self._pool.require_owner()
-        # Even if enough rows are ready, or a slow env would starve.
-        self._pool.take_replies(self._deliver, wait=False)
-        self._wait_until(lambda: len(self._ready) >= min_envs)
-        return self._take(sorted(self._ready))
-
-    def _receive_only(self, listed: list[int]) -> Rows:
-        self._pool.take_replies(self._deliver, wait=False)
-        self._wait_until(lambda: self._ready.issuperset(listed))
-        return self._take(listed)
-
-    def _take(self, listed: list[int]) -> Rows:
-        self._ready.difference_update(listed)
-        whole = len(listed) == self._plan.num_envs
-        return self._read(None if whole else np.array(listed, np.int64))
-
     def apply(self, ids: Array | None, operations: Sequence[Operation[_T]]) -> list[_T | Lost]:
-        shares = self._split(ids)
-        for worker, own, rows in shares:
-            message = command("apply", own, [operations[row] for row in rows])
-            worker.result = [LOST] * len(rows)
-            self._pool.post(worker, message, None)
-        return resumable(lambda: self._results(shares))
-
-    def _rows(self, workers: list[Worker], ids: Array | None) -> Rows:
-        self._wait(workers)
-        return self._read(ids)
-
-    def _read(self, ids: Array | None) -> Rows:
-        unread = self._parcels
-        firsts = list(unread) if ids is None else unread.keys() & ids.tolist()
-        return self.table.read(ids, [unread.pop(env_id) for env_id in firsts])
-
-    def _results(self, shares: list[_Share[Worker]]) -> list[Any]:
-        self._wait(share[0] for share in shares)
-        results = {r: v for w, _, rows in shares for r, v in zip(rows, w.result, strict=True)}
-        for worker, _, _ in shares:
-            worker.result = None
-        return [results[row] for row in range(len(results))]
+        workers, parts = self._split(ids)
+        for worker, (_, own, rows, _) in zip(workers, parts, strict=True):
+            message = command(Commands.apply, own, [operations[row] for row in rows])
+            worker.result = [LOST] * len(rows)  # which stands if the worker is lost
+            self._pool.post(worker, message)
+        return resumable(lambda: self._results(workers, parts))
 
     def losses(self) -> list[Loss]:
         losses, self._losses = self._losses, []
@@ -194,35 +132,20 @@ class ShardedBackend(Generic[Worker]):
 
     def recover(self) -> list[int]:
         self._pool.settle()
-        self._ready, self._parcels, self._losses = set(), {}, []
+        self._ready, self._objects, self._losses = set(), {}, []
         if self._plan.restart:
-            self._short = True
+            self._lacks_worker = True
             return []
-        started = self._pool.start_missing()
-        try:
-            if started:
-                _joined(self.spec, self._build(started))
-                self._attach(started)
-        except BaseException:
-            for worker in started:
-                worker.end()
-            raise
-        return [env_id for worker in started for env_id in worker.ids]
+        return [i for worker in self._pool.start_missing(self._prepare) for i in worker.ids]
 
     def close(self) -> None:
         self._pool.close()
         self._payload = lambda ids: None
-        vars(self).pop("table", None)  # the last hold on the shared memory
+        vars(self).pop("table", None)  # the last reference to the shared memory
 
-    def _open(
-        self, shards: list[range], recipes: Sequence[Recipe], references: References
-    ) -> Carrier[Worker]:
-        raise NotImplementedError
+    # Starting workers
 
-    def _share(self, form: Format) -> Table:
-        raise NotImplementedError
-
-    def _build(self, workers: Sequence[Worker], entropy: Sequence[int] = ()) -> list[Report]:
+    def _build(self, workers: Sequence[Worker], entropy: Sequence[int] = ()) -> list[BuildReport]:
         for worker in workers:
             self._post_build(worker, self._seeds[worker.span], entropy)
         self._wait(workers)
@@ -232,47 +155,83 @@ class ShardedBackend(Generic[Worker]):
         self, worker: Worker, seeds: list[int | None] | None, entropy: Sequence[int] = ()
     ) -> None:
         payload = self._payload(worker.ids)
-        order = Order(worker.ids, self._plan, payload, seeds, entropy, self._sources)
-        self._pool.post(worker, command("build", order), None)
-
-    def _ready_for_calls(self) -> None:
-        """Replaces the workers that were lost. One that is lost again waits for the next call."""
-        self._pool.require_owner()
-        if self._short:
-            self._short = False
-            started = self._pool.start_missing()
-            try:
-                for worker in started:
-                    self._post_build(worker, None)
-                self._attach(started)
-            except BaseException:
-                for worker in started:
-                    worker.end()
-                raise
+        order = BuildOrder(worker.ids, self._plan, payload, seeds, entropy, self._sources)
+        self._pool.post(worker, command(Commands.build, order))
 
     def _attach(self, workers: Sequence[Worker]) -> None:
         for worker in workers:
-            self._pool.post(worker, command("attach", self._pickled_spec), None)
+            self._pool.post(worker, command(Commands.attach, self._pickled_spec))
         self._wait(workers)
 
-    def _start(self, ids: Array | None, actions: Sequence[Array], later: bool) -> list[Worker]:
-        """Starts a step, and returns its workers. ``later``: the rows are for ``recv``."""
+    def _prepare(self, replacements: list[Worker]) -> None:
+        """With ``Plan.restart`` their envs start absent, to be restored. Otherwise they are new."""
+        if self._plan.restart:
+            for worker in replacements:
+                self._post_build(worker, None)
+        else:
+            _joined(self.spec, self._build(replacements))  # which checks the spaces
+        self._attach(replacements)
+
+    # Sending a call
+
+    def _split(self, ids: Array | None) -> tuple[list[Worker], list[_Part]]:
+        """Replaces any lost workers, and returns the workers of these envs with their parts."""
+        pool = self._pool
+        pool.require_owner()
+        if self._lacks_worker:
+            self._lacks_worker = False  # a replacement that is lost too waits for the next call
+            pool.start_missing(self._prepare)
+        parts = _parts(self._shards, None if ids is None else ids.tobytes())
+        return [pool.workers[part.shard] for part in parts], parts
+
+    def _start_step(
+        self, ids: Array | None, actions: Sequence[Array], for_recv: bool
+    ) -> list[Worker]:
         pool, table = self._pool, self.table
-        self._ready_for_calls()
+        workers, parts = self._split(ids)
         table.write_actions(ids, actions)
-        parts = _parts(self._ranges, None if ids is None else ids.tobytes())
-        workers = [pool.workers[part.worker] for part in parts]
         for worker, (_, own, _, message) in zip(workers, parts, strict=True):
-            if table.objects_in:
-                where = worker.span if own is None else own
-                message = command("step", own, [c[where].tolist() for c in table.objects_in])
-            pool.post(worker, message, About(own, later))
+            if table.objects_in:  # actions such as text, which the table's memory cannot hold
+                objects = [column[worker.index(own)].tolist() for column in table.objects_in]
+                message = command(Commands.step, own, objects)
+            pool.post(worker, message, Tag(own, for_recv))
         return workers
 
-    def _split(self, ids: Array | None) -> list[_Share[Worker]]:
-        self._ready_for_calls()
-        parts = _parts(self._ranges, None if ids is None else ids.tobytes())
-        return [(self._pool.workers[index], own, rows) for index, own, rows, _ in parts]
+    # Gathering its results
+
+    def _rows(self, workers: list[Worker], ids: Array | None) -> Rows:
+        self._wait(workers)
+        return self._read(ids)
+
+    def _results(self, workers: list[Worker], parts: list[_Part]) -> list[Any]:
+        self._wait(workers)
+        results: dict[int, Any] = {}
+        for worker, part in zip(workers, parts, strict=True):
+            results.update(zip(part.rows, worker.result, strict=True))
+            worker.result = None
+        return [results[row] for row in range(len(results))]
+
+    def _receive(self, min_envs: int) -> Rows:
+        self._pool.require_owner()
+        # Replies are taken even if enough rows are ready, or a slow env's would never be.
+        self._pool.take_replies(self._deliver, wait=False)
+        self._wait_until(lambda: len(self._ready) >= min_envs)
+        return self._read_ready(sorted(self._ready))
+
+    def _receive_only(self, listed: list[int]) -> Rows:
+        self._pool.take_replies(self._deliver, wait=False)
+        self._wait_until(lambda: self._ready.issuperset(listed))
+        return self._read_ready(listed)
+
+    def _read_ready(self, listed: list[int]) -> Rows:
+        self._ready.difference_update(listed)
+        whole = len(listed) == self._plan.num_envs
+        return self._read(None if whole else np.array(listed, np.int64))
+
+    def _read(self, ids: Array | None) -> Rows:
+        unread = self._objects
+        firsts = list(unread) if ids is None else unread.keys() & ids.tolist()
+        return self.table.read(ids, [unread.pop(env_id) for env_id in firsts])
 
     def _wait(self, workers: Iterable[Worker]) -> None:
         self._pool.wait(workers, self._deliver)
@@ -281,34 +240,37 @@ class ShardedBackend(Generic[Worker]):
         while not enough():
             self._pool.take_replies(self._deliver)
 
-    def _deliver(self, worker: Worker, about: Any, reply: bytes) -> None:
-        if reply.startswith(pickle.PROTO):
-            kind, worker.result, sources = pickle.loads(reply)
+    def _deliver(self, worker: Worker, tag: Tag | None, reply: bytes) -> None:
+        if reply.startswith(PICKLED):
+            worker.result, sources = open_reply(reply)
             self._sources = sources | self._sources
-            if kind == "error":
-                (error, cause), worker.result = worker.result, None
-                raise error from (cause and cause.exception())
-        elif about is not None:
-            own, later = about
+        elif tag is not None:
+            own, for_recv = tag
             if reply:
-                self._parcels[(own or worker.ids)[0]] = reply
-            if later:
+                self._objects[(own or worker.ids)[0]] = reply
+            if for_recv:
                 self._ready.update(worker.ids if own is None else own)
 
-    def _on_loss(self, worker: Worker, loss: Loss | None, owed: list[Any]) -> None:
-        self._short = True
+    def _on_loss(self, worker: Worker, loss: Loss | None, unanswered: list[Tag | None]) -> None:
+        self._lacks_worker = True
         if loss is not None:
             self._losses.append(loss)
-        for about in filter(None, owed):
-            about = About(None) if about is WHOLE_STEP else about
-            self.table.flags[worker.span if about.own is None else about.own] = FAULT
-            self._deliver(worker, about, b"")
+        for tag in filter(None, unanswered):
+            self.table.flags[worker.index(tag.own)] = FAULT
+            self._deliver(worker, tag, b"")
 
 
 class _Part(NamedTuple):
-    """A ``_Share`` by its worker's index, with the command that steps it."""
+    """One worker's part of a call.
 
-    worker: int
+    Attributes:
+        shard: The worker's index in the pool.
+        own: The ids of its envs in the call, or ``None`` for all that it has.
+        rows: The positions of those envs in the call.
+        step: The command that steps them, unless some actions are objects.
+    """
+
+    shard: int
     own: list[int] | None
     rows: Sequence[int]
     step: bytes
@@ -317,22 +279,23 @@ class _Part(NamedTuple):
 @functools.lru_cache(maxsize=8)  # the same groups of envs are often sent again and again
 def _parts(ranges: tuple[range, ...], ids: bytes | None) -> list[_Part]:
     if ids is None:
-        return [_Part(index, None, own, wire.EMPTY) for index, own in enumerate(ranges)]
+        return [_Part(index, None, own, STEP_ALL) for index, own in enumerate(ranges)]
     listed, parts = np.frombuffer(ids, np.int64).tolist(), []
-    # In id order within a worker, whose envs may share a global generator.
+    # A worker runs its envs in the order of their ids, since they may share a global generator.
     order = sorted(range(len(listed)), key=listed.__getitem__)
     ordered, start = sorted(listed), 0
     for index, shard in enumerate(ranges):
         stop = bisect.bisect_left(ordered, shard.stop, start)
         own, rows, start = ordered[start:stop], order[start:stop], stop
         if len(own) == len(shard):
-            parts.append(_Part(index, None, rows, wire.EMPTY))
+            parts.append(_Part(index, None, rows, STEP_ALL))
         elif own:
-            parts.append(_Part(index, own, rows, command("step", own, [])))
+            parts.append(_Part(index, own, rows, command(Commands.step, own, [])))
     return parts
 
 
-def _joined(known: BatchSpec | None, reports: list[Report]) -> BatchSpec:
+def _joined(known: BatchSpec | None, reports: list[BuildReport]) -> BatchSpec:
+    """One spec for all the workers. Raises ``UsageError`` if their spaces do not agree."""
     for report in reports:
         own: BatchSpec = pickling.loads(report.spec)
         known = (known or own).joined(own.env_id, own.observation_space, own.action_space)
@@ -351,7 +314,7 @@ def _warn_of_copied_generators(env: str, references: References, workers: int) -
             )
 
 
-def _warn_of_differences(reports: list[Report]) -> None:
+def _warn_of_differences(reports: list[BuildReport]) -> None:
     if names := sorted({name for report in reports for name in report.unmatched}):
         warnings.warn(
             f"the workers are fresh interpreters, in which {', '.join(names)} "

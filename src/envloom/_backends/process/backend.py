@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from envloom._backends.process import mailbox
-from envloom._backends.process.handle import Worker
+from envloom._backends.process.handle import WorkerProcess
 from envloom._backends.process.launch import launcher_for
-from envloom._backends.process.openmp import Parking
-from envloom._backends.process.pool import Pool
+from envloom._backends.process.openmp import ParkedThreads
+from envloom._backends.process.pool import ProcessPool
 from envloom._backends.sharded import ShardedBackend
 from envloom._data.layout import Array
 from envloom._data.rows import Rows
@@ -19,43 +19,44 @@ from envloom._util.interrupts import resumable
 from envloom._util.machine import usable_cores
 
 
-class ProcessBackend(ShardedBackend[Worker]):
+class ProcessBackend(ShardedBackend[WorkerProcess]):
+    """Steps the whole batch by mailbox, and parks the caller's OpenMP threads in every wait."""
+
     name = "process"
-    _pool: Pool
+    _pool: ProcessPool
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
         pool, table = self._pool, self.table
-        if ids is not None or not self._by_mailbox or pool.forked or self._short:
+        if ids is not None or not self._by_mailbox or pool.forked or self._lacks_worker:
             return super().step(ids, actions)
         # The whole batch is stepping, so no env is in flight and no reply is owed.
         table.write_actions(None, actions)
-        pool.ask_all()
-        return resumable(self._collect)
+        pool.start_step()
+        return resumable(self._finish_step)
 
-    def _collect(self) -> Rows:
-        with self._parking:
-            parcels = self._pool.collect_all(self._deliver)
-            self._parking.wake()
-            return self.table.read_all(parcels)
+    def _finish_step(self) -> Rows:
+        with self._parked:
+            objects = self._pool.finish_step(self._deliver)
+            self._parked.wake()
+            return self.table.read_all(objects)
 
-    def _wait(self, workers: Iterable[Worker]) -> None:
-        with self._parking:
+    def _wait(self, workers: Iterable[WorkerProcess]) -> None:
+        with self._parked:
             super()._wait(workers)
 
     def _wait_until(self, enough: Callable[[], bool]) -> None:
         if not enough():
-            with self._parking:
+            with self._parked:
                 super()._wait_until(enough)
 
-    def _open(self, shards: list[range], recipes: Sequence[Recipe], references: References) -> Pool:
-        threads = max(1, usable_cores() // len(shards))
-        launcher = launcher_for(recipes, references, self._plan.start, threads)
+    def _open_pool(self, recipes: Sequence[Recipe], references: References) -> ProcessPool:
+        cores, workers = usable_cores(), len(self._shards)
+        self._parked = ParkedThreads(spare_cores=max(0, cores - workers))
+        launcher = launcher_for(recipes, references, self._plan.start, max(1, cores // workers))
         self._payload, self._start_method = launcher.payload, launcher.name
-        pool = Pool(shards, self._plan.timeout, launcher, launcher.close)
-        self._parking = Parking(max(0, usable_cores() - len(shards)))
-        return pool
+        return ProcessPool(self._shards, self._plan.timeout, launcher, launcher.close)
 
-    def _share(self, form: Format) -> Table:
-        table = Table(form, self._pool.share(form.size))
+    def _make_table(self, form: Format) -> Table:
+        table = Table(form, self._pool.table_memory(form.size))
         self._by_mailbox = mailbox.USABLE and not table.objects_in
         return table

@@ -11,75 +11,81 @@ import signal
 import subprocess
 import time
 import warnings
-from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
+from envloom._backends.pool import Handle, Tag
 from envloom._backends.process import wire
 from envloom._backends.process.launch import Launcher
-from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, POSTED, Mailbox
-from envloom._backends.process.pace import clock
+from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, LENGTH, POSTED, Mailbox
+from envloom._backends.process.spinning import clock
 from envloom._backends.protocol import Loss
-from envloom._runner.watchdog import PHASES, CallTimer, Phase
+from envloom._runner.watchdog import CallTimer, Phase, enter
 from envloom._util.errors import EnvError
+
+WHOLE_STEP = Tag(None)  # the tag of a step by mailbox
 
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in .*$', re.MULTILINE)  # as faulthandler writes it
 
-# Seconds of grace in close(). A busy worker is interrupted, and then killed, so that a caller
-# that is on its way out is gone within 2 s; an env's own close() may be writing a file.
+# Seconds of grace when the batch closes. A busy worker is interrupted and then killed, so that a
+# caller on its way out is gone within 2 s. An env's own close() gets longer, as it may write files.
 _INTERRUPT_AFTER, _KILL_AFTER, _CLOSE_SECONDS = 0.5, 1.0, 10.0
 
 
-class Worker:
-    """One process, in a process group of its own: Ctrl-C reaches the caller alone."""
+class WorkerProcess(Handle):
+    """A worker leads a process group of its own, so that Ctrl-C reaches only the caller.
 
-    def __init__(
-        self,
-        index: int,
-        ids: range,
-        mailbox: Mailbox,
-        shared: tuple[int, int],
-        timeout: float | None,
-        launcher: Launcher,
-        core: int,
-    ) -> None:
-        self.ids = ids
-        self.span = slice(ids.start, ids.stop)
+    Three pipes lead to it: one for commands, one for replies, and the *lifeline*. The kernel kills
+    the worker's group when the caller's end of the lifeline closes. A crashed or stuck worker
+    writes its stack there.
+
+    Attributes:
+        watch: Times the env call that the worker is in.
+        torn: An interrupt may have cut a command in two, so the worker cannot be used again.
+    """
+
+    def __init__(self, ids: range, mailbox: Mailbox, timeout: float | None) -> None:
+        super().__init__(ids)
+        self.mailbox, self.words, self.reply = mailbox, mailbox.words, mailbox.reply
         self.watch = CallTimer(mailbox.mark, timeout)
-        self.words, self.reply = mailbox.words, mailbox.reply
-        self.pending: deque[Any] = deque()  # what each reply that is due will be about
-        self.result: Any = None
-        self.outbox = bytearray()
-        self.torn = False  # an interrupt may have cut a command in two
-        self.ended = False
-        mailbox.clear()
-        mailbox.mark[0] = ids.start * PHASES + Phase.LOAD
+        self.torn = False
+        self._outbox = bytearray()  # what the pipe of commands has not yet taken
         self._fds: list[int] = []
+
+    def start(self, launcher: Launcher, numbers: tuple[int, int], shared: Sequence[int]) -> None:
+        """Starts a process. ``worker.serve`` gets ``numbers``, its pipes and then ``shared``."""
+        self.torn, self._outbox = False, bytearray()
+        self.mailbox.clear()
+        enter(self.mailbox.mark, self.ids.start, Phase.LOAD)
+        self.watch.restart()
         theirs: list[int] = []
         try:
-            for ours_reads in (False, True, True):
+            for caller_reads in (False, True, True):
                 reading, writing = wire.pipe()
-                self._fds.append(reading if ours_reads else writing)
-                theirs.append(writing if ours_reads else reading)
-            self._process = launcher.spawn((index, core), (*theirs, *shared))
+                self._fds.append(reading if caller_reads else writing)
+                theirs.append(writing if caller_reads else reading)
+            self._process = launcher.spawn(numbers, (*theirs, *shared))
         except BaseException:
             self.release()
             raise
         finally:
             for fd in theirs:
                 os.close(fd)
-        self.pid = self._process.pid
         self.commands, replies, self._lifeline = self._fds
         self.inbox = wire.Inbox(replies)
-        # Never block on a write: the worker may be stuck, or itself waiting to be read.
+        # The caller must never block on a write: the worker may be stuck, or waiting to be read.
         os.set_blocking(self.commands, False)
         os.set_blocking(self._lifeline, False)
+        self.pid, self.ended = self._process.pid, False
+
+    def polled(self) -> dict[int, int]:
+        writing = {self.commands: select.POLLOUT} if self._outbox else {}
+        return {self.inbox.fd: select.POLLIN, **writing}
 
     def write(self, data: bytes) -> bool:
-        """Sends what the pipe takes. True if some is left in the outbox, for a later write."""
+        """Sends as much as the pipe takes. Returns whether some is left for a later ``write``."""
         self.words[ASKED_AT] = clock()
-        if not self.outbox and len(data) <= select.PIPE_BUF:
+        if not self._outbox and len(data) <= select.PIPE_BUF:
             try:
                 os.write(self.commands, data)  # all or nothing, so no interrupt can tear it
             except OSError:
@@ -88,16 +94,16 @@ class Worker:
                 self.words[POSTED] += 1
                 return False
         self.torn = True
-        self.outbox += data
+        self._outbox += data
         try:
-            del self.outbox[: os.write(self.commands, self.outbox)]
+            del self._outbox[: os.write(self.commands, self._outbox)]
         except BlockingIOError:
             pass
         except BrokenPipeError:  # it has died, which the wait for its reply will find
-            self.outbox.clear()
+            self._outbox.clear()
         self.torn = False
         self.words[POSTED] += 1
-        return bool(self.outbox)
+        return bool(self._outbox)
 
     def busy(self) -> bool:
         """Whether it owes a reply, by pipe or by mailbox."""
@@ -106,7 +112,14 @@ class Worker:
     def alive(self) -> bool:
         return not self.ended and self._process.poll() is None
 
-    def death(self) -> Loss:
+    def cancel_step(self) -> list[Tag]:
+        words = self.words
+        if words[ASKED] == words[ANSWERED]:
+            return []
+        words[LENGTH], words[ANSWERED] = 0, words[ASKED]
+        return [WHOLE_STEP]
+
+    def explain_death(self) -> Loss:
         """Clears up after a worker that has died, and says how it did."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_AFTER)
@@ -115,18 +128,18 @@ class Worker:
         code = self._process.returncode
         how = f"exited with code {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
         if phase in (Phase.IDLE, Phase.EXIT):
-            envs = f"envs {self.ids.start} to {self.ids.stop - 1}"
-            cause = f"lost its worker between calls: that of {envs} {how}"
+            cause = f"lost its worker between calls: that of {self.envs} {how}"
             return Loss(EnvError(env_id, cause, stack), outside=True, in_call=False)
         error = EnvError(env_id, f"lost its worker {phase.where}: the process {how}", stack)
-        return Loss(error, -code in _FROM_OUTSIDE, phase is not Phase.LOAD)
+        return Loss(error, outside=-code in _FROM_OUTSIDE, in_call=phase is not Phase.LOAD)
 
-    def end_overdue(self, late: EnvError) -> Loss:
-        """Kills a stuck worker, and adds to the fault where it was stuck."""
+    def end_stuck(self, fault: EnvError) -> Loss:
+        """Kills a stuck worker, and adds its stack to the fault."""
         self._process.send_signal(wire.DUMP_STACK)
         time.sleep(0.05)
         stopped = self.watch.position()[1] is Phase.IDLE  # as by SIGSTOP
-        return Loss(EnvError(late.env_id, late.cause, self.end()), stopped, not stopped)
+        error = EnvError(fault.env_id, fault.cause, self.end())
+        return Loss(error, outside=stopped, in_call=not stopped)
 
     def end(self) -> str:
         """Kills the worker and its children. Returns the last stack that it reported."""
@@ -143,7 +156,7 @@ class Worker:
         return _FRAME.sub(_with_source, stack.decode(errors="replace")).strip()
 
     def release(self) -> None:
-        """Closes the pipes. A forked child does only this, so that it keeps no worker alive."""
+        """Closes this process's ends of the pipes."""
         self.ended = True
         self.pending.clear()
         while self._fds:
@@ -158,8 +171,8 @@ class Worker:
         self._process.send_signal(signal.SIGINT)
 
 
-def shut_down(workers: Sequence[Worker], timeout: float | None) -> None:
-    """Lets every worker close its envs, within bounds, and leaves no process."""
+def shut_down(workers: Sequence[WorkerProcess], timeout: float | None) -> None:
+    """Lets every worker close its envs, for a limited time, and leaves no process behind."""
     problems = []
     try:
         waiting = [worker for worker in workers if not worker.ended]
@@ -186,7 +199,7 @@ def shut_down(workers: Sequence[Worker], timeout: float | None) -> None:
                     if phase not in (Phase.EXIT, Phase.LOAD):
                         problems.append(
                             f"env {env_id} was still busy {phase.where}, so its worker was killed "
-                            f"and envs {worker.ids.start} to {worker.ids.stop - 1} were not closed"
+                            f"and {worker.envs} were not closed"
                         )
                 elif interrupt and phase not in (Phase.EXIT, Phase.LOAD):
                     worker.interrupt()
@@ -199,6 +212,7 @@ def shut_down(workers: Sequence[Worker], timeout: float | None) -> None:
 
 
 def _with_source(frame: re.Match[str]) -> str:
+    """Adds the line of code, which faulthandler leaves out."""
     return f"{frame[0]}\n    {linecache.getline(frame[1], int(frame[2])).strip()}".rstrip()
 
 

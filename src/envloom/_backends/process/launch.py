@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from envloom._backends.process.hazards import why_not_fork
-from envloom._backends.process.inheritance import thread_limits
+from envloom._backends.process.fork_cleanup import thread_limits
+from envloom._backends.process.fork_safety import why_not_fork
 from envloom._backends.process.payload import Payload, Payloads, can_be_pickled
 from envloom._backends.process.template import Template
 from envloom._envs.recipe import Recipe
@@ -23,7 +23,7 @@ from envloom._state.walk import GENERATORS
 
 _log = logging.getLogger("envloom")
 
-# It does not import the caller's script, but finds what the caller finds.
+# What a fresh interpreter runs. It has the caller's sys.path, but does not run the caller's script.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "__import__('envloom._backends.process.worker', fromlist=['main']).main(sys.argv[1])"
@@ -31,7 +31,7 @@ _PROGRAM = (
 
 
 class Process(Protocol):
-    """As in ``subprocess.Popen``."""
+    """The part of ``subprocess.Popen`` that a handle uses."""
 
     pid: int
     returncode: Any
@@ -44,13 +44,13 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
-    """Starts the processes that build some envs."""
+    """Starts worker processes, in the way that its ``name`` gives."""
 
     @property
     def name(self) -> str: ...
 
     def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
-        """A process that runs ``worker.serve`` with these arguments, in a group of its own."""
+        """Starts a process, in a group of its own, that runs ``worker.serve`` with these."""
 
     def payload(self, ids: range) -> Payload | None:
         """What the latest process must be sent to build these envs; a fork needs nothing."""
@@ -65,7 +65,7 @@ def launcher_for(
     threads: int | None,
     for_trial: bool = False,
 ) -> Launcher:
-    """Forks a template now, unless the workers are to be fresh interpreters.
+    """Chooses between forks and fresh interpreters. For forks, it forks the template at once.
 
     Args:
         threads: The size of the workers' thread pools; ``None`` leaves it as it is here.
@@ -83,20 +83,20 @@ def launcher_for(
     elif why is not None or start == "fresh":
         _log.info("%s starts in fresh interpreters: %s", recipes[0].name, why or "as was asked")
         return Fresh(Payloads(recipes, references), threads)
-    from envloom._backends.process import worker  # which imports this module, for its trials
+    from envloom._backends.process import worker  # only here, since it imports this module
 
     if for_trial:
         recipes = [dataclasses.replace(recipe, worker_init=None) for recipe in recipes]
     generators = [value for _, value in references.held() if issubclass(type(value), GENERATORS)]
 
-    def main(numbers: list[int], fds: list[int], line: Template) -> None:
-        worker.serve(numbers, fds, Forks(line, recipes, generators, None))
+    def main(numbers: list[int], fds: list[int], template: Template) -> None:
+        worker.serve(numbers, fds, Forks(template, recipes, generators, None))
 
     return Forks(Template.fork(main, threads), recipes, generators, threads)
 
 
 class Fresh:
-    """Starts each interpreter with the path, folder and variables that the caller has now."""
+    """Starts each interpreter with the path, folder and variables that the caller had at first."""
 
     name = "fresh"
 
@@ -130,7 +130,8 @@ class Forks:
 
     Attributes:
         recipes: One for all envs of the batch, or one for each.
-        generators: Those that the env's modules hold, of which every fork has the same copy.
+        generators: The random generators that the env's modules hold. Every fork starts with the
+            same copy of each, so it must give them streams of its own.
     """
 
     def __init__(
@@ -142,7 +143,7 @@ class Forks:
     ) -> None:
         self.recipes, self.generators = recipes, generators
         self._template, self._threads = template, threads
-        self._successor: Launcher | None = None
+        self._successor: Launcher | None = None  # takes over if the template is lost
 
     @property
     def name(self) -> str:

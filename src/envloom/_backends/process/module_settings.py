@@ -23,20 +23,29 @@ from envloom._util import imports, pickling, plain
 from envloom._util.imports import module_of
 
 _LARGEST = 2**22  # bytes of a value that is carried
-# Objects that are looked at in a value that is only compared: of the env's modules, and of others.
+# How many objects a fingerprint looks at: in the env's own modules, and in the user's others.
 _EFFORT, _LESS_EFFORT = 100_000, 1000
-_DEPTH = 4
+_DEPTH = 4  # how many attributes deep a name goes
 _MISSING = object()
 
 _Name: TypeAlias = tuple[str, ...]  # a global of the module, and then attributes
 
 
 class _Setting(NamedTuple):
+    """What the caller holds under one name.
+
+    Attributes:
+        digest: The value's fingerprint, taken with ``effort``.
+        data: The value, if it is plain data that can be carried.
+        function: The value's pickle, if it is a function of the script's.
+        label: If set, only this is compared. It is for generators and libraries' functions.
+    """
+
     digest: bytes | None
     effort: int
-    data: bytes | None = None  # as plain data
-    function: bytes | None = None  # as a pickle
-    label: str | None = None  # for a function or a generator, where only this is compared
+    data: bytes | None = None
+    function: bytes | None = None
+    label: str | None = None
 
 
 _DELETED = _Setting(None, 0)
@@ -45,7 +54,7 @@ Settings: TypeAlias = dict[str, dict[_Name, _Setting]]  # by module
 
 
 def collect(references: References) -> Settings:
-    """Of the env's modules, and of all the user's own, which a constructor may yet import."""
+    """Lists the env's modules, and all the user's own, since a constructor may import one."""
     own = {name: module for name, module in list(sys.modules.items()) if imports.is_users(module)}
     return {
         name: {
@@ -56,44 +65,46 @@ def collect(references: References) -> Settings:
     }
 
 
-class Follower:
-    """Makes a worker's modules like the caller's, from now on as they are imported."""
+class ModuleMatcher:
+    """Makes each of a worker's modules like the caller's, as soon as it is imported."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._carried: list[tuple[types.ModuleType, _Name, _Setting]] = []
-        self._unlike: list[tuple[types.ModuleType, _Name, _Setting]] = []
+        self._different: list[tuple[types.ModuleType, _Name, _Setting]] = []
         for name in settings:
-            imports.after_import(name, functools.partial(self._follow, settings[name]))
+            imports.after_import(name, functools.partial(self._match, settings[name]))
 
     def unmatched(self) -> list[str]:
-        """The names that still differ, which ``worker_init`` may have mended."""
+        """The names that differ. They are compared anew, as ``worker_init`` may have set them."""
         return [
             ".".join((module.__name__, *name))
-            for module, name, setting in self._unlike
+            for module, name, setting in self._different
             if not _matches(_find(module, name), setting)
         ]
 
-    def _follow(self, own: dict[_Name, _Setting], module: types.ModuleType) -> None:
+    def _match(self, own: dict[_Name, _Setting], module: types.ModuleType) -> None:
         for name, setting in own.items():
             value = _find(module, name)
             if _matches(value, setting):
                 continue
-            if not _awaits_start(module, name, value) and _carry(module, name, setting):
+            if not _is_set_lazily(module, name, value) and _carry(module, name, setting):
                 self._carried.append((module, name, setting))
             elif imports.is_users(module) or not name[0].startswith("_") or type(value) is dict:
-                self._unlike.append((module, name, setting))
+                self._different.append((module, name, setting))
         if imports.is_users(module):  # names that the script has deleted
             extra = {name for name, _ in _members(module, vars(module), ()) if len(name) == 1}
             gone = extra - {name[:1] for name in own}
-            self._unlike += [(module, name, _DELETED) for name in sorted(gone)]
-        # A module that was imported meanwhile may have added to a list that already had its item.
+            self._different += [(module, name, _DELETED) for name in sorted(gone)]
+        # Importing another module may append to a list that was carried with that item in it. So
+        # the values are set once more when all imports have ended.
         if not imports.under_way():
             while self._carried:
                 _carry(*self._carried.pop(0))
 
 
 def _members(module: Any, own: Any, path: _Name) -> Iterator[tuple[_Name, Any]]:
+    """The values in a namespace. It looks inside classes, spaces and the user's own objects."""
     for name, value in list(own.items()):
         kind = type(value)
         if not isinstance(name, str) or (name.startswith("__") and kind is not types.FunctionType):
@@ -120,7 +131,8 @@ def _setting(value: Any, effort: int, module: Any = None) -> _Setting:
         type(value) is types.FunctionType
         and (home := value.__globals__).get("__name__") != "__main__"
     ):
-        # Another module's may hold caches; and an import hook such as pytest's rewrites code.
+        # Only the name can be compared for another module's function, which may hold caches, and
+        # for one whose code an import hook such as pytest's has rewritten.
         rewritten = type(home.get("__loader__")) is not SourceFileLoader
         if rewritten or (module is not None and home is not vars(module)):
             return _Setting(None, 0, label=_label(value))
@@ -161,10 +173,11 @@ def _find(owner: Any, name: _Name) -> Any:
     return owner
 
 
-def _awaits_start(module: types.ModuleType, name: _Name, value: Any) -> bool:
+def _is_set_lazily(module: types.ModuleType, name: _Name, value: Any) -> bool:
     """Whether this is a ``None`` or ``False`` that the module's own code assigns later.
 
-    The caller's value then says that something has been loaded or connected, which here it has not.
+    The caller's value then says that something has been loaded or connected. That has not happened
+    in the worker, so the value must not be carried.
     """
     if (value is not None and value is not False) or name[-1] not in _assigned(module):
         return False
@@ -173,6 +186,7 @@ def _awaits_start(module: types.ModuleType, name: _Name, value: Any) -> bool:
 
 @functools.cache
 def _assigned(module: types.ModuleType) -> set[str]:
+    """The names of the globals and attributes that the module's functions assign."""
     members = (getattr(value, "__func__", value) for _, value in _members(module, vars(module), ()))
     functions = (x for x in members if type(x) is types.FunctionType)
     return {
@@ -186,6 +200,7 @@ def _assigned(module: types.ModuleType) -> set[str]:
 
 
 def _carry(module: types.ModuleType, name: _Name, setting: _Setting) -> bool:
+    """Sets a name to the caller's value, and returns whether that could be done."""
     try:
         if setting.function is not None:
             new = pickling.loads(setting.function)

@@ -16,23 +16,23 @@ import os
 import time
 from threading import get_ident, get_native_id
 
-from envloom._backends.process.pace import clock
+from envloom._backends.process.spinning import clock
 
 # All in nanoseconds.
-_SAMPLE = 10_000_000  # over which the threads' use of the processor is measured
-_SPIN_OUT = 30_000_000  # by when they have stopped spinning, unless the user's code has used them
-_PARK_FOR = 4_000_000_000  # before it is measured again, since parking itself makes them spin
-_SEARCH_EVERY = 500_000_000  # at most, and doubling: a search of the libraries takes milliseconds
+_SAMPLE = 10_000_000  # how long the threads' use of the processor is measured for
+_SPIN_OUT = 30_000_000  # how long they take to stop spinning, if nothing uses them
+_PARK_FOR = 4_000_000_000  # between measurements, which must pause parking, as that makes them spin
+_SEARCH_EVERY = 500_000_000  # between searches for teams, which take milliseconds. It doubles.
 
-_BUSY = 0.1  # the share of the time, from which a thread counts as spinning
-_SOFT_PAUSE = 1  # omp_pause_soft
+_BUSY = 0.1  # a thread that runs for more than this share of the time counts as spinning
+SOFT_PAUSE = 1  # omp_pause_soft, with which omp_pause_resource_all ends the threads
 _SEMAPHORE_WORDS = 8  # room for a sem_t
 
 
-class Parking:
+class ParkedThreads:
     """A context in which the calling thread's OpenMP threads sleep, if they are in the way.
 
-    They are if they have been running lately, and the machine has no cores to spare for them.
+    They are in the way if they have been running lately, and outnumber the spare cores.
     """
 
     def __init__(self, spare_cores: int) -> None:
@@ -41,14 +41,14 @@ class Parking:
         self._teams: list[_Team] = []
         self._spinning: list[_Team] = []
         self._sample: tuple[int, list[int]] | None = None
-        self._next_look = self._next_search = 0
+        self._next_measurement = self._next_search = 0
         self._search_every = _SEARCH_EVERY
 
     def __enter__(self) -> None:
         if self._thread != get_ident():  # each thread has teams of its own
             self._thread, self._teams, self._spinning, self._sample = get_ident(), [], [], None
-        if (now := clock()) > self._next_look:
-            self._look(now)
+        if (now := clock()) > self._next_measurement:
+            self._measure(now)
         for team in self._spinning:
             team.park()
 
@@ -61,11 +61,12 @@ class Parking:
         for team in self._spinning:
             team.join()
 
-    def _look(self, now: int) -> None:
-        self._next_look = now + _SAMPLE
+    def _measure(self, now: int) -> None:
+        """Decides which teams to park, from the processor time that they have used."""
+        self._next_measurement = now + _SAMPLE
         if self._spinning:
             self.__exit__()  # in case a second Ctrl-C cut the last one short
-            self._spinning, self._next_look = [], now + _SPIN_OUT
+            self._spinning, self._next_measurement = [], now + _SPIN_OUT
             return
         used = [time.process_time_ns() - time.thread_time_ns()]
         used += [team.time_used() for team in self._teams]
@@ -79,7 +80,7 @@ class Parking:
         busy = [team for team, is_busy in zip(self._teams, each_team, strict=True) if is_busy]
         self._spinning = [team for team in busy if team.others > self._spare_cores]
         if self._spinning:
-            self._sample, self._next_look = None, now + _PARK_FOR
+            self._sample, self._next_measurement = None, now + _PARK_FOR
             self._search_every = _SEARCH_EVERY
         elif any_thread and not busy and now > self._next_search:
             self._teams, self._sample = _teams(), None
@@ -88,10 +89,10 @@ class Parking:
 
 
 class _Team:
-    """The threads that one copy of the runtime keeps for the calling thread.
+    """The threads that one loaded copy of GNU's OpenMP keeps for the calling thread.
 
     Attributes:
-        others: How many there are besides that one.
+        others: How many there are, besides the calling thread.
     """
 
     def __init__(self, path: str, clocks: list[int]) -> None:
@@ -102,7 +103,7 @@ class _Team:
         self._is_parked, self._asleep = False, 0
 
     def time_used(self) -> int:
-        """By one of the threads, in nanoseconds; 0 once it has ended."""
+        """The processor time of one of the threads in nanoseconds, or 0 once it has ended."""
         try:
             return time.clock_gettime_ns(self._clock)
         except OSError:
@@ -147,7 +148,7 @@ def _thread_clocks(openmp: ctypes.CDLL) -> list[int]:
 
     openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(introduce), None, 0, 0)
     del clocks[get_native_id()]
-    if clocks and before.isdisjoint(clocks):  # it had none, and is left as it was
-        openmp.omp_pause_resource_all(_SOFT_PAUSE)
+    if clocks and before.isdisjoint(clocks):  # this call has started them, so it ends them too
+        openmp.omp_pause_resource_all(SOFT_PAUSE)
         return []
     return list(clocks.values())

@@ -11,7 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from envloom._backends.process import module_settings, registry
-from envloom._backends.process.module_settings import Follower, Settings
+from envloom._backends.process.module_settings import ModuleMatcher, Settings
 from envloom._envs.recipe import Recipe, recipes_of
 from envloom._envs.references import References
 from envloom._util import imports, pickling
@@ -19,7 +19,7 @@ from envloom._util.errors import UsageError, summary
 
 
 class _SharedTensors(list[Any]):
-    """Each pickle of this hands the tensors' memory to the one process that loads it."""
+    """Tensors in shared memory. Each pickle of this hands their memory to one process."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         key = bytes(multiprocessing.current_process().authkey)
@@ -32,6 +32,14 @@ def _received(key: bytes, data: bytes) -> _SharedTensors:
 
 
 class Payload(NamedTuple):
+    """The caller's program, as far as it can be sent.
+
+    Attributes:
+        recipes: Those of one shard, pickled without the tensors that are in ``shared``.
+        names: The ids that are registered with Gymnasium, old Gym and envloom.
+        settings: What the env's modules hold in the caller.
+    """
+
     recipes: bytes
     shared: _SharedTensors
     names: registry.Packed
@@ -39,14 +47,14 @@ class Payload(NamedTuple):
     argv: list[str]
     default_dtype: str | None  # torch's
 
-    def install(self) -> Follower:
-        """Makes this process like the caller's. It comes before any import of the env's code."""
+    def install(self) -> ModuleMatcher:
+        """Makes this process like the caller's. Call it before any import of the env's code."""
         sys.argv[:] = self.argv
         pickling.shared_tensors[:] = self.shared
         if (name := self.default_dtype) is not None:
             imports.after_import("torch", lambda x: x.set_default_dtype(getattr(x, name)))
         registry.unpack(self.names)
-        return Follower(self.settings)
+        return ModuleMatcher(self.settings)
 
 
 def can_be_pickled(recipes: Sequence[Recipe]) -> bool:
@@ -58,7 +66,7 @@ def can_be_pickled(recipes: Sequence[Recipe]) -> bool:
 
 
 class Payloads:
-    """Packs the program once, as it stands, for each range of envs that a worker will run.
+    """Gives the payload of a shard. It is packed once, so a replacement worker gets the same.
 
     Args:
         local: The workers are on this machine, where they can share memory with the caller.

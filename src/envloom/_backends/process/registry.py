@@ -19,39 +19,38 @@ from envloom._envs import catalogue
 from envloom._util import imports, pickling
 from envloom._util.errors import summary
 
-# Gymnasium's ids, old Gym's, and envloom's names, each with its pickle or why it has none.
-_Names: TypeAlias = dict[str, bytes | str]
-Packed: TypeAlias = tuple[_Names, _Names, _Names]
+_Names: TypeAlias = dict[str, bytes | str]  # each entry's pickle, or the reason why it has none
+Packed: TypeAlias = tuple[_Names, _Names, _Names]  # Gymnasium's ids, old Gym's, and envloom's
 
-_KNOWN_WHILE_SEALED = frozenset({"id", "namespace", "name", "version", "__dict__", "__class__"})
+_KNOWN_WHILE_LAZY = frozenset({"id", "namespace", "name", "version", "__dict__", "__class__"})
 
-_callers: dict[str, EnvSpec] = {}
+_callers_specs: dict[str, EnvSpec] = {}
 
 
 def pack() -> Packed:
     specs = list(gymnasium.registry.items())
     old = _old_gym_specs(sys.modules["gym"]) if "gym.envs" in sys.modules else {}
     return (
-        {env_id: _sealed((vars(spec), _from_script(spec))) for env_id, spec in specs},
-        {env_id: _sealed((spec, _from_script(spec))) for env_id, spec in old.items()},
-        {name: _sealed(factory) for name, factory in catalogue.factories().items()},
+        {env_id: _pickled((vars(spec), _from_script(spec))) for env_id, spec in specs},
+        {env_id: _pickled((spec, _from_script(spec))) for env_id, spec in old.items()},
+        {name: _pickled(factory) for name, factory in catalogue.factories().items()},
     )
 
 
 def unpack(packed: Packed) -> None:
     specs, old, factories = packed
     for name, data in factories.items():
-        catalogue.register(name, functools.partial(_call_sealed, name, data))
+        catalogue.register(name, functools.partial(_call_pickled, name, data))
     # A package that a worker imports later registers its ids once more.
     warnings.filterwarnings("ignore", message=".*Overriding environment")
-    _callers.update({env_id: _Sealed(env_id, data) for env_id, data in specs.items()})
+    _callers_specs.update({env_id: _LazySpec(env_id, data) for env_id, data in specs.items()})
     reassert()
     imports.after_import("gym", functools.partial(_register_in_old_gym, old))
 
 
 def reassert() -> None:
     """Gives Gymnasium's ids the caller's meaning again, which an import may have replaced."""
-    gymnasium.registry.update(_callers)
+    gymnasium.registry.update(_callers_specs)
 
 
 def _old_gym_specs(gym: Any) -> Any:
@@ -62,37 +61,39 @@ def _old_gym_specs(gym: Any) -> Any:
 def _register_in_old_gym(packed: _Names, gym: Any) -> None:
     for env_id, data in packed.items():
         with contextlib.suppress(Exception):  # gym.make will say so, if this id is ever wanted
-            spec, from_script = _opened(env_id, data)
+            spec, from_script = _unpickled(env_id, data)
             vars(sys.modules["__main__"]).update(from_script)
             _old_gym_specs(gym)[env_id] = spec
 
 
-def _sealed(value: Any) -> bytes | str:
+def _pickled(value: Any) -> bytes | str:
     try:
         return pickling.dumps(value)
     except Exception as error:
         return summary(error)
 
 
-def _opened(name: str, data: bytes | str) -> Any:
+def _unpickled(name: str, data: bytes | str) -> Any:
     if isinstance(data, str):
         raise TypeError(f"{name} cannot be sent to a worker process: {data}")
     return pickling.adopt(data)
 
 
-def _call_sealed(name: str, data: bytes | str, /, **kwargs: Any) -> Any:
-    return _opened(name, data)(**kwargs)
+def _call_pickled(name: str, data: bytes | str, /, **kwargs: Any) -> Any:
+    return _unpickled(name, data)(**kwargs)
 
 
-class _Sealed(EnvSpec):
+class _LazySpec(EnvSpec):
+    """Knows only its id, until more is asked of it. It then turns into the real ``EnvSpec``."""
+
     def __init__(self, env_id: str, data: bytes | str) -> None:
         namespace, name, version = parse_env_id(env_id)
         vars(self).update(id=env_id, namespace=namespace, name=name, version=version, data=data)
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in _KNOWN_WHILE_SEALED:
+        if name not in _KNOWN_WHILE_LAZY:
             own = vars(self)
-            fields, from_script = _opened(self.id, own["data"])
+            fields, from_script = _unpickled(self.id, own["data"])
             vars(sys.modules["__main__"]).update(from_script)
             own.clear()
             own.update(fields)

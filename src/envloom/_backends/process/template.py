@@ -1,10 +1,12 @@
 """The template: an idle fork of the caller, from which workers and trials are forked in turn.
 
-So each of them sees the program as it stood at ``make_vec``, however late it is started.
+So each of them sees the program as it stood at ``make_vec``, however late it is started. Requests
+reach the template over sockets that keep each message whole, and that can carry descriptors.
 """
 
 from __future__ import annotations
 
+import array
 import contextlib
 import itertools
 import marshal
@@ -23,42 +25,42 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from envloom._backends.process import inheritance, wire
+from envloom._backends.process import fork_cleanup, wire
 
 _ANSWER_SECONDS = 60.0
 _MOST_FDS = 8
-# A scheduler sends these to every process of a job, which may then want to save.
+# A job scheduler sends these to every process. The caller may then save, which needs the template.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
-# What a child runs. It is given its numbers, its descriptors, and its own line to the template.
+# What a child runs. It gets the arguments of ``spawn``, and its own connection to the template.
 Main: TypeAlias = Callable[[list[int], list[int], "Template"], None]
 
 _templates: weakref.WeakSet[Template] = weakref.WeakSet()
 
 
 class Template:
-    """A line to a template. Its methods raise ``OSError`` once the template has gone."""
+    """A connection to a template. Its methods raise ``OSError`` once the template has gone."""
 
-    def __init__(self, line: socket.socket, pid: int | None = None) -> None:
-        line.settimeout(_ANSWER_SECONDS)
-        self._line, self._pid = line, pid
+    def __init__(self, connection: socket.socket, pid: int | None = None) -> None:
+        connection.settimeout(_ANSWER_SECONDS)
+        self._connection, self._pid = connection, pid
         self._numbers, self._lock = itertools.count(), threading.RLock()
         _templates.add(self)
 
     @staticmethod
     def fork(main: Main, threads: int | None) -> Template:
-        """Forks this process. The template ends when the line that is returned closes."""
-        heritage = inheritance.Inheritance()
+        """Forks this process. The template ends when the connection that is returned closes."""
+        cleanup = fork_cleanup.ForkCleanup()
         ours, theirs = _pair()
-        # No handler of the caller's may run in the child.
+        # Signals are blocked, since no handler of the caller's may run in the child.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            with warnings.catch_warnings(action="ignore"):  # that there are threads
+            with warnings.catch_warnings(action="ignore"):  # Python warns of forks with threads
                 pid = os.fork()
             if not pid:
                 try:
                     os.setpgid(0, 0)
-                    heritage.receive(theirs.fileno(), threads)
+                    cleanup.run_in_child(theirs.fileno(), threads)
                     _serve(theirs, main)
                 except BaseException:
                     traceback.print_exc()
@@ -73,26 +75,32 @@ class Template:
         return Child(self._ask("spawn", list(numbers), fds), self)
 
     def exit_code(self, pid: int) -> int:
-        """Of a child that has ended."""
+        """Reaps a child that has ended. Only the template can, as it is the parent."""
         return self._ask("reap", pid, ())
 
     def close(self) -> None:
-        self._line.close()
+        self._connection.close()
         pid, self._pid = self._pid, None
         if pid is not None:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
+    def disown(self) -> None:
+        """Runs in each fork of this process, which must not end the template or keep it alive."""
+        self._pid = None
+        self.close()
+
     def _ask(self, request: str, argument: Any, fds: Sequence[int]) -> int:
         with self._lock:
             number = next(self._numbers)
             message = marshal.dumps((number, request, argument))
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, wire.ints(fds))] if fds else []
-            self._line.sendmsg([message], rights, socket.MSG_NOSIGNAL)
-            while data := self._line.recv(4096):
+            # As socket.send_fds, which ignores its flags.
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+            self._connection.sendmsg([message], rights, socket.MSG_NOSIGNAL)
+            while data := self._connection.recv(4096):
                 answered, result = marshal.loads(data)
-                if answered == number:  # and not one whose asker was interrupted
+                if answered == number:  # else it answers a request that was interrupted
                     if isinstance(result, str):
                         raise RuntimeError(f"a worker could not be forked: {result}")
                     return int(result)
@@ -100,7 +108,7 @@ class Template:
 
 
 class Child:
-    """A fork of the template, with the part of ``subprocess.Popen``'s interface that is used."""
+    """A fork of the template, with the methods of ``launch.Process``."""
 
     def __init__(self, pid: int, template: Template) -> None:
         self.pid, self._template = pid, template
@@ -126,11 +134,16 @@ class Child:
                 os.kill(self.pid, number)
 
     def _runs(self) -> bool:
-        try:
-            status = Path(f"/proc/{self.pid}/stat").read_bytes()
-        except OSError:
-            return False
-        return status.rpartition(b")")[2].split()[0] not in (b"Z", b"X")
+        status = process_status(self.pid)
+        return bool(status) and status[0] not in (b"Z", b"X")
+
+
+def process_status(pid: int) -> list[bytes]:
+    """The fields of ``/proc/PID/stat`` from the state on. Empty if there is no such file."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def _pair() -> tuple[socket.socket, socket.socket]:
@@ -140,29 +153,33 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     return first, second
 
 
-def _serve(callers: socket.socket, main: Main) -> None:
+def _serve(to_caller: socket.socket, main: Main) -> None:
     """Answers the caller and the children, until the caller has gone."""
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     multiprocessing.current_process().daemon = False  # a daemon may have no children
-    lines = {callers.fileno(): callers}
+    connections = {to_caller.fileno(): to_caller}
     children: dict[int | None, Any] = {}
-    while callers.fileno() in lines:
+    while to_caller.fileno() in connections:
         poller = select.poll()
-        for fd in lines:
+        for fd in connections:
             poller.register(fd, select.POLLIN)
         for fd, _ in poller.poll():
             try:
-                _answer(lines[fd], lines, children, main)
+                _answer(connections[fd], connections, children, main)
             except (OSError, EOFError):
-                lines.pop(fd).close()
+                connections.pop(fd).close()
 
 
 def _answer(
-    line: socket.socket, lines: dict[int, socket.socket], children: dict[Any, Any], main: Main
+    connection: socket.socket,
+    connections: dict[int, socket.socket],
+    children: dict[Any, Any],
+    main: Main,
 ) -> None:
-    message, fds, _, _ = socket.recv_fds(line, 4096, _MOST_FDS)
+    """Serves one request. The answer is a number, or the text of an error."""
+    message, fds, _, _ = socket.recv_fds(connection, 4096, _MOST_FDS)
     fds = list(map(wire.past_standard, fds))
     number, request, argument = marshal.loads(message)
     result: int | str
@@ -172,11 +189,11 @@ def _answer(
     else:
         try:
             theirs, ours = _pair()
-            lines[ours.fileno()] = ours
+            connections[ours.fileno()] = ours
             with theirs:
-                # Through multiprocessing, which makes a manager's proxies and queues fit for use.
-                quiet = warnings.catch_warnings(action="ignore")  # that there are threads
-                arguments = (main, argument, fds, theirs, list(lines.values()), quiet)
+                # Unlike os.fork, multiprocessing makes proxies and queues fit for use in the child.
+                quiet = warnings.catch_warnings(action="ignore")  # the warning about threads
+                arguments = (main, argument, fds, theirs, list(connections.values()), quiet)
                 child = multiprocessing.get_context("fork").Process(target=_begin, args=arguments)
                 with quiet:
                     child.start()
@@ -185,7 +202,7 @@ def _answer(
             result = str(error)
     for fd in fds:
         os.close(fd)
-    line.send(marshal.dumps((number, result)), socket.MSG_NOSIGNAL)
+    connection.send(marshal.dumps((number, result)), socket.MSG_NOSIGNAL)
 
 
 def _reaped(child: Any) -> int:
@@ -199,31 +216,31 @@ def _begin(
     main: Main,
     numbers: list[int],
     fds: list[int],
-    line: socket.socket,
+    connection: socket.socket,
     others: list[socket.socket],
     quiet: contextlib.AbstractContextManager[Any],
 ) -> None:
+    """Where a child of the template begins."""
     quiet.__exit__(None, None, None)  # a child never leaves the block in which it was forked
     os.setpgid(0, 0)
     for other in others:
         other.close()
     for number in _IGNORED:
         signal.signal(number, signal.SIG_DFL)
-    inheritance.own_positions()
+    fork_cleanup.reopen_files()
     sys.stdin = open(os.devnull)  # noqa: SIM115
     with open(os.devnull) as nothing:
         if nothing.fileno():
             os.dup2(nothing.fileno(), 0)
     try:
-        main(numbers, fds, Template(line))
+        main(numbers, fds, Template(connection))
     finally:
-        inheritance.finish()
+        fork_cleanup.finish()
 
 
 def _after_fork() -> None:
     for template in _templates:
-        template._pid = None  # noqa: SLF001
-        template._line.close()  # noqa: SLF001
+        template.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,7 @@
-"""Messages over pipes, and shared memory with no name."""
+"""Framed messages over pipes and sockets, and the descriptors that a worker is given.
+
+A *frame* is a message behind its length, which takes eight bytes.
+"""
 
 from __future__ import annotations
 
@@ -7,68 +10,96 @@ import os
 import signal
 import struct
 import tempfile
-from collections.abc import Sequence
 
 DUMP_STACK = signal.SIGUSR2  # makes a worker report where it is
 
-_LENGTH = struct.Struct("<Q")
-_CHUNK = 65536
-
-# The empty message is the usual one: "step all your envs" one way, "done, no objects" the other.
-EMPTY = _LENGTH.pack(0)
-# Wakes the other side, to look in the mailbox. It gets no reply, and is no reply.
-_NUDGE_PAYLOAD = b"!"
-NUDGE = _LENGTH.pack(1) + _NUDGE_PAYLOAD
+LENGTH = struct.Struct("<Q")
+_USUAL_BYTES = 65536  # what a pipe holds
 
 
-def frame(payload: bytes) -> bytes:
-    return _LENGTH.pack(len(payload)) + payload
+def frame(message: bytes) -> bytes:
+    return LENGTH.pack(len(message)) + message
 
 
-def ints(numbers: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(numbers)}i", *numbers)
+# Wakes the other side, to look in its mailbox. It is neither a command nor a reply.
+_NUDGE_MESSAGE = b"!"
+NUDGE = frame(_NUDGE_MESSAGE)
 
 
 class Inbox:
-    """Cuts what comes from a pipe into messages."""
+    """Cuts what comes from a pipe or a socket into frames.
+
+    ``read`` is the simple way to use it. ``fill`` and ``take`` make no copy, which matters for the
+    rows that come from a Ray actor.
+    """
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._buffer = bytearray()
+        self._buffer = memoryview(bytearray(_USUAL_BYTES))
+        self._start = self._end = 0  # of what has come and has not been taken
         self._skip_until: bytes | None = None
 
+    def fill(self) -> None:
+        """Reads once, maybe over the frames taken before. Raises ``EOFError`` at the end."""
+        start, end = self._start, self._end
+        if start == end:
+            self._start = self._end = 0
+        elif end == len(self._buffer):
+            size = max(2 * (end - start), self._frame_bytes(), len(self._buffer))
+            self._use_buffer(size, self._buffer[start:])
+        count = os.readv(self.fd, (self._buffer[self._end :],))
+        if not count:
+            raise EOFError("the connection was closed")
+        self._end += count
+
+    def take(self) -> memoryview | None:
+        """A view of the next frame, its length included, or ``None`` if it is not whole yet."""
+        start = self._start
+        stop = start + self._frame_bytes()
+        if stop > self._end:
+            return None
+        self._start = stop
+        return self._buffer[start:stop]
+
     def read(self) -> list[bytes]:
-        """The messages that one read completes. Raises ``EOFError`` once the pipe is closed."""
-        data = os.read(self.fd, _CHUNK)
-        buffer = self._buffer
-        if not buffer and self._skip_until is None:
-            if data == EMPTY:
-                return [b""]
-            if data == NUDGE:
-                return []
-        if not data:
-            raise EOFError
-        buffer += data
+        """Reads once, and returns copies of the messages that are then whole, without nudges."""
+        self.fill()
         if self._skip_until is not None:
-            found = buffer.find(self._skip_until)
-            if found < 0:
-                del buffer[: -len(self._skip_until)]
-                return []
-            del buffer[:found]
-            self._skip_until = None
+            self._skip(self._skip_until)
+        elif self._end == LENGTH.size and not LENGTH.unpack_from(self._buffer)[0]:
+            self._end = 0
+            return [b""]  # the usual command, and the usual reply
         messages = []
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                break
-            messages.append(bytes(buffer[_LENGTH.size : end]))
-            del buffer[:end]
-        return [message for message in messages if message != _NUDGE_PAYLOAD]
+        while self._start < self._end and not self._skip_until and (whole := self.take()):
+            if (message := whole[LENGTH.size :].tobytes()) != _NUDGE_MESSAGE:
+                messages.append(message)
+        if len(self._buffer) > _USUAL_BYTES and self._start == self._end:
+            self._use_buffer(_USUAL_BYTES)  # or one checkpoint would hold its memory for good
+        return messages
 
     def skip_to(self, message: bytes) -> None:
-        """Drops all before ``message``. This works even if an interrupt has lost some bytes."""
-        self._buffer.clear()
+        """Makes ``read`` drop all before ``message``, even if an interrupt has lost some bytes."""
+        self._use_buffer(_USUAL_BYTES)
         self._skip_until = frame(message)
+
+    def _skip(self, wanted: bytes) -> None:
+        held = self._buffer[: self._end].tobytes()
+        if (found := held.find(wanted)) < 0:
+            self._use_buffer(_USUAL_BYTES, held[-len(wanted) :])  # which may be its beginning
+        else:
+            self._start, self._skip_until = found, None
+
+    def _frame_bytes(self) -> int:
+        """The size of the next frame, as far as it is known."""
+        if self._end - self._start < LENGTH.size:
+            return LENGTH.size
+        length: int = LENGTH.unpack_from(self._buffer, self._start)[0]
+        return LENGTH.size + length
+
+    def _use_buffer(self, size: int, held: bytes | memoryview = b"") -> None:
+        buffer = memoryview(bytearray(size))
+        buffer[: len(held)] = held
+        self._buffer, self._start, self._end = buffer, 0, len(held)
 
 
 def pipe() -> tuple[int, int]:
@@ -77,7 +108,11 @@ def pipe() -> tuple[int, int]:
 
 
 def past_standard(fd: int) -> int:
-    """In a caller with a closed standard stream, a worker would take this descriptor for it."""
+    """Moves a descriptor above 2.
+
+    A caller that has closed a standard stream is given that number again, and a worker would then
+    print into the descriptor.
+    """
     if fd > 2:
         return fd
     moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
@@ -86,7 +121,7 @@ def past_standard(fd: int) -> int:
 
 
 def anonymous_file(size: int) -> int:
-    """A descriptor to map. The file has no name, so it cannot outlive the processes."""
+    """A descriptor to map as shared memory. The file has no name, so it cannot be left behind."""
     if hasattr(os, "memfd_create"):
         fd = os.memfd_create("envloom")
     else:

@@ -1,4 +1,4 @@
-"""The program that a worker process runs: it builds a shard, then obeys commands."""
+"""The program that a worker process runs: it waits for each command, and answers it."""
 
 from __future__ import annotations
 
@@ -29,25 +29,29 @@ from envloom._backends.process.mailbox import (
     WORKER_ASLEEP,
     Mailbox,
 )
-from envloom._backends.process.pace import LATE, Pace, clock
-from envloom._backends.process.placement import Home
+from envloom._backends.process.spinning import LATE, HomeCore, SpinPolicy, clock
+from envloom._backends.process.trial_process import trials_for_worker
+
+# Imported now, and not when an operation is unpickled, in case envloom is upgraded during the run.
+from envloom._runner import recovery, saving  # noqa: F401
 
 
-def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: int) -> None:
+def _obey(handler: Commands, mailbox: Mailbox, home: HomeCore, commands: int, replies: int) -> None:
+    """Answers until the caller hangs up. It is one function, since every step passes through it."""
     inbox = wire.Inbox(commands)
     poller = select.poll()
     poller.register(commands, select.POLLIN)
     words, room = mailbox.words, len(mailbox.reply)
-    pace, give_way = Pace(), os.sched_yield
+    policy, give_way = SpinPolicy(), os.sched_yield
     answered = posted = 0
     messages: list[bytes] = []
     while True:
-        # The mailbox first: the caller uses it only when no command is waiting.
+        # A step in the mailbox is older than any command: the caller asks only an idle worker.
         if words[ASKED] != answered:
-            reply = host.handle(b"")
+            reply = handler.handle(b"")
             length = len(reply)
             if length > room:
-                length, host.unsent = TOO_LONG, reply
+                length, handler.unsent = TOO_LONG, reply
             elif length:
                 mailbox.reply[:length] = reply
             words[LENGTH] = length
@@ -56,21 +60,21 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
             if words[CALLER_ASLEEP]:
                 _write(replies, wire.NUDGE)
         while messages:
-            reply = host.handle(messages.pop(0))
+            reply = handler.handle(messages.pop(0))
             words[ANSWERED_AT] = clock()
             _write(replies, wire.frame(reply))
-            if words[POSTED] != posted or messages:  # the caller may be waiting behind this worker
+            if words[POSTED] != posted or messages:  # the caller may be waiting for this core
                 give_way()
         start = now = clock()
-        deadline = pace.deadline(now)
-        # With no deadline the machine is crowded, and the kernel knows better.
-        if now > home.next_look and deadline:
-            home.look()
+        deadline = policy.deadline(now)
+        # No deadline means that the machine is crowded, and the kernel then picks cores better.
+        if now > home.next_check and deadline:
+            home.move_back()
         while words[ASKED] == answered and words[POSTED] == posted and now < deadline:
             give_way()
             now = clock()
         if now - start > LATE and (words[ASKED] != answered or words[POSTED] != posted):
-            pace.noticed(words[ASKED_AT])
+            policy.note_delay(words[ASKED_AT])
         if words[ASKED] == answered:
             posted = words[POSTED]
             if poller.poll(0) or (now >= deadline and _sleep(poller, words, answered)):
@@ -78,9 +82,9 @@ def _obey(host: Commands, mailbox: Mailbox, home: Home, commands: int, replies: 
 
 
 def _sleep(poller: select.poll, words: memoryview, answered: int) -> bool:
-    """Until there is something in the pipe (true) or in the mailbox (false)."""
+    """Sleeps until the pipe or the mailbox has something. Returns whether the pipe has."""
     words[WORKER_ASLEEP] = 1
-    # The caller may just miss that store, and not nudge. So the first sleep is short.
+    # A caller that asks just now may miss the flag and send no nudge, so the first sleep is short.
     milliseconds = 1
     while words[ASKED] == answered and not poller.poll(milliseconds):
         milliseconds = 1000
@@ -97,8 +101,8 @@ def _write(fd: int, data: bytes) -> None:
 def _die_with_caller(lifeline: int) -> None:
     """Ends this process and its children when the caller ends, even inside a stuck env."""
     if hasattr(fcntl, "F_SETSIG"):
-        # The kernel sends SIGKILL when the pipe's other end closes. Unlike the parent-death
-        # signal, this does not follow the thread that started the worker.
+        # The kernel sends SIGKILL when the pipe's other end closes. Linux's parent-death signal
+        # would not do: it comes as soon as the thread that started the worker ends.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
@@ -106,7 +110,7 @@ def _die_with_caller(lifeline: int) -> None:
         threading.Thread(target=_poll_caller, args=(os.getppid(),), daemon=True).start()
     poller = select.poll()
     poller.register(lifeline, select.POLLERR | select.POLLHUP)
-    if poller.poll(0):  # it has ended already
+    if poller.poll(0):  # the caller has ended already
         os.killpg(0, signal.SIGKILL)
 
 
@@ -124,9 +128,15 @@ def main(arguments: str) -> None:
 
 
 def serve(numbers: Sequence[int], fds: Sequence[int], forks: Forks | None) -> None:
-    """``forks`` is for a fork: it holds the caller's recipes, and the line to the template."""
+    """Runs a worker to its end.
+
+    Args:
+        numbers: The index of its mailbox, and its home core.
+        fds: Its three pipes, and the memory of the mailboxes and of the table.
+        forks: In a forked worker, the launcher that holds the caller's recipes.
+    """
     index, core = numbers
-    commands, replies, lifeline, boxes_fd, table_fd = fds
+    commands, replies, lifeline, mailboxes_fd, table_fd = fds
     for fd in fds:
         os.set_inheritable(fd, False)
     _die_with_caller(lifeline)
@@ -134,20 +144,20 @@ def serve(numbers: Sequence[int], fds: Sequence[int], forks: Forks | None) -> No
     os.set_blocking(lifeline, False)
     faulthandler.disable()
     faulthandler.enable(lifeline, all_threads=False)
-    faulthandler.unregister(wire.DUMP_STACK)  # a fork may have the caller's
+    faulthandler.unregister(wire.DUMP_STACK)  # a fork may have inherited a registration
     faulthandler.register(wire.DUMP_STACK, lifeline, all_threads=False)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller's "stop and close"
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # a Ray actor's child inherits that
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a background group may print to the terminal
-    mailbox = Mailbox(memoryview(mmap.mmap(boxes_fd, 0)), index)
-    host = Commands(mailbox.mark, table_fd, forks)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # how the caller stops a call
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # a Ray actor has it blocked
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # so that a background group may print
+    mailbox = Mailbox(memoryview(mmap.mmap(mailboxes_fd, 0)), index)
+    handler = Commands(mailbox.mark, table_fd, forks, trials_for_worker)
     try:
         with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-            _obey(host, mailbox, Home(core), commands, replies)
+            _obey(handler, mailbox, HomeCore(core), commands, replies)
     except SystemExit:
-        # Leave the mark on the env that did it, and do not wait for that env's threads.
+        # An env called sys.exit. Leave the mark on that env, and do not wait for its threads.
         code = getattr(sys.exception(), "code", None)
         sys.stdout.flush()
         os._exit(code if isinstance(code, int) else int(code is not None))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    host.close()
+    handler.close()

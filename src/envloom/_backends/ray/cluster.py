@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import inspect
 import logging
 import os
 import secrets
@@ -12,23 +13,22 @@ import signal
 import site
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services
 
 from envloom._util.errors import UsageError, summary
 from envloom._util.machine import environment, usable_cores
 
 _lock = threading.RLock()
-_local: _Local | None = None
+_local: _LocalRay | None = None
 
 
-class Membership:
-    """One batch's hold on the cluster. A local Ray that envloom started ends with the last.
+class ClusterLease:
+    """One batch's use of the cluster. A Ray that envloom started ends with its last lease.
 
     Attributes:
         local: The cluster is one that envloom started.
@@ -42,10 +42,9 @@ class Membership:
             if not ray.is_initialized():
                 try:
                     with _sigterm_kept():
-                        # RAY_ADDRESS, or what `ray start` has left on this machine.
-                        find: Any = services.get_ray_address_from_environment
-                        if find(None, None) in (None, "local"):
-                            _local = _Local()
+                        find_address, constants = _ray_internals()
+                        if find_address() in (None, "local"):
+                            _local = _LocalRay(constants)
                         else:
                             ray.init()
                 except ConnectionError as error:
@@ -53,7 +52,7 @@ class Membership:
             self._job = _job()
             self._held, self.local = _local, _local is not None
             if _local is not None:
-                _local.holders += 1
+                _local.leases += 1
 
     def connected(self) -> bool:
         """False after ``ray.shutdown()``, when any use of Ray would start another cluster."""
@@ -63,19 +62,21 @@ class Membership:
         with _lock:
             held, self._held = self._held, None
             if held is not None:
-                held.holders -= 1
-                if may_stop and not held.holders and held is _local:
+                held.leases -= 1
+                if may_stop and not held.leases and held is _local:
                     held.stop()
 
 
-class _Local:
-    def __init__(self) -> None:
-        self.holders = 0
+class _LocalRay:
+    """A Ray that envloom has started on this machine."""
+
+    def __init__(self, ray_constants: Any) -> None:
+        self.leases = 0
         self._job: tuple[str, str] | None = None
         self._undo = undo = contextlib.ExitStack()
         try:
             home = undo.enter_context(tempfile.TemporaryDirectory(prefix="envloom-ray-"))
-            # Ray read the variable that stands for this when it was imported.
+            # The variable that `confined` sets comes too late here: Ray read it on import.
             before = ray_constants.ENABLE_RAY_CLUSTER
             undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", before)
             ray_constants.ENABLE_RAY_CLUSTER = False
@@ -90,8 +91,8 @@ class _Local:
                 if threading.current_thread() is threading.main_thread():
                     start()
                 else:  # Ray's processes die with the thread that starts them, so that one must last
-                    undo.callback((keeper := ThreadPoolExecutor(1)).shutdown, wait=False)
-                    keeper.submit(start).result()
+                    undo.callback((thread := ThreadPoolExecutor(1)).shutdown, wait=False)
+                    thread.submit(start).result()
             self._job = _job()
         except BaseException:
             ray.shutdown()
@@ -111,12 +112,41 @@ class _Local:
                 ray.shutdown()
 
 
+def through_client() -> bool:
+    """Whether this process uses Ray Client, and so may be outside the cluster's network."""
+    try:
+        return bool(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]
+    except AttributeError:  # a version without Ray Client
+        return False
+
+
+def _ray_internals() -> tuple[Callable[[], str | None], Any]:
+    """The private parts of Ray, which are needed only if the user has not called ``ray.init``.
+
+    Returns:
+        A function that gives the address from ``RAY_ADDRESS`` or from ``ray start``, if there is
+        one; and the module that holds ``ENABLE_RAY_CLUSTER``.
+    """
+    try:
+        from ray._private import ray_constants
+        from ray._private.ray_constants import ENABLE_RAY_CLUSTER  # noqa: F401
+        from ray._private.services import get_ray_address_from_environment as find
+
+        inspect.signature(find).bind(None, None)
+    except (ImportError, TypeError) as error:
+        raise UsageError(
+            f"envloom cannot find or start a cluster with Ray {ray.__version__} "
+            f"({summary(error)}): call ray.init() before you make the envs"
+        ) from error
+    return functools.partial(find, None, None), ray_constants  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
 def confined(home: Path) -> Iterator[None]:
     """Sets the variables under which a head node that is started now reaches loopback alone.
 
-    Without this file in its home, it asks cloud metadata addresses who its provider is, even with
-    usage statistics off. The user's own home is left as it is.
+    Unless its home holds a bootstrap file, it asks cloud metadata addresses who its provider is,
+    even with usage statistics off. The user's own home is left as it is.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     settings = {
@@ -132,7 +162,7 @@ def confined(home: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _sigterm_kept() -> Iterator[None]:
-    """``ray.init`` replaces the handler, with which a training script may save before it ends."""
+    """Undoes ``ray.init``'s change of the SIGTERM handler, in which a script may save its run."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -142,16 +172,21 @@ def _sigterm_kept() -> Iterator[None]:
 
 
 def _token() -> dict[str, str]:
-    """Ray would keep a new token in the scratch home, yet cache it for the next cluster too."""
+    """The variables that give Ray its token.
+
+    Left alone, Ray would write a new token into the scratch home, and cache it. The next cluster
+    would then have another token than this process.
+    """
     if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         return {}
     if (path := Path.home() / ".ray" / "auth_token").exists():
         return {"RAY_AUTH_TOKEN_PATH": str(path)}
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # for good, to agree with that cache
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # never undone, as the cache is not
     return {}
 
 
 def _job() -> tuple[str, str] | None:
+    """Tells one call of ``ray.init`` from the next."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()

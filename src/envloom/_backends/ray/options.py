@@ -1,4 +1,4 @@
-"""``ray_options``, checked. This module does not import Ray."""
+"""Checks ``ray_options``. It does not import Ray, so it can run for any back end."""
 
 from __future__ import annotations
 
@@ -26,14 +26,21 @@ _OWN = ("start_timeout", "direct")
 
 @dataclass(frozen=True)
 class RayOptions:
+    """The checked ``ray_options``, and ``workers``.
+
+    Attributes:
+        actor: The options that are passed to Ray for each actor.
+        start_timeout: If ``None``, a batch that the live nodes cannot hold is refused at once.
+    """
+
     actor: dict[str, Any]
-    start_timeout: float | None  # None: fail at once if the nodes that are up cannot hold the batch
+    start_timeout: float | None
     direct: bool
     workers: int | None
 
 
 def checked_options(given: Any, backend: str, workers: int | None) -> RayOptions | None:
-    """``None`` for any other back end."""
+    """Raises ``UsageError`` for a bad option. Returns ``None`` for any back end but Ray."""
     if backend != "ray":
         if given is not None:
             raise UsageError(f'ray_options needs backend="ray", got backend={backend!r}')

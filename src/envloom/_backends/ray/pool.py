@@ -1,213 +1,146 @@
-"""Posts commands to workers under actors, and waits for their replies without hanging."""
+"""The pool of workers on a Ray cluster, each of which it reaches through an actor."""
 
 from __future__ import annotations
 
 import atexit
-import os
-import pickle
+import functools
 import select
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
 
 from ray.exceptions import RayError
 
+from envloom._backends.pool import Deliver, Pool, Tag
+from envloom._backends.process.commands import PICKLED
 from envloom._backends.protocol import Loss
-from envloom._backends.ray import cargo, links
-from envloom._backends.ray.actors import Actors, Remote
-from envloom._backends.ray.cargo import Columns, Where
-from envloom._backends.sharded import About
-from envloom._util import interrupts
-from envloom._util.errors import EnvError, UsageError, summary
+from envloom._backends.ray import links, messages
+from envloom._backends.ray.actors import Actors, RayWorker
+from envloom._backends.ray.messages import RowCopier
+from envloom._util.errors import EnvError, summary
 
-_LOOK_EVERY = 0.25  # seconds
-_ANY_NEWS = cargo.pack((None, None, None))
+_CHECK_EVERY = 0.25  # seconds
+_NO_COMMAND = messages.pack((None, None, None))  # asks only for the replies that have come
+_LINK_ERRORS = (OSError, EOFError, RayError)
 
-_Deliver: TypeAlias = Callable[[Remote, Any, bytes], None]
-
-_pools: weakref.WeakSet[RayPool] = weakref.WeakSet()
+_to_close: weakref.WeakSet[RayPool] = weakref.WeakSet()
 
 
-class RayPool:
-    """As ``process.pool.Pool``, but the actions go with a command, and the rows with its reply.
+class RayPool(Pool[RayWorker]):
+    """The actions travel with a command, and the rows with its reply.
 
-    An actor answers each message soon, with the replies that it has, maybe none. So while a worker
-    owes a reply, one message at least is kept on its way.
+    An actor answers each request soon, with the replies that its worker has given, maybe none. So
+    while a worker owes a reply, at least one request is kept on its way. That is also how a lost
+    node is told from a slow env. The envs' calls are timed by the actor, and not here.
 
     Attributes:
-        columns: Those of the caller's table, once there is one.
+        copier: Copies rows out of the caller's table and into it, once there is one.
     """
 
-    columns: Columns | None = None
-    _unread: list[Remote]  # may have answers, or a broken link, that a poll would not show
+    copier: RowCopier | None = None
+    _unread: list[int]  # links that may hold answers, or have failed, though a poll shows nothing
 
     def __init__(self, actors: Actors) -> None:
-        self._actors, self.workers = actors, list(actors.remotes)
-        self.on_loss: Callable[[Remote, Loss | None, list[Any]], None] | None = None
-        self._owner = os.getpid()
-        self._broken: dict[Remote, Exception] = {}  # links that failed in a write
-        self._looked = time.monotonic()
-        # The collector may run inside Ray's own code, where it must not wait for Ray.
-        self._finalizer = weakref.finalize(self, actors.close, False)
+        self._actors = actors
+        # The garbage collector may run inside Ray's own code, where it must not wait for Ray.
+        free = functools.partial(actors.close, wait=False)
+        super().__init__(list(actors.workers), _CHECK_EVERY, free)
         self._finalizer.atexit = False
-        _pools.add(self)
+        _to_close.add(self)
         atexit.unregister(_close_all)
-        atexit.register(_close_all)  # last, so that it runs before Ray is shut down
-        self._listen()
+        atexit.register(_close_all)  # as the latest handler, it runs before Ray is shut down
 
-    def start_missing(self) -> list[Remote]:
-        missing = [worker for worker in self.workers if worker.link is None]
-        try:
-            self._actors.start(missing)
-        except BaseException:
-            for worker in missing:
-                worker.end()
-            raise
-        finally:
-            self._listen()
-        return missing
-
-    def post(self, worker: Remote, message: bytes, about: About | None) -> None:
+    def take_replies(self, deliver: Deliver[RayWorker], wait: bool = True) -> None:
         self._require_open()
-        if worker.link is None:
-            assert self.on_loss is not None
-            self.on_loss(worker, None, [about])
-            return
-        outline = where = None
-        actions = []
-        if self.columns is not None:
-            if not worker.has_outline:
-                outline, worker.has_outline = self.columns.outline, True
-            if about is not None:
-                actions = self.columns.actions(where := _where(worker, about))
-        worker.pending.append(about)
-        self._send(worker, cargo.pack((message, where, outline), actions))
-
-    def wait(self, workers: Iterable[Remote], deliver: _Deliver) -> None:
-        for worker in workers:
-            while worker.pending:
-                self.take_replies(deliver)
-
-    def take_replies(self, deliver: _Deliver, wait: bool = True) -> None:
-        self._require_open()
-        if self._unread:
-            ready, self._unread = self._unread, []
-        else:
-            if wait:
-                interrupts.check()
-            events = self._poller.poll(_LOOK_EVERY * 1000 if wait else 0)
-            self._require_open()
-            ready = [self._readers[fd] for fd, _ in events]
-        for worker in ready:
-            self._read(worker, deliver)
-        if wait and time.monotonic() - self._looked >= _LOOK_EVERY:
-            self._look()
+        events, self._unread = [(fd, select.POLLIN) for fd in self._unread], []
+        self._handle(events or (self._sleep() if wait else self._poller.poll(0)), deliver)
 
     def settle(self) -> None:
         self.require_owner()
         try:
             self._actors.settle()
         finally:
-            self._broken.clear()
             self._listen()
-
-    def require_owner(self) -> None:
-        if os.getpid() != self._owner:
-            raise UsageError("this batch belongs to the process that made it, not to a fork of it")
 
     def close(self) -> None:
         if self._finalizer.detach():
-            self.workers, self.columns = [], None
+            super().close()
+            self.copier = None
             self._actors.close()
 
-    def _require_open(self) -> None:
-        """A signal handler may close the batch in the middle of a wait."""
-        if not self.workers:
-            raise UsageError("the envs have been closed")
+    def _start(self, workers: list[RayWorker]) -> None:
+        self._actors.start(workers)
+
+    def _send(self, worker: RayWorker, command: bytes, tag: Tag | None) -> None:
+        layout, actions = None, []
+        if self.copier is not None:
+            if not worker.has_layout:
+                layout, worker.has_layout = self.copier.layout, True
+            if tag is not None:
+                actions = self.copier.actions(worker.index(tag.own))
+        self._request(worker, messages.pack((command, tag and tuple(tag), layout), actions))
+
+    def _on_ready(self, worker: RayWorker, fd: int, deliver: Deliver[RayWorker]) -> None:
+        link = worker.link
+        assert link is not None
+        try:
+            if worker.send_error is not None:
+                raise worker.send_error
+            link.fill()
+            worker.silence = 0.0
+            while not worker.ended and (answer := link.take()) is not None:
+                worker.requests -= 1
+                self._on_answer(worker, answer, deliver)
+        except _LINK_ERRORS as error:
+            self._lose_actor(worker, summary(error).splitlines()[0])
+        if worker.pending and not worker.requests:
+            self._request(worker, _NO_COMMAND)
+
+    def _check(self, worker: RayWorker) -> None:
+        # It counts checks and reads no clock, since the caller may have been away or suspended.
+        if worker.requests:
+            worker.silence += _CHECK_EVERY
+            if worker.silence > links.SILENCE:
+                self._lose_actor(worker, f"it has not answered for {links.SILENCE:g} s")
 
     def _listen(self) -> None:
-        self._poller = select.poll()
-        self._readers = {worker.link.fd: worker for worker in self.workers if worker.link}
-        for fd in self._readers:
-            self._poller.register(fd, select.POLLIN)
-        self._unread = [worker for worker in self._readers.values() if worker.asked]
+        super()._listen()
+        self._unread = [fd for fd, worker in self._by_fd.items() if worker.requests]
 
-    def _send(self, worker: Remote, message: bytes) -> None:
-        """Raises nothing: a broken link is for the next wait to report."""
+    def _request(self, worker: RayWorker, request: bytes) -> None:
         assert worker.link is not None
-        worker.asked += 1
+        worker.requests += 1
         try:
-            if worker not in self._broken and not worker.link.send(message):
+            if worker.send_error is None and not worker.link.send(request):
                 return
-        except (OSError, RayError) as error:
-            self._broken[worker] = error
-        self._unread.append(worker)
+        except _LINK_ERRORS as error:
+            worker.send_error = error
+        self._unread.append(worker.link.fd)
 
-    def _read(self, worker: Remote, deliver: _Deliver) -> None:
-        link, filled = worker.link, False
-        while link is not None and link is worker.link:
-            try:
-                if not filled:
-                    if worker in self._broken:
-                        raise self._broken.pop(worker)
-                    link.fill()
-                    filled, worker.silence = True, 0.0
-                answer = link.take()
-            except (OSError, RayError) as error:
-                self._lose_actor(worker, summary(error).splitlines()[0])
-                return
-            if answer is None:
-                if worker.pending and not worker.asked:
-                    self._send(worker, _ANY_NEWS)
-                return
-            worker.asked -= 1
-            self._take(worker, answer, deliver)
-
-    def _take(self, worker: Remote, answer: bytes | memoryview, deliver: _Deliver) -> None:
-        (replies, loss, notes), rows = cargo.unpack(answer)
+    def _on_answer(
+        self, worker: RayWorker, answer: bytes | memoryview, deliver: Deliver[RayWorker]
+    ) -> None:
+        (replies, loss, notes), rows = messages.unpack(answer)
         for reply in replies:
-            about = worker.pending.popleft()
-            if about is not None and not reply.startswith(pickle.PROTO):  # as an error does
-                assert self.columns is not None
-                rows = self.columns.put_results(_where(worker, about), rows)
-            deliver(worker, about, reply)
+            tag = worker.pending.popleft()
+            if tag is not None and not reply.startswith(PICKLED):  # an error brings no rows
+                assert self.copier is not None
+                rows = self.copier.put_results(worker.index(tag.own), rows)
+            deliver(worker, tag, reply)
         for note in notes:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
         if loss is not None:
-            self._lose(worker, loss)
+            self._lose(worker, lambda: loss)
 
-    def _look(self) -> None:
-        """Counts looks and not seconds, as the caller may have been away or stopped meanwhile."""
-        self._looked = time.monotonic()
-        for worker in self.workers:
-            if worker.asked:
-                worker.silence += _LOOK_EVERY
-                if worker.silence > links.SILENCE:
-                    self._lose_actor(worker, f"it has not answered for {links.SILENCE:g} s")
-
-    def _lose_actor(self, worker: Remote, why: str) -> None:
-        """No env can have done this but by running the node out of memory."""
-        envs = f"envs {worker.ids.start} to {worker.ids.stop - 1}"
-        cause = f"lost its worker: the Ray actor of {envs}, on {worker.host}, is gone ({why})"
+    def _lose_actor(self, worker: RayWorker, why: str) -> None:
+        """No env is blamed, since it could end an actor only by running the node out of memory."""
+        cause = (
+            f"lost its worker: the Ray actor of {worker.envs}, on {worker.host}, is gone ({why})"
+        )
+        loss = Loss(EnvError(worker.ids.start, cause), outside=True, in_call=False)
         self._actors.kill(worker)
-        self._lose(worker, Loss(EnvError(worker.ids.start, cause), outside=True, in_call=False))
-
-    def _lose(self, worker: Remote, loss: Loss) -> None:
-        owed = list(worker.pending)
-        worker.end()
-        self._broken.pop(worker, None)
-        self._listen()
-        if self.on_loss is None:
-            raise loss.error from None
-        self.on_loss(worker, loss, owed)
-
-
-def _where(worker: Remote, about: About) -> Where:
-    return worker.span if about.own is None else about.own
+        self._lose(worker, lambda: loss)
 
 
 def _close_all() -> None:
-    for pool in list(_pools):
+    for pool in list(_to_close):
         pool.close()

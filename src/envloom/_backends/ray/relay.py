@@ -1,46 +1,58 @@
-"""The actor: it runs one worker process on its node, and passes commands and rows to and fro.
+"""The Ray actor. It runs one worker process on its node, and relays commands and rows.
 
-The envs are not in the actor itself. So when one crashes or hangs, something that can read its mark
-is still there to name it, to kill it and to start another; and no env holds up Ray's own threads.
+The envs are not in the actor itself. So when one crashes or hangs, the actor is still there to name
+it, to kill its worker and to start another. And no env can hold up Ray's own threads.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import secrets
 import socket
 import sys
 import time
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ray
 
-from envloom._backends.process.handle import Worker
+from envloom._backends.pool import Tag
+from envloom._backends.process.commands import PICKLED
+from envloom._backends.process.handle import WorkerProcess
 from envloom._backends.process.launch import Fresh
-from envloom._backends.process.pool import Pool
+from envloom._backends.process.pool import ProcessPool
+from envloom._backends.process.wire import Inbox
 from envloom._backends.protocol import Loss
-from envloom._backends.ray import cargo, links
-from envloom._backends.ray.cargo import Columns, Where
+from envloom._backends.ray import links, messages
 from envloom._backends.ray.links import Invitation
+from envloom._backends.ray.messages import RowCopier
+from envloom._data.layout import Array
 from envloom._util.machine import available_memory, usable_cores
 from envloom._util.version import __version__
 
 _ANSWER_WITHIN = 0.2  # seconds, so that the caller can tell a slow env from a lost node
 
 
-class Surroundings(NamedTuple):
+class CallerContext(NamedTuple):
     """What a worker on the caller's machine would inherit."""
 
     path: list[str]
-    ahead: int  # how many of those entries override what is installed
+    ahead: int  # how many of those entries come before the installed packages
     folder: str
-    environment: dict[str, str] | None  # for envloom's own Ray, which has another home
+    environment: dict[str, str] | None  # only for envloom's own Ray, which has a scratch HOME
+
+    @staticmethod
+    def of_this_process(with_environment: bool) -> CallerContext:
+        path = [os.path.abspath(entry) for entry in sys.path]
+        library = os.path.dirname(os.__file__)
+        ahead = path.index(library) if library in path else 0
+        return CallerContext(path, ahead, os.getcwd(), {**os.environ} if with_environment else None)
 
 
 class Status(NamedTuple):
+    """What an actor tells the caller about itself and its node."""
+
     pid: int | None  # of the worker, if there is one
     invitation: Invitation | None
     host: str
@@ -49,17 +61,21 @@ class Status(NamedTuple):
 
 
 class Relay:
-    def __init__(self, ids: range, timeout: float | None, surroundings: Surroundings) -> None:
-        _adopt(surroundings)
-        # The caller sends the payload. The actor has reserved one core, and the worker needs it.
-        self._pool = Pool([ids], timeout, Fresh(lambda ids: None, usable_cores()), spin=False)
+    """Its public methods are called through Ray, one at a time."""
+
+    def __init__(self, ids: range, timeout: float | None, caller: CallerContext) -> None:
+        _adopt(caller)
+        launcher = Fresh(lambda ids: None, usable_cores())  # the payload comes from the caller
+        # The actor does not spin, since it has reserved one core and the worker needs that.
+        self._pool = ProcessPool([ids], timeout, launcher, spin=False)
+        [self._worker] = self._pool.workers
         self._pool.on_loss = self._on_loss
-        self._columns: Columns | None = None
+        self._copier: RowCopier | None = None
         self._listener: socket.socket | None = None
         self._invitation: Invitation | None = None
         # For the next answer:
         self._replies: list[bytes] = []
-        self._rows: list[Any] = []
+        self._rows: list[Array] = []
         self._loss: Loss | None = None
         self._warnings: list[str] = []
         warnings.filterwarnings("always", category=RuntimeWarning, module="envloom")
@@ -68,8 +84,7 @@ class Relay:
     def open(self, new_worker: bool, direct: bool) -> Status:
         """Drops all that is under way, and makes ready for a new link."""
         if new_worker:
-            for worker in self._pool.workers:
-                worker.end()
+            self._worker.end()
             self._pool.start_missing()
         else:
             self._pool.settle()
@@ -78,7 +93,7 @@ class Relay:
         if direct:
             with contextlib.suppress(OSError):
                 self._listen()
-        pid = next((worker.pid for worker in self._pool.workers if not worker.ended), None)
+        pid = None if self._worker.ended else self._worker.pid
         node = socket.gethostname(), available_memory(), __version__
         return Status(pid, self._invitation, *node)
 
@@ -86,31 +101,33 @@ class Relay:
         """Answers over a direct link, until the caller closes it."""
         assert self._listener is not None
         assert self._invitation is not None
-        with contextlib.suppress(OSError):
-            stream = links.accept(self._listener, self._invitation)
-            with stream.socket:
-                self._stop_listening()
-                while True:
-                    while (request := stream.take()) is None:
-                        stream.fill()
-                    stream.socket.sendall(self.exchange(request))
+        with (
+            contextlib.suppress(OSError, EOFError),
+            links.accept(self._listener, self._invitation) as connection,
+        ):
+            self._stop_listening()
+            inbox = Inbox(connection.fileno())
+            while True:
+                while (request := inbox.take()) is None:
+                    inbox.fill()
+                connection.sendall(self.exchange(request))
 
     def exchange(self, request: bytes | memoryview) -> bytes:
         """Posts the command, if there is one, and answers with any replies that come soon."""
         self._stop_listening()
-        (command, where, outline), actions = cargo.unpack(request)
-        pool, [worker] = self._pool, self._pool.workers
-        if outline is not None and self._columns is None:
-            self._columns = Columns(outline, pool.share(outline.size))
-        if where is not None:
-            assert self._columns is not None
-            self._columns.put_actions(where, actions)
+        (command, tag_fields, layout), actions = messages.unpack(request)
+        pool, worker, tag = self._pool, self._worker, tag_fields and Tag(*tag_fields)
+        if layout is not None and self._copier is None:
+            self._copier = RowCopier(layout, pool.table_memory(layout.size))
+        if tag is not None:
+            assert self._copier is not None
+            self._copier.put_actions(worker.index(tag.own), actions)
         if command is not None:
-            pool.post(worker, command, where)
+            pool.post(worker, command, tag)
         deadline = time.monotonic() + _ANSWER_WITHIN
         while worker.pending and not self._replies and time.monotonic() < deadline:
             pool.take_replies(self._deliver)
-        answer = cargo.pack((self._replies, self._loss, self._warnings), self._rows)
+        answer = messages.pack((self._replies, self._loss, self._warnings), self._rows)
         self._replies, self._rows, self._loss, self._warnings = [], [], None, []
         return answer
 
@@ -120,13 +137,13 @@ class Relay:
         self._pool.close()
         return self._warnings
 
-    def _deliver(self, worker: Worker, where: Where | None, reply: bytes) -> None:
+    def _deliver(self, worker: WorkerProcess, tag: Tag | None, reply: bytes) -> None:
         self._replies.append(reply)
-        if where is not None and not reply.startswith(pickle.PROTO):  # as an error does
-            assert self._columns is not None
-            self._rows += self._columns.results(where)
+        if tag is not None and not reply.startswith(PICKLED):  # an error brings no rows
+            assert self._copier is not None
+            self._rows += self._copier.results(worker.index(tag.own))
 
-    def _on_loss(self, worker: Worker, loss: Loss | None, owed: list[Any]) -> None:
+    def _on_loss(self, worker: WorkerProcess, loss: Loss | None, tags: list[Tag | None]) -> None:
         self._loss = self._loss or loss
 
     def _listen(self) -> None:
@@ -142,8 +159,8 @@ class Relay:
             self._listener = self._invitation = None
 
 
-def _adopt(caller: Surroundings) -> None:
-    """The worker inherits these. What a ``runtime_env`` provides comes first."""
+def _adopt(caller: CallerContext) -> None:
+    """Takes on the caller's context, for the worker to inherit. A ``runtime_env`` overrides it."""
     sent = ray.get_runtime_context().runtime_env
     ahead = [] if sent.get("working_dir") or sent.get("py_modules") else caller.path[: caller.ahead]
     sys.path[:] = filter(os.path.exists, dict.fromkeys([*ahead, *sys.path, *caller.path]))

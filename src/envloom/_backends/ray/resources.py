@@ -13,7 +13,7 @@ from envloom._util.errors import UsageError
 
 
 def actor_options(options: RayOptions, local: bool) -> dict[str, Any]:
-    """On envloom's own Ray nothing is reserved, so batches share the cores as processes would."""
+    """Adds the defaults. On envloom's own Ray no CPU is reserved, so batches share the cores."""
     return {"num_cpus": 0 if local else 1, "scheduling_strategy": "SPREAD", **options.actor}
 
 
@@ -35,7 +35,7 @@ def worker_count(options: RayOptions, actor: Mapping[str, Any], num_envs: int) -
 
 
 def shortage(actor: Mapping[str, Any], seconds: float) -> str:
-    """Why an actor may not have started."""
+    """The message for an actor that has not started in time."""
     wanted = _demand(actor) or {"CPU": 0}
     free, total = ray.available_resources(), ray.cluster_resources()
     return (
@@ -46,6 +46,7 @@ def shortage(actor: Mapping[str, Any], seconds: float) -> str:
 
 
 def _demand(actor: Mapping[str, Any]) -> dict[str, float]:
+    """What one actor reserves, by Ray's names for the resources."""
     wanted = {
         "CPU": actor["num_cpus"],
         "GPU": actor.get("num_gpus"),

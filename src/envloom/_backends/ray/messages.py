@@ -1,55 +1,58 @@
-"""The messages between the caller and an actor, and the rows of their two tables within them."""
+"""The messages between the caller and an actor, which copy rows between their two tables.
+
+A message is one frame, which holds a pickled *head* and then raw rows.
+
+- A request's head is a command for the worker, the fields of its ``Tag``, and at first the table's
+  layout. Any of them may be ``None``. Its rows are the actions.
+- An answer's head is the worker's replies, its ``Loss`` if it was lost, and any warnings. Its rows
+  are the results of each reply in turn.
+"""
 
 from __future__ import annotations
 
 import math
 import pickle
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from envloom._backends.process.wire import LENGTH
 from envloom._data.layout import Array
 from envloom._data.rows import RESTARTED
 from envloom._data.table import Format
 
-Where: TypeAlias = slice | list[int]
+Where: TypeAlias = slice | list[int]  # some rows of a table
 _Places: TypeAlias = list[tuple[int, int]]  # each column's offset, and the bytes of one row
 
-_LENGTHS = struct.Struct("<QQ")  # of what follows: a pickled head, and raw rows
-HEADER_BYTES = _LENGTHS.size
+_HEAD_AT = 2 * LENGTH.size  # after the length of the frame, and that of the head
 
 
-def pack(head: Any, rows: Sequence[Any] = ()) -> bytes:
+def pack(head: Any, rows: Sequence[Array] = ()) -> bytes:
+    """As ``wire.frame``, but it copies the rows only once."""
     pickled = pickle.dumps(head)
-    lengths = _LENGTHS.pack(len(pickled), sum(part.nbytes for part in rows))
-    return b"".join((lengths, pickled, *rows))
+    length = LENGTH.size + len(pickled) + sum(part.nbytes for part in rows)
+    parts: tuple[Any, ...] = (LENGTH.pack(length), LENGTH.pack(len(pickled)), pickled, *rows)
+    return b"".join(parts)
 
 
-def length_of(header: bytes | memoryview) -> int:
-    """That of the whole message."""
-    head, rows = _LENGTHS.unpack_from(header)
-    return int(HEADER_BYTES + head + rows)
-
-
-def unpack(message: bytes | memoryview) -> tuple[Any, Array]:
+def unpack(frame: bytes | memoryview) -> tuple[Any, Array]:
     """The head, and a view of the rows' bytes."""
-    end = HEADER_BYTES + _LENGTHS.unpack_from(message)[0]
-    return pickle.loads(message[HEADER_BYTES:end]), np.frombuffer(message, np.uint8)[end:]
+    end = _HEAD_AT + LENGTH.unpack_from(frame, LENGTH.size)[0]
+    return pickle.loads(frame[_HEAD_AT:end]), np.frombuffer(frame, np.uint8)[end:]
 
 
-class Outline(NamedTuple):
-    """A table's numeric columns as plain numbers, so that an actor need not load the spaces."""
+class TableLayout(NamedTuple):
+    """Where a table's numeric columns lie, in plain numbers, so that an actor needs no spaces."""
 
     size: int
     num_envs: int
     actions: _Places
     results: _Places  # flags first
-    finals: _Places
+    finals: _Places  # the columns of final_obs
 
     @classmethod
-    def of(cls, form: Format) -> Outline:
+    def of(cls, form: Format) -> TableLayout:
         def places(*columns: tuple[tuple[int, ...], np.dtype[Any], int]) -> _Places:
             numeric = (column for column in columns if not column[1].hasobject)
             return [(at, math.prod(shape[1:]) * dtype.itemsize) for shape, dtype, at in numeric]
@@ -60,15 +63,15 @@ class Outline(NamedTuple):
         return cls(form.size, len(form.env_id), places(*form.action), results, finals)
 
 
-class Columns:
-    """Takes rows out of a table's memory, and puts them into another's."""
+class RowCopier:
+    """Takes rows out of a table's memory as bytes, and puts such bytes into it."""
 
-    def __init__(self, outline: Outline, memory: Any) -> None:
-        self.outline, count = outline, outline.num_envs
+    def __init__(self, layout: TableLayout, memory: Any) -> None:
+        self.layout, count = layout, layout.num_envs
         whole = np.frombuffer(memory, np.uint8)
         self._actions, self._results, self._finals = (
             [whole[at : at + count * width].reshape(count, width) for at, width in places if width]
-            for places in (outline.actions, outline.results, outline.finals)
+            for places in (layout.actions, layout.results, layout.finals)
         )
         self._flags, self._ids = self._results[0][:, 0], np.arange(count)
 
@@ -79,14 +82,14 @@ class Columns:
         _put(self._actions, where, data)
 
     def results(self, where: Where) -> list[Array]:
-        """``final_obs`` goes only for the rows in which it counts."""
+        """``final_obs`` is sent only for the envs that started anew, since no other has one."""
         parts = [column[where] for column in self._results]
         if restarted := self._restarted(where):
             parts += [column[restarted] for column in self._finals]
         return parts
 
     def put_results(self, where: Where, data: Array) -> Array:
-        """Returns what is left of ``data``."""
+        """Puts in what ``results`` gave at the other end, and returns the rest of ``data``."""
         data = _put(self._results, where, data)
         restarted = self._restarted(where)
         return _put(self._finals, restarted, data) if restarted else data

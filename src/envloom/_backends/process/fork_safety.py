@@ -1,4 +1,8 @@
-"""Whether this process can be forked: a fork has neither its threads nor its devices."""
+"""Decides whether workers can be forks of this process.
+
+A fork has none of its parent's threads, and cannot use its devices. So it would hang or fail in a
+library that has started either.
+"""
 
 from __future__ import annotations
 
@@ -11,29 +15,31 @@ import stat
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from envloom._backends.process.inheritance import descriptors
+from envloom._backends.process import python_internals
+from envloom._backends.process.fork_cleanup import descriptors
 from envloom._envs.references import References
 
 _PLAIN_DEVICES = {1, 4, 5, *range(136, 144)}  # the major numbers of /dev/null and of terminals
-# Libraries that start threads of their own as soon as they are used, or loaded.
+# Libraries that start threads as soon as they are loaded or used, by the names of their files.
 _RUNTIMES = {
     "OpenGL": r"libOSMesa|libgallium|_dri\.so|lib(EGL|GLX)_\w+\.so",
     "Java": r"libjvm\.so",
     "Julia": r"libjulia",
     "MPI": r"libmpi\.so",
 }
-# Modules that can say whether they have started theirs.
+# Packages that can say whether they have started their threads, each with the module to ask. For
+# JAX and TensorFlow that is a private one, so ``_started_packages`` allows for its absence.
 _STARTED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "JAX": ("jax._src.xla_bridge", lambda module: module.backends_are_initialized()),
     "TensorFlow": ("tensorflow.python.eager.context", lambda module: module.context_safe()),
     "Ray": ("ray", lambda module: module.is_initialized()),
     "Polars": ("polars", lambda module: True),
     "pygame": ("pygame", lambda module: module.get_init() or module.display.get_init()),
-    "Numba's threads": ("numba.np.ufunc.parallel", lambda module: module._is_initialized),  # noqa: SLF001
+    "Numba's threads": ("numba", lambda module: _has_threading_layer(module)),
 }
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -42,15 +48,18 @@ def why_not_fork(references: References) -> str | None:
     """Why a worker that runs this code must be a fresh interpreter, or ``None``."""
     if sys.platform != "linux":
         return "only on Linux is a fork safe"
+    if problem := python_internals.problem():
+        return problem
     for fd, status in descriptors().items():
         if stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) not in _PLAIN_DEVICES:
-            with contextlib.suppress(OSError):  # as CUDA does from its first call on
+            with contextlib.suppress(OSError):  # CUDA holds a device from its first call on
                 return f"this process is using {os.readlink(f'/proc/self/fd/{fd}')}"
     mapped = Path("/proc/self/maps").read_text(errors="replace")
-    started = [name for name, pattern in _RUNTIMES.items() if re.search(pattern, mapped)]
-    started += [name for name, question in _STARTED.items() if _has_started(*question)]
-    if started:
-        return f"this process has started {started[0]}"
+    for name, pattern in _RUNTIMES.items():
+        if re.search(pattern, mapped):
+            return f"this process has started {name}"
+    if reason := next(_started_packages(), None):
+        return reason
     for name, value in references.held(by_script_too=True):
         if what := _lost_in_a_fork(value):
             return f"{name} is {what}, which a fork could not use"
@@ -70,8 +79,21 @@ def _lost_in_a_fork(value: Any) -> str | None:
     return "an executor" if issubclass(kind, concurrent.futures.Executor) else None
 
 
-def _has_started(module: str, ask: Callable[[Any], Any]) -> bool:
+def _started_packages() -> Iterator[str]:
+    """A package that cannot be asked counts as started, since a fresh worker is always safe."""
+    for name, (module, has_started) in _STARTED.items():
+        if (package := sys.modules.get(module.partition(".")[0])) is None:
+            continue
+        try:
+            if has_started(sys.modules[module]):
+                yield f"this process has started {name}"
+        except (KeyError, AttributeError):
+            version = getattr(package, "__version__", "unknown")
+            yield f"this process may have started {name}, whose version ({version}) does not say"
+
+
+def _has_threading_layer(numba: Any) -> bool:
     try:
-        return sys.modules.get(module) is not None and bool(ask(sys.modules[module]))
-    except AttributeError:  # a version that does not say
-        return True
+        return bool(numba.threading_layer())
+    except ValueError:  # none has been started
+        return False

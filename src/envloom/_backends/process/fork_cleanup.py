@@ -1,8 +1,7 @@
-"""What a fork must not keep of its parent: descriptors, handlers, buffers and thread pools."""
+"""Rids a fork of what it must not keep of the caller: pipes, handlers, buffers and thread pools."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import fcntl
 import gc
@@ -13,37 +12,40 @@ import queue
 import signal
 import stat
 import sys
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from envloom._backends.process import openmp, python_internals
 from envloom._util import pickling
+from envloom._util.errors import UsageError
 
 THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_SOFT_PAUSE = 1  # omp_pause_soft
 
 _inherited: set[int] = set()  # the descriptors that still lead where the caller's do
-_queues: list[queue.Queue[Any]] = []  # the caller's, which no thread here empties
+_queues: list[queue.Queue[Any]] = []  # the caller's queues, which no thread empties here
 _kept_alive: list[object] = []  # the caller's objects, whose destructors must not run here
 
 
-class Inheritance:
-    """Made in the caller just before it forks. ``receive`` is then called in the child."""
+class ForkCleanup:
+    """Made in the caller just before it forks. The child then calls ``run_in_child``."""
 
     def __init__(self) -> None:
         from threadpoolctl import ThreadpoolController
 
+        if problem := python_internals.problem():
+            raise UsageError(f'workers cannot be forked: {problem}. Pass start="fresh"')
         pickling.share_classes()
         self._pools = ThreadpoolController()
-        # A child waits for ever on OpenMP's threads, which it lacks. The caller starts them anew.
+        # A child would wait for ever on OpenMP's threads, which it lacks. So they are ended, and
+        # the caller starts them anew when it needs them.
         for pool in self._pools.select(user_api="openmp").lib_controllers:
             with contextlib.suppress(AttributeError):  # before OpenMP 5
-                pool.dynlib.omp_pause_resource_all(_SOFT_PAUSE)
+                pool.dynlib.omp_pause_resource_all(openmp.SOFT_PAUSE)
         self._channels, self._queues = _flush_and_find_channels()
 
-    def receive(self, own: int, threads: int | None) -> None:
-        """Leaves this process with the caller's program, but none of its duties.
+    def run_in_child(self, own: int, threads: int | None) -> None:
+        """Leaves this process with the caller's program, but nothing that acts for the caller.
 
         Args:
             own: A descriptor to leave as it is.
@@ -55,18 +57,19 @@ class Inheritance:
             if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
                 signal.signal(number, signal.SIG_DFL)
         _queues.extend(self._queues)
-        _forget_exit_handlers()
+        # The caller's exit handlers would end its loggers, and delete its temporary folders.
+        _kept_alive.append(python_internals.forget_exit_handlers())
         _reopen_standard_streams()
-        # A pipe or a socket that stayed open here would never reach its end for whoever reads it.
+        # If a pipe or a socket stayed open here, its reader would never see it close.
         dead = os.open(os.devnull, os.O_PATH)
         for fd, status in descriptors().items():
             is_channel = not stat.S_IFMT(status.st_mode) or _is_stream(status)
             if is_channel and fd not in (own, *self._channels):
-                os.dup2(dead, fd, inheritable=False)  # any use now raises, and the number is taken
+                os.dup2(dead, fd, inheritable=False)  # any use raises, and the number stays taken
             elif fd not in (own, dead):
                 _inherited.add(fd)
         os.close(dead)
-        own_positions()
+        reopen_files()
         if threads is not None and (variables := thread_limits(threads)):
             os.environ.update(variables)
             self._pools.limit(limits=threads)
@@ -75,23 +78,23 @@ class Inheritance:
 
 
 def thread_limits(threads: int) -> dict[str, str]:
-    """The variables that give each thread pool this size; none if the user has set any."""
+    """The environment variables that size the thread pools. Empty if the user has set one."""
     if any(name in os.environ for name in THREAD_POOLS):
         return {}
     return dict.fromkeys(THREAD_POOLS, str(threads))
 
 
 def descriptors() -> dict[int, os.stat_result]:
-    """This process's, past the standard streams."""
+    """The open descriptors of this process, without the standard streams."""
     found = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # that of the listing itself
+        with contextlib.suppress(OSError):  # the listing's own descriptor has been closed
             found[fd] = os.fstat(fd)
     return {fd: status for fd, status in found.items() if fd > 2}
 
 
-def own_positions() -> None:
-    """Opens files anew, so that reading moves no other process's position, and no lock is kept.
+def reopen_files() -> None:
+    """Opens inherited files anew, so that a read moves no other's position, and no lock is kept.
 
     A file that is only written keeps its shared position, so that no process overwrites another.
     """
@@ -106,10 +109,10 @@ def own_positions() -> None:
 def discard_writes() -> None:
     """For a trial: what it prints, or writes to the caller's files and queues, goes nowhere."""
     for waiting in _queues:
-        waiting.maxsize = 0
+        waiting.maxsize = 0  # no bound, so that a put cannot block
     for fd, flags in _with_flags({1, 2, *_inherited}):
         is_data = flags & os.O_ACCMODE == os.O_RDWR and not flags & os.O_APPEND
-        if fd > 2 and is_data and stat.S_ISREG(os.fstat(fd).st_mode):
+        if fd > 2 and is_data and stat.S_ISREG(os.fstat(fd).st_mode):  # it may be read back
             copy = os.memfd_create("envloom-copy")
             while os.sendfile(copy, fd, os.lseek(copy, 0, os.SEEK_CUR), 2**30):
                 pass
@@ -121,23 +124,20 @@ def discard_writes() -> None:
 
 def finish() -> None:
     """Does for a fork what an interpreter does as it exits."""
-    atexit._run_exitfuncs()  # noqa: SLF001
-    _flush_and_find_channels()  # the caller's objects are frozen, and so not among these
+    python_internals.run_exit_handlers()
+    _flush_and_find_channels()  # gc.freeze has hidden the caller's files from this
 
 
 def _flush_and_find_channels() -> tuple[set[int], list[queue.Queue[Any]]]:
     """Flushes the open files, or a child would write their buffers once more.
 
-    Returns the descriptors of multiprocessing's pipes and queues, which are made to be inherited;
-    and the queues between threads.
+    Returns the descriptors of multiprocessing's pipes and queues, which are meant to be inherited
+    and so stay open. Also returns the queues between threads.
     """
     files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     connection = getattr(sys.modules.get("multiprocessing.connection"), "Connection", None)
     kinds = set(map(id, (*files, connection, queue.Queue)))
-    tracker = getattr(
-        sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
-    )
-    channels: set[Any] = {getattr(tracker, "_fd", None)}
+    channels: set[Any] = {python_internals.resource_tracker_fd()}
     objects = gc.get_objects()  # some 300,000 with torch, so this loop is left to C
     found = [*itertools.compress(objects, map(kinds.__contains__, map(id, map(type, objects))))]
     for item in (item for item in found if type(item) is not queue.Queue):
@@ -168,17 +168,8 @@ def _replace(fd: int, path: str, flags: int, position: int) -> None:
     os.close(new)
 
 
-def _forget_exit_handlers() -> None:
-    """They would end the caller's loggers, and delete its temporary folders."""
-    finalizers: Any = weakref.finalize
-    _kept_alive.append(dict(finalizers._registry))  # noqa: SLF001
-    finalizers._registry.clear()  # noqa: SLF001
-    finalizers._registered_with_atexit = False  # noqa: SLF001
-    atexit._clear()  # noqa: SLF001
-
-
 def _reopen_standard_streams() -> None:
-    """The caller's may be a notebook's or a logger's, which need threads, or be locked just now."""
+    """The caller's streams may be locked just now, or need a thread, as a notebook's do."""
     _kept_alive.append((sys.stdout, sys.stderr))
     for fd, name in ((1, "stdout"), (2, "stderr")):
         original = getattr(sys, f"__{name}__")
