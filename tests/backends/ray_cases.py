@@ -22,9 +22,10 @@ import scripts
 import test_conformance as conformance
 from envs import Counter, Faulty, Slow
 from gymnasium import spaces
-from oracle import PlainLoop, fields, played, same
+from oracle import fields, played, same
 from scripts import all_end
 from stateful import Cued, Walk
+from test_conformance import *  # noqa: F403 (the whole suite, with the `layout` below)
 
 import envloom
 from envloom import EnvError, UsageError
@@ -33,31 +34,36 @@ from envloom._backends.ray import actors, links
 pytestmark = pytest.mark.ray
 
 RAY = {"backend": "ray", "workers": 2}
-CALLS = {**RAY, "ray_options": {"direct": False}}
-NESTED = spaces.Dict(
-    image=spaces.Box(0, 255, (9, 9, 3), np.uint8),
-    more=spaces.Tuple([spaces.Text(4), spaces.Box(0, 1, (), np.float16), spaces.Discrete(3)]),
-)
+THROUGH_CALLS = {**RAY, "ray_options": {"direct": False}}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    quick_to_see_a_dead_node = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
+    settings = {
+        "health_check_initial_delay_ms": 0,  # these two make Ray quick to see a dead node
+        "health_check_period_ms": 300,
+        "worker_niceness": 0,  # at Ray's own 15, tests that run alongside would starve the actors
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", scripts.ENVIRONMENT["PYTHONPATH"])
-        with ray_sandbox.two_nodes(cpus=2, **quick_to_see_a_dead_node) as cluster:
+        with ray_sandbox.two_nodes(cpus=2, **settings) as cluster:
             yield cluster
 
 
 @pytest.fixture
+def layout():
+    return RAY
+
+
+@pytest.fixture
 def pair(build):
-    """A batch on Ray that restarts, and a serial one of `calm` envs to hold it to."""
+    """A batch on Ray that restarts, and a serial one to compare it with, maybe of `calm` envs."""
 
     def pair(env, num_envs=None, calm=None, layout=RAY, **arguments):
         envs = build(env, num_envs, seed=0, on_fault="restart", **layout, **arguments)
-        twin = build(calm or env, envs.num_envs, seed=0, backend="serial", **arguments)
-        same(fields(envs.reset()), fields(twin.reset()))
-        return envs, twin
+        serial = build(calm or env, envs.num_envs, seed=0, backend="serial", **arguments)
+        same(fields(envs.reset()), fields(serial.reset()))
+        return envs, serial
 
     return pair
 
@@ -78,38 +84,26 @@ def kill(*pids):
     assert all_end(pids)
 
 
-def join(cluster, monkeypatch):
-    """For scripts, which then find the cluster as a submitted job does."""
+def share_address(cluster, monkeypatch):
+    """Lets the test's scripts find the cluster, as a submitted job does."""
     monkeypatch.setitem(scripts.ENVIRONMENT, "RAY_ADDRESS", cluster.address)
     monkeypatch.setitem(scripts.ENVIRONMENT, "RAY_AUTH_MODE", os.environ["RAY_AUTH_MODE"])
 
 
-@pytest.mark.parametrize(
-    ("env_id", "autoreset"), [("Hopper-v5", True), ("MiniGrid-DoorKey-8x8-v0", False)]
-)
-def test_real_envs_are_spread_and_conform_and_close_leaves_the_cluster(build, env_id, autoreset):
-    kwargs = {"max_episode_steps": 75}
-    envs = build(env_id, 5, seed=7, autoreset=autoreset, env_kwargs=kwargs, **RAY)
+def test_random_calls_through_rays_own_calls(build):
+    nested = conformance.NESTED
+    conformance.test_random_calls(build, THROUGH_CALLS, nested, nested, autoreset=False)
+
+
+def test_workers_are_spread_and_close_ends_them_but_leaves_the_cluster(build):
+    envs = build(Counter, 5, **RAY)
     assert (envs.describe()["backend"], envs.describe()["workers"]) == ("ray", 2)
     assert len(set(nodes_of(envs))) == 2
     pids = envs.worker_pids + actors_of(envs)
-    loop = PlainLoop(lambda: gym.make(env_id, **kwargs), 5, autoreset)
-    assert conformance.play(envs, loop, 7, 160) >= 10
+    envs.close()
     assert all_end(pids)
     assert envs.worker_pids == []
     assert [node["Alive"] for node in ray.nodes()] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("layout", "observation_space", "action_space", "autoreset"),
-    [
-        (RAY, NESTED, spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(3)), True),
-        (CALLS, NESTED, spaces.Discrete(4), False),
-    ],
-    ids=["direct", "calls"],
-)
-def test_random_calls(build, layout, observation_space, action_space, autoreset):
-    conformance.test_random_calls(build, layout, observation_space, action_space, autoreset)
 
 
 def test_large_messages_both_ways_at_once_do_not_jam(build):
@@ -135,7 +129,7 @@ def test_large_messages_both_ways_at_once_do_not_jam(build):
 
 def test_levels_records_and_checkpoints_to_a_local_batch_and_back(build, tmp_path):
     arguments = {"levels": range(100), "env_kwargs": {"max_episode_steps": 6}}
-    record = envloom.Record(tmp_path / "films", env_ids=[2], format="png")
+    record = envloom.Record(tmp_path / "videos", env_ids=[2], format="png")
     envs = build("CartPole-v1", 3, seed=0, record=record, **RAY, **arguments)
     local = build("CartPole-v1", 3, seed=1, backend="serial", **arguments)
     envs.reset()
@@ -148,7 +142,7 @@ def test_levels_records_and_checkpoints_to_a_local_batch_and_back(build, tmp_pat
     assert len(set(envs.observe().level.tolist()) - {-1}) > 1
     same(envs.render([0]).shape, local.render([0]).shape)
     envs.close()
-    assert len(list((tmp_path / "films" / "env2-episode00000").glob("*.png"))) > 1
+    assert len(list((tmp_path / "videos" / "env2-episode00000").glob("*.png"))) > 1
 
 
 def test_a_fault_names_its_env_and_reset_mends_the_batch(build, tmp_path):
@@ -210,19 +204,19 @@ def test_slow_envs_interrupts_and_a_close_that_cannot_wait(build, tmp_path):
     assert (tmp_path / "closed").read_text() == "xx"
 
 
-@pytest.mark.parametrize("layout", [RAY, CALLS], ids=["direct", "calls"])
+@pytest.mark.parametrize("layout", [RAY, THROUGH_CALLS], ids=["direct", "calls"])
 def test_losing_a_worker_or_an_actor_changes_nothing(pair, caplog, layout):
-    envs, twin = pair(Walk, 6, layout=layout, levels=range(50))
-    same(played(envs, 13), played(twin, 13))
-    for batch in envs, twin:
+    envs, serial = pair(Walk, 6, layout=layout, levels=range(50))
+    same(played(envs, 13), played(serial, 13))
+    for batch in envs, serial:
         batch.set_attr("drift", 0.5)
         batch.send([0, 1], env_ids=[0, 3])
         batch.step([2], env_ids=[1])  # so env 0's row is ready, and has not been received
     kill(actors_of(envs)[0], envs.worker_pids[1])
-    for batch in envs, twin:
+    for batch in envs, serial:
         batch.send([1], env_ids=[2])
-    same(fields(envs.recv()), fields(twin.recv()))
-    same(played(envs, 20), played(twin, 20))
+    same(fields(envs.recv()), fields(serial.recv()))
+    same(played(envs, 20), played(serial, 20))
     assert caplog.text.count("restarting: env") == 2
 
 
@@ -231,21 +225,21 @@ def test_an_env_that_crashes_again_is_cut_and_a_silent_actor_is_replaced(
 ):
     cue = tmp_path / "cue"
     kinds = [Walk, functools.partial(Cued, cue, "exit", 4)]
-    envs, twin = pair(kinds, calm=Walk, layout={**RAY, "workers": 1})
-    same(played(envs, 2), played(twin, 2))
+    envs, serial = pair(kinds, calm=Walk, layout={**RAY, "workers": 1})
+    same(played(envs, 2), played(serial, 2))
     [frozen] = actors_of(envs)
     os.kill(frozen, signal.SIGSTOP)  # as a node that has dropped off the network
     try:
         with monkeypatch.context() as patch:
             patch.setattr(links, "SILENCE", 2)
-            same(played(envs, 1), played(twin, 1))
+            same(played(envs, 1), played(serial, 1))
     finally:
         if scripts.alive(frozen):
             os.kill(frozen, signal.SIGCONT)
     assert "has not answered for 2 s" in caplog.text
     assert all_end([frozen], 30)
     cue.write_text("xx")
-    step, expected = envs.step([0, 2]), twin.step([0, 2])
+    step, expected = envs.step([0, 2]), serial.step([0, 2])
     assert step.fault.tolist() == [False, True]
     same(fields(step[:1]), fields(expected[:1]))
 
@@ -287,7 +281,7 @@ def test_what_the_cluster_lacks(workers, options, words):
 
 
 def test_the_manuals_example_and_a_script_that_never_closes(cluster, monkeypatch, tmp_path):
-    join(cluster, monkeypatch)
+    share_address(cluster, monkeypatch)
     page = (Path(__file__).parents[2] / "docs" / "ray.md").read_text()
     source = re.search(r"```py\n(.*?)```", page, re.DOTALL)[1]
     (tmp_path / "fork").mkdir()
@@ -314,7 +308,7 @@ print([envs.step([0, 0]).done.tolist() for _ in range(2)])
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_nothing_outlives_the_caller(cluster, monkeypatch, tmp_path, how):
-    join(cluster, monkeypatch)
+    share_address(cluster, monkeypatch)
     source = """
         import envloom, envs
         batch = envloom.make_vec(lambda: envs.Faulty("hang", "step"), backend="ray")
@@ -333,17 +327,17 @@ def test_nothing_outlives_the_caller(cluster, monkeypatch, tmp_path, how):
 
 def test_losing_a_node_changes_nothing_or_says_what_is_missing(cluster, pair):
     """The last test, since the node does not come back."""
-    envs, twin = pair("CartPole-v1", 4, layout={**RAY, "workers": None})  # on every CPU
+    envs, serial = pair("CartPole-v1", 4, layout={**RAY, "workers": None})  # on every CPU
     tied = {"num_cpus": 0, "resources": {"other": 1}}
     stranded, _ = pair(Walk, 1, layout={**RAY, "ray_options": tied})
-    same(played(envs, 30), played(twin, 30))
+    same(played(envs, 30), played(serial, 30))
     before, [lost] = nodes_of(envs), nodes_of(stranded)
     assert (len(before), before.count(lost)) == (4, 2)
     pids = [envs.worker_pids[before.index(lost)], *stranded.worker_pids]
     cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
     assert all_end(pids, 30)
-    same(played(envs, 60), played(twin, 60))
+    same(played(envs, 60), played(serial, 60))
     assert set(nodes_of(envs)) == set(before) - {lost}
-    stranded._session.backend._pool._actors._patience = 0.5  # too short for its first start
+    stranded._session.backend._pool._actors._start_timeout = 0.5  # too short for its first start
     with pytest.raises(EnvError, match="needs other=1; the cluster has other=0"):
         stranded.step([0])

@@ -1,4 +1,7 @@
-"""Every back end against a plain loop over bare envs, step for step."""
+"""Every back end against a plain loop over bare envs, step for step.
+
+Each test takes the fixture `layout`. `ray_cases.py` imports them all, and gives them its own.
+"""
 
 import functools
 
@@ -9,7 +12,7 @@ import pytest
 from conformance import CALLS, SPACES, N, Twin, play
 from envs import Sampler
 from gymnasium import spaces
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracle import PlainLoop
 
@@ -32,6 +35,12 @@ ENVS = [
     "LunarLander-v3",
     "Hopper-v5",
 ]
+NESTED = spaces.Dict(
+    image=spaces.Box(0, 255, (9, 9, 3), np.uint8),
+    more=spaces.Tuple([spaces.Text(4), spaces.Box(0, 1, (), np.float16), spaces.Discrete(3)]),
+)
+# Each example of test_random_spaces needs a new batch, which takes seconds on Ray.
+EXAMPLES = {"serial": 150, "ray": 3}
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -53,7 +62,8 @@ def test_real_envs(build, layout, env_id, autoreset):
 
 
 def test_random_spaces(layout):
-    @settings(max_examples=150 if layout["backend"] == "serial" else 10)
+    @settings(max_examples=EXAMPLES.get(layout["backend"], 10))
+    @example(NESTED, NESTED, True, 0)
     @given(SPACES, SPACES, st.booleans(), st.integers(0, 2**40))
     def check(observation_space, action_space, autoreset, seed):
         factory = functools.partial(Sampler, observation_space, action_space)
@@ -98,7 +108,8 @@ def test_random_calls(build, layout, observation_space, action_space, autoreset)
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 256, 257])
-def test_any_size_on_two_workers(build, num_envs):
-    envs = build("CartPole-v1", num_envs, seed=1, backend="process")
-    assert len(envs.worker_pids) == min(num_envs, 2)
+def test_any_size(build, layout, num_envs):
+    envs = build("CartPole-v1", num_envs, seed=1, **layout)
+    if "workers" in layout:
+        assert len(envs.worker_pids) == min(num_envs, layout["workers"])
     assert play(envs, PlainLoop(lambda: gym.make("CartPole-v1"), num_envs, True), 1, 60) > 0
