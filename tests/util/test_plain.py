@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import importlib.util
 import json
 import pathlib
 import random
@@ -36,14 +37,14 @@ VALUES = st.recursive(
 
 
 @given(VALUES)
-def test_python_values(value):
+def test_python_values_come_back_equal(value):
     back = plain.loads(plain.dumps(value))
     assert plain.dumps(back) == plain.dumps(value)
     assert back == value or repr(back) == repr(value)  # NaN
 
 
 @given(arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))
-def test_arrays(array):
+def test_arrays_come_back_in_every_bit(array):
     for value in (array, array.T, *array.ravel()[:1]):
         back = plain.loads(plain.dumps(value))
         assert (type(back), back.dtype, back.shape) == (type(value), value.dtype, value.shape)
@@ -114,6 +115,7 @@ def test_a_class_is_never_imported_or_called_for_the_data():
         data = json.dumps({"instance": [module, name, ["true"]]}).encode() + b"\n"
         with pytest.raises(ValueError, match=name):
             plain.loads(data)
+    assert importlib.util.find_spec("this")
     assert "this" not in sys.modules
 
 
@@ -124,6 +126,10 @@ def test_anything_else_is_refused():
     for value in (print, object(), [subclass], cycle, np.zeros(1, "i4,i4"), np.ma.zeros(1)):
         with pytest.raises(plain.NotPlain):
             plain.dumps(value)
-    for data in (b"", b'{"eval":["1"]}\n', b'{"array":["O",[1],0,8]}\n12345678'):
-        with pytest.raises(ValueError, match=r"."):
+    for data, words in (
+        (b"", "Expecting value"),
+        (b'{"eval":["1"]}\n', "malformed data.*eval"),
+        (b'{"array":["O",[1],0,8]}\n12345678', "OBJECT array"),
+    ):
+        with pytest.raises(ValueError, match=words):
             plain.loads(data)

@@ -1,4 +1,9 @@
-"""Saves everything that decides a batch's future as plain data, and loads it again."""
+"""Saves everything that decides a batch's future as plain data, and loads it again.
+
+A save takes each env's history from the journal, has the env's runner verify it on a second
+instance, and adds the caller's own records. A load has two phases, so that a refusal changes
+nothing: every env's history is first tried and staged, and only then are the envs replaced.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +36,7 @@ class Checkpoints:
         self._supervisor, self._records = session.supervisor, session.records
 
     def state(self) -> dict[str, Any]:
+        """The batch as plain data. Raises ``CheckpointError`` if that would not be exact."""
         return self._supervisor.guard.run_now(self._state)
 
     def content(self) -> bytes:
@@ -44,7 +50,10 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def loading(self, state: dict[str, Any]) -> Iterator[None]:
-        """Tries the load in a throw-away process, and makes it only if the block raises nothing."""
+        """Tries a load before the block, and commits it afterwards unless the block raises.
+
+        Several batches can thus be loaded all or none.
+        """
         session, records, guard = self._session, self._records, self._supervisor.guard
         guard.run_now(records.status.at_rest, None)
         with well_formed():
@@ -75,7 +84,7 @@ class Checkpoints:
 
         refusals = guard.run_now(lambda: session.apply(None, staging, harmless=True))
         try:
-            _exact(refusals, "loaded")
+            _unless_refused(refusals, "loaded")
             yield
         except BaseException:
             guard.run(session.apply, None, [DiscardLoad()] * len(staging))
@@ -86,7 +95,7 @@ class Checkpoints:
         records, settings = self._records, self._records.settings
         self._supervisor.catch_up()
         records.status.at_rest(None)
-        histories = _exact(self._histories(), "saved")
+        histories = _unless_refused(self._histories(), "saved")
         status, latest = records.status.state()
         seed, generators = self._sampler.state()
         store = stored.store_value
@@ -107,7 +116,7 @@ class Checkpoints:
         }
 
     def _histories(self) -> list[History | Refusal]:
-        """Each env's history, once it has been tried on a second instance."""
+        """Each env's history, verified on a second instance, or the reason why it has none."""
         session, status, journal = self._session, self._records.status, self._records.journal
         every = status.listed(None)
         if status.unseen:
@@ -115,7 +124,7 @@ class Checkpoints:
                 f"env {min(status.unseen)} cannot be saved: it has not been reset since a "
                 "fault or an interrupt"
             )
-        if journal is None or session.journalling is None:
+        if journal is None or session.journalling is None:  # the compiled back end
             return session.apply(None, [Verify(None, status.last_row(i)) for i in every], True)
         try:
             session.prepare(None)
@@ -154,7 +163,10 @@ class Checkpoints:
             self._supervisor.fail(error)
 
     def _resolve_classes(self, rows: Rows | None) -> None:
-        """A loaded info may hold an Enum from a module that only the workers have imported."""
+        """Has the workers pickle again each loaded value whose class this process lacks.
+
+        An info may hold an Enum from a module that only the workers have imported.
+        """
         for column in rows.columns() if rows else ():
             deferred = [*map(stored.is_deferred, column)] if column.dtype == OBJECT else []
             if len(ids := np.flatnonzero(deferred)):
@@ -172,14 +184,15 @@ def require_kind(state: dict[str, Any], kind: str) -> None:
 
 @contextlib.contextmanager
 def well_formed() -> Iterator[None]:
-    """For reading a state that passed its checksum, but which envloom may not have written."""
+    """Raises ``CheckpointError`` for a state that has a valid checksum but the wrong structure."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"this checkpoint is malformed ({summary(error)})") from error
 
 
-def _exact(results: Sequence[_T | Refusal], verb: str) -> list[_T]:
+def _unless_refused(results: Sequence[_T | Refusal], verb: str) -> list[_T]:
+    """The results, one for each env. Raises ``CheckpointError`` at the first refusal."""
     exact = []
     for env_id, result in enumerate(results):
         if isinstance(result, Refusal):

@@ -1,10 +1,10 @@
-"""Histories and rows as the plain data of a checkpoint, and back.
+"""Converts histories and rows to the plain data that a checkpoint stores, and back.
 
-What the user or an env gave as Python objects is pickled while it is in memory. It is stored as
-plain data instead, so that loading runs no code.
+In memory, Python objects such as options and infos are kept as pickles. A checkpoint stores them
+as plain data instead, so that loading it runs no code.
 
-Format version 2 only adds entries to version 1. Each is read with a default that means what
-version 1 meant.
+The names and tags here are in stored files, and must not change. Format version 2 only adds entries
+to version 1. Where a file lacks one, the default of its field means what version 1 meant.
 """
 
 from __future__ import annotations
@@ -24,15 +24,21 @@ from envloom._util import plain, value_types
 from envloom._util.errors import CheckpointError
 from envloom._util.frozen import Frozen, freeze, thaw
 
-_NUMBERS = ("env_id", "flags", "reward", "episode_return", "episode_length", "level")
-_GROUPS = ("obs", "final_obs", "prev_obs", "action")
-_SIMPLE = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level", "total", "length")
-_SINCE_VERSION_2 = ("bare_engine", "drawn", "build_seed", "generators")
+# The stored fields of Rows.
+_ALWAYS_VALID = ("env_id", "flags", "level")
+_OF_A_STEP = ("reward", "episode_return", "episode_length")
+_BY_LEAF = ("obs", "final_obs", "prev_obs", "action")
+
+# The stored fields of RestorePoint that need no conversion, and those of Attributes.
+_POINT = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level", "total", "length")
+_POINT_SINCE_2 = ("bare_engine", "drawn", "build_seed", "generators")
+_ATTRIBUTES = ("values", "links", "views")
+_ATTRIBUTES_SINCE_2 = ("originals", "deleted", "homes")
 
 
 def store_value(frozen: Frozen, env_id: int, what: str) -> Any:
-    """Raises ``CheckpointError`` unless the value is plain data."""
-    return _required(thaw(frozen), env_id, what)
+    """Thaws a value. If it is not plain data, raises ``CheckpointError`` about ``what``."""
+    return _require_plain(thaw(frozen), env_id, what)
 
 
 def load_value(value: Any) -> Frozen:
@@ -45,13 +51,11 @@ def is_deferred(frozen: Frozen) -> bool:
 
 
 def store_attributes(attributes: Attributes) -> dict[str, Any]:
-    names = ("values", "links", "views", "originals", "deleted", "homes")
-    return {name: getattr(attributes, name) for name in names}
+    return {name: getattr(attributes, name) for name in (*_ATTRIBUTES, *_ATTRIBUTES_SINCE_2)}
 
 
 def load_attributes(stored: dict[str, Any]) -> Attributes:
-    later = {name: stored[name] for name in ("originals", "deleted", "homes") if name in stored}
-    return Attributes(stored["values"], stored["links"], stored["views"], **later)
+    return Attributes(**_entries(stored, _ATTRIBUTES, _ATTRIBUTES_SINCE_2))
 
 
 def store_history(history: History, env_id: int) -> dict[str, Any]:
@@ -60,7 +64,7 @@ def store_history(history: History, env_id: int) -> dict[str, Any]:
 
     point = history.point
     return {
-        **{name: getattr(point, name) for name in (*_SIMPLE, *_SINCE_VERSION_2)},
+        **{name: getattr(point, name) for name in (*_POINT, *_POINT_SINCE_2)},
         "attributes": store_attributes(point.attributes),
         "given": {name: store(v, f"the attribute {name!r}") for name, v in point.given.items()},
         "options": store(point.options, "its options"),
@@ -75,8 +79,7 @@ def load_history(stored: dict[str, Any]) -> History:
         attributes=load_attributes(stored["attributes"]),
         given={name: load_value(value) for name, value in stored["given"].items()},
         options=load_value(stored["options"]),
-        **{name: stored[name] for name in _SIMPLE},
-        **{name: stored[name] for name in _SINCE_VERSION_2 if name in stored},
+        **_entries(stored, _POINT, _POINT_SINCE_2),
     )
     events = [Event(after, _load_change(kind, value)) for after, kind, value in stored["events"]]
     names = [*point.given, *(x.name for _, x in events if isinstance(x, SetAttr | Call))]
@@ -87,34 +90,34 @@ def load_history(stored: dict[str, Any]) -> History:
 
 
 def store_rows(rows: Rows) -> dict[str, Any]:
-    """Cells that do not count are blanked: they hold whatever an earlier step left there."""
+    """Cells that mean nothing in their row hold stale data, so they are stored blank."""
     restarted, opening = rows.restarted(), rows.just_reset()
     ids = rows.env_id.tolist()
 
-    def column(cells: Array, counts: Any, what: str) -> Array:
+    def column(cells: Array, valid: Any, what: str) -> Array:
         kept = cells.copy()
-        kept[~counts] = None if cells.dtype == OBJECT else 0
-        for row in np.flatnonzero(counts).tolist() if cells.dtype == OBJECT else ():
+        kept[~valid] = None if cells.dtype == OBJECT else 0
+        for row in np.flatnonzero(valid).tolist() if cells.dtype == OBJECT else ():
             value = thaw_info(kept[row], ids[row]) if "info" in what else thaw(kept[row])
-            kept[row] = _required(value, ids[row], f"its {what}")
+            kept[row] = _require_plain(value, ids[row], f"its {what}")
         return kept
 
     every = np.ones(len(ids), bool)
-    counts = {"obs": every, "final_obs": restarted, "prev_obs": ~opening, "action": ~opening}
+    valid = {"obs": every, "final_obs": restarted, "prev_obs": ~opening, "action": ~opening}
     return {
-        **{name: getattr(rows, name) for name in ("env_id", "flags", "level")},
-        **{name: column(getattr(rows, name), ~opening, name) for name in _NUMBERS[2:5]},
+        **{name: getattr(rows, name) for name in _ALWAYS_VALID},
+        **{name: column(getattr(rows, name), ~opening, name) for name in _OF_A_STEP},
         "final_level": column(rows.final_level, restarted, "level"),
         "info": column(rows.info, every, "info"),
         "final_info": column(rows.final_info, restarted, "final_info"),
-        **{name: [column(c, counts[name], name) for c in getattr(rows, name)] for name in _GROUPS},
+        **{name: [column(c, valid[name], name) for c in getattr(rows, name)] for name in _BY_LEAF},
     }
 
 
 def load_rows(stored: dict[str, Any]) -> Rows:
-    columns = {name: stored[name] for name in (*_NUMBERS, "final_level")}
+    columns = _entries(stored, (*_ALWAYS_VALID, *_OF_A_STEP, "final_level"))
     columns |= {name: _cells(stored[name], load_value) for name in ("info", "final_info")}
-    columns |= {name: [_cells(column, load_value) for column in stored[name]] for name in _GROUPS}
+    columns |= {name: [_cells(column, load_value) for column in stored[name]] for name in _BY_LEAF}
     return Rows(**columns, opening=bool((stored["flags"] & FIRST).any()))
 
 
@@ -156,28 +159,28 @@ def _load_change(kind: str, value: Any) -> Change:
     raise ValueError(f"unknown event {kind!r}")
 
 
+def _entries(
+    stored: dict[str, Any], required: tuple[str, ...], optional: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    return {name: stored[name] for name in (*required, *stored.keys() & optional)}
+
+
 def _cells(column: Array, convert: Callable[[Any], Any]) -> Array:
+    """Converts each cell of a column of objects. A column of numbers is returned as it is."""
     if column.dtype != OBJECT:
         return column
     return np.fromiter(map(convert, column.tolist()), OBJECT, len(column))
 
 
-def _required(value: Any, env_id: int, what: str) -> Any:
+def _require_plain(value: Any, env_id: int, what: str) -> Any:
     try:
         plain.dumps(value, scope=plain.Scope.RECORDS)
     except plain.NotPlain as error:
-        keys = [key for key in value if not _is_plain(value[key])] if type(value) is dict else []
+        items = value.items() if type(value) is dict else ()
+        keys = [key for key, item in items if not plain.is_plain(item, plain.Scope.RECORDS)]
         where = f"{what}, under {keys[0]!r}," if keys else what
         raise CheckpointError(
             f"env {env_id} cannot be saved: {where} holds {error}, and a checkpoint takes only "
             "numbers, text, arrays, enums, paths, dataclasses and the like, and their nestings"
         ) from None
     return value
-
-
-def _is_plain(value: Any) -> bool:
-    try:
-        plain.dumps(value, scope=plain.Scope.RECORDS)
-    except plain.NotPlain:
-        return False
-    return True

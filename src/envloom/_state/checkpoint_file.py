@@ -1,7 +1,8 @@
-"""The bytes of a checkpoint, and their way to and from a file or a state dict.
+"""Packs a checkpoint into bytes, and writes and reads those as a file or a state dict.
 
-It is a safetensors file with one tensor, ``state``: the uint8 of ``plain.dumps``. Its metadata
-names the format and its version, and holds a checksum and a summary in JSON.
+The bytes are a safetensors file with one tensor, ``state``, which holds the result of
+``plain.dumps``. The metadata names the format and its version, and holds a checksum and a summary
+in JSON. ``_batch.checkpoint`` decides what goes into the state.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def pack(state: dict[str, Any], about: dict[str, Any]) -> bytes:
 
 
 def unpack(content: bytes, name: str) -> dict[str, Any]:
-    """``name`` says where the bytes came from, for an error."""
+    """Checks and decodes what ``pack`` made. An error calls the bytes ``name``."""
     from safetensors.numpy import load
 
     try:
@@ -62,7 +63,7 @@ def unpack(content: bytes, name: str) -> dict[str, Any]:
 
 
 def as_state_dict(content: bytes) -> dict[str, Any]:
-    """Text, an int and bytes, which every way of storing a model takes."""
+    """A dict of text, an int and bytes, so that any way of storing a model can store it too."""
     return {"format": FORMAT, "version": VERSION, "content": content}
 
 
@@ -80,7 +81,7 @@ def read(path: Where) -> dict[str, Any]:
 
 
 def write(path: Where, content: bytes) -> None:
-    """At every moment, even a power cut, the file is the earlier one or the new one, whole."""
+    """Writes atomically: even after a power cut, the file is the whole old one or the new one."""
     target = _checked(path).resolve()  # a link stays a link
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:200]}.{os.urandom(4).hex()}.tmp")

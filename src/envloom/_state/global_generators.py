@@ -1,4 +1,8 @@
-"""The generators of NumPy, Python and torch that belong to the process, and to no env."""
+"""Watches the global generators of NumPy, Python and torch.
+
+They belong to the process, so an env that draws from one cannot be saved by itself. This module
+notices such draws, undoes those of an extra instance, and derives seeds for unseeded workers.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +19,20 @@ import numpy as np
 
 ADVICE = "pass isolate_random=True to make_vec, or have it use self.np_random"
 
-_uses: Counter[bytes] = Counter()  # how often each state has seeded a batch, and stayed as it was
+_uses: Counter[bytes] = Counter()  # how many batches each state of a generator has seeded
 
 
 class GlobalGenerators:
-    """Their states when this was made. As a context, it puts them back if they have moved."""
+    """The generators' states when this was made. A ``with`` block puts them back at its end."""
 
     def __init__(self) -> None:
         self._torch: Any = sys.modules.get("torch")
         self._numpy, self._python = np.random.get_state(legacy=False), random.getstate()
         self._tensor: Any = self._torch and self._torch.get_rng_state()
+        self._keys: list[bytes] = []  # hashes of the states, once `entropy` has used them
 
     def moved(self) -> list[str]:
-        """The names of those that have moved since."""
+        """The names of the generators that have been drawn from or seeded since."""
         checks = {
             "np.random": pickle.dumps(np.random.get_state(legacy=False))
             != pickle.dumps(self._numpy),
@@ -60,9 +65,11 @@ class GlobalGenerators:
         return numbers
 
     def advance(self, names: Iterable[str]) -> None:
-        """After ``entropy``: draws from those that constructors drew from, as they would here.
+        """Draws once from each named generator. Call it after ``entropy``.
 
-        The next batch then differs for that reason, and seeding again gives this one again.
+        The names are those that the envs' constructors drew from in the workers. In this process,
+        such draws would have moved the generator, so it is moved here too. The next batch then
+        differs for that reason, and seeding the generator again gives this batch again.
         """
         draws: dict[str, Any] = {
             "np.random": np.random.random,

@@ -1,9 +1,13 @@
-"""Finds by trial the attributes that belong to one instance, such as a connection's number.
+"""Finds an env's *handles*: attributes that belong to one instance and must not be copied.
 
-Two new instances are given the same seed. Whatever differs between them is a handle, or else state
-that was drawn at random. To tell which, one is given the other's values: with copied state the two
-then play alike, whereas with a copied handle they drive one simulator, and get in each other's way.
-No value of a live env is ever tried, so no trial can reach that env's simulator.
+A connection's number is one, as is a child's process id. If a load copied it, the new instance
+would drive the old one's simulator.
+
+Handles are found by experiment. Two new instances are reset with the same seed. Whatever differs
+between them is either a handle, or state that was drawn at random. To tell which, one is given the
+other's values. With copied state, the two then play alike. With a copied handle, they drive one
+simulator and get in each other's way. No value of a live env is ever tried, so no experiment can
+reach that env's simulator.
 """
 
 from __future__ import annotations
@@ -18,15 +22,16 @@ from envloom._state import scratch_files
 from envloom._state.attributes import Attributes, capture, looks_like_handle
 from envloom._state.fingerprint import fingerprint
 from envloom._state.restore import restore
-from envloom._state.walk import Path, spelled, walk
+from envloom._state.walk import Path, spelled, values_by_path, walk
 
-_MOST_TRIES = 16
+_MOST_TRIES = 16  # guesses at the set of handles
 
 
 class Player(NamedTuple):
     """A throw-away instance that has been reset.
 
     Attributes:
+        stack: Its layers.
         play: Resets it with a fixed seed, and yields what each of a few steps gives.
     """
 
@@ -39,7 +44,7 @@ NewPlayer: TypeAlias = Callable[[], Player]
 
 
 class Handles(NamedTuple):
-    """What the trial has found of one kind of env.
+    """What the experiment found for one kind of env.
 
     Attributes:
         found: Attributes that must not be copied from one instance to another.
@@ -52,51 +57,60 @@ class Handles(NamedTuple):
     shared: str | None = None
 
     def among(self, attributes: Attributes) -> set[Path]:
+        """The paths to leave out of these attributes."""
         return (attributes.likely_handles - self.cleared) | self.found
 
 
 def find_handles(new_player: NewPlayer, saved: Attributes) -> Handles:
-    """``saved`` is of the live instance. Its values are compared, and never tried."""
+    """Runs the experiment. ``saved`` is of the live env, whose values are only compared."""
     with _pair(new_player) as (first, second):
         if first.stack[-1] is second.stack[-1]:
             return Handles(shared="its factory gives the same object again, not a second instance")
         ours, theirs = capture(first.stack).values, capture(second.stack).values
-        varying = {
-            one.path: one.value
-            for one in walk(first.stack)
-            if ours.get(one.path) != theirs.get(one.path) and _could_be_handle(one.value)
+        values = values_by_path(first.stack)
+        varying = [
+            path
+            for path, value in values.items()
+            if ours.get(path) != theirs.get(path) and _could_be_handle(value)
+        ]
+        likely = {path for path in varying if _is_likely_handle(path[-1], values[path])}
+        # A file that the constructor picks and only reads, such as a level, is state.
+        picked_files = {
+            path
+            for path, value in values.items()
+            if path in varying or saved.values.get(path) not in (None, ours.get(path))
+            if _is_users_file(value)
         }
-        picked = {
-            one.path
-            for one in walk(first.stack)
-            if one.path in varying or saved.values.get(one.path) not in (None, ours.get(one.path))
-            if _is_users_file(one.value)
-        }
-        likely = {path for path, value in varying.items() if _is_likely(path[-1], value)}
         with contextlib.suppress(Exception):  # an action may be illegal
             list(first.play())
-        # A file that the constructor picked and only reads, such as a level, is state.
-        picked -= {one.path for one in walk(first.stack) if not _is_users_file(one.value)}
-        likely, cleared = likely - picked, likely | picked
-        after = capture(second.stack).values
-        moved = [path for path, data in theirs.items() if after.get(path) != data]
-        held = {one.path: one for one in walk(first.stack)}
-        for one in walk(second.stack):
-            if one.path in moved and (twin := held.get(one.path)) and _is_one_object(one, twin):
-                name = spelled(first.stack, one.path)
-                why = f"its instances share {name}, so that moving one changes another"
-                return Handles(shared=f"{why}: give each its own")
-    changes = (itertools.combinations(varying, count) for count in range(3 if varying else 0))
-    for change in itertools.islice(
-        itertools.chain(*changes, [varying] * bool(varying)), _MOST_TRIES
-    ):
-        if _play_alike(new_player, found := likely ^ {*change}):
-            return Handles(frozenset(found), frozenset(cleared - found))
-    return Handles(frozenset(likely), frozenset(picked))
+        picked_files -= {node.path for node in walk(first.stack) if not _is_users_file(node.value)}
+        if (name := _shared_attribute(first, second, theirs)) is not None:
+            why = f"its instances share {name}, so that moving one changes another"
+            return Handles(shared=f"{why}: give each its own")
+    likely, suspects = likely - picked_files, likely | picked_files
+    for found in itertools.islice(_guesses(likely, varying), _MOST_TRIES):
+        if _play_alike(new_player, found):
+            return Handles(frozenset(found), frozenset(suspects - found))
+    return Handles(frozenset(likely), frozenset(picked_files))
 
 
-def _is_one_object(one: Any, other: Any) -> bool:
-    return one.value is other.value or one.owner is other.owner
+def _shared_attribute(played: Player, idle: Player, before: dict[Path, bytes]) -> str | None:
+    """Names an object that both hold and that has changed. ``before`` is what ``idle`` held."""
+    after, twins = capture(idle.stack).values, {node.path: node for node in walk(played.stack)}
+    changed = {path for path, data in before.items() if after.get(path) != data}
+    for node in walk(idle.stack):
+        twin = twins.get(node.path) if node.path in changed else None
+        if twin and (node.value is twin.value or node.owner is twin.owner):
+            return spelled(played.stack, node.path)
+    return None
+
+
+def _guesses(likely: set[Path], varying: list[Path]) -> Iterator[set[Path]]:
+    """Sets of handles to try: the likely one, then with one, two and all decisions reversed."""
+    if varying:
+        for count in range(3):
+            yield from (likely ^ {*flipped} for flipped in itertools.combinations(varying, count))
+        yield likely ^ {*varying}
 
 
 def _could_be_handle(value: Any) -> bool:
@@ -106,16 +120,17 @@ def _could_be_handle(value: Any) -> bool:
     return isinstance(value, int | str | bytes | os.PathLike) and not isinstance(value, bool)
 
 
-def _is_likely(name: str, value: Any) -> bool:
-    """By its name; or because it is a child's process id, or a path that the instance has made."""
+def _is_likely_handle(name: str, value: Any) -> bool:
+    """Whether it is a child's process id, a path that the instance made, or named like a handle."""
     if type(value) is int and value > 1 and hasattr(os, "waitid"):
         with contextlib.suppress(OSError, OverflowError):
-            os.waitid(os.P_PID, value, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            os.waitid(os.P_PID, value, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # only looks
             return True
     return (_exists(value) and scratch_files.is_scratch(value)) or looks_like_handle(name, value)
 
 
 def _is_users_file(value: Any) -> bool:
+    """Whether it names something that exists, and that this process has not written."""
     return _exists(value) and not scratch_files.is_scratch(value)
 
 

@@ -28,10 +28,15 @@ class RestorePoint:
             reset rebuilds whatever the attributes lack. ``"snapshot"`` is at any moment, from the
             env's own ``get_state``.
         layers: The class names of the wrappers and the env, outermost first.
+        attributes: Their plain attributes.
         own: What each layer's ``get_state`` gave, if it has one.
         given: What ``set_attr`` has given the env, in order.
+        options: The options of the env's automatic resets.
         first_seed: The seed of the env's first reset.
         draws: The generator of its levels and the level pinned next, as ``plain.dumps`` gives them.
+        level: For a snapshot, the level of the episode under way.
+        total: For a snapshot, that episode's return so far.
+        length: For a snapshot, that episode's steps so far.
         digests: Hashes of the attributes that could not be copied. They are of this moment for a
             snapshot, and otherwise of the moment just after the next reset.
         bare_engine: The env is a built-in engine, with no wrapper.
@@ -66,6 +71,8 @@ class Change:
 
 @dataclass(slots=True)
 class Reset(Change):
+    """A reset that the user asked for. A replay makes the automatic ones by itself."""
+
     seed: int | None
     options: Frozen
 
@@ -84,6 +91,8 @@ class Event(NamedTuple):
 
 @dataclass
 class History:
+    """A restore point, and the steps and events that lead from it to the present."""
+
     point: RestorePoint
     actions: list[Array]  # a column for each leaf of the action space, with a row for each step
     events: list[Event]

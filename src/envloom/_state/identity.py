@@ -1,4 +1,8 @@
-"""What must be the same in the batch that saves a checkpoint and the one that loads it."""
+"""The settings that must be the same in the batch that saves and the batch that loads.
+
+A checkpoint stores them as its *identity*. A load compares that with its own, so that it can refuse
+early and name the setting that differs.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from envloom._util.errors import CheckpointError
 
 _BOUNDS = ("low", "high", "n", "nvec", "start", "min_length", "max_length", "stack")
 _INNER = ("spaces", "feature_space", "node_space", "edge_space")
-_SHOWN = 8  # values of an array, above which it stands as a digest
+_SHOWN = 8  # values of an array, above which it is described by a hash
 
 
 def identity(
@@ -27,7 +31,10 @@ def identity(
     kwargs: Mapping[str, Any],
     levels: Sequence[int] | None,
 ) -> dict[str, Any]:
-    """Plain data, by the name that an error gives it. It has no text that a library may reword."""
+    """A batch's identity as plain data, under the names that an error message uses.
+
+    It holds no ``repr`` of a space or an object, since a library may reword that.
+    """
     obs, action = ({leaf.name: _space(leaf.space) for leaf in one.leaves} for one in layouts)
     if levels is not None and not isinstance(levels, range):
         even = range(levels[0], levels[-1] + 1)
@@ -46,12 +53,14 @@ def identity(
 
 
 def require_same(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """Raises ``CheckpointError`` at the first difference."""
     for name, value in ours.items():
         if found := _difference(name, saved.get(name), value):
             raise CheckpointError(f"this checkpoint is of another kind of batch: {found}")
 
 
 def _difference(name: str, saved: Any, ours: Any) -> str | None:
+    """Describes the innermost item that differs, or returns ``None``."""
     if plain.dumps(saved) == plain.dumps(ours) or (type(ours) is range and saved == ours):
         return None
     if name.endswith(" space") and saved[0] == ours[0]:
@@ -84,7 +93,7 @@ def _space(space: Space) -> dict[str, Any]:
 
 
 def _described(value: Any, depth: int = 0) -> Any:
-    """Plain data that tells values apart as far as can be done across processes."""
+    """Any value as plain data, which tells values apart as far as two processes can."""
     inner = functools.partial(_described, depth=depth + 1)
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
@@ -102,7 +111,7 @@ def _described(value: Any, depth: int = 0) -> Any:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return {f.name: inner(getattr(value, f.name)) for f in dataclasses.fields(value)}
     try:
-        data = plain.dumps(value, scope=plain.Scope.BASIC)  # as every release has described it
+        data = plain.dumps(value, scope=plain.Scope.BASIC)  # a wider one would change old hashes
     except plain.NotPlain:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     if value is None or isinstance(value, int | float | str | range):

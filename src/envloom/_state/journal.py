@@ -1,4 +1,8 @@
-"""What each env has been told since its anchor. It is kept by the caller, to outlive a worker."""
+"""The journal: the actions and other changes that each env has had since its restore point.
+
+It is kept in the caller's process, so that it outlives a worker. ``_batch.journalling`` keeps it
+short, by asking the envs for newer restore points.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +16,34 @@ import numpy as np
 from envloom._data.layout import OBJECT, Array, Layout
 from envloom._state.history import Change, Event, History, Offer, Position, Refusal, RestorePoint
 
-PERIOD = 256  # calls between looks at the journal
-PATIENCE = 200  # a shard works for this many times what its last anchors cost, before the next
-BATCH_CAP, LEAST_CAP = 64 * 2**20, 2**20  # bytes: shared among the envs, and the least for each
+PERIOD = 256  # calls between requests for new restore points
+PATIENCE = 200  # a worker steps for this many times what its restore points cost, before the next
+BATCH_CAP = 64 * 2**20  # bytes of journal, divided among the envs
+LEAST_CAP = 2**20  # bytes that each env gets, however many there are
 
-_CROWDED = 2**19  # bytes of events
+_CROWDED = 2**19  # bytes of events in one env's log
 _OBJECT_BYTES = 120  # what an event or a shapeless action takes besides its contents
 
 
 class _Log:
-    """One env's. The counts run on across anchors; the lists hold what came after ``start``."""
+    """One env's part of the journal.
+
+    Attributes:
+        point: Its restore point, or ``None`` once the log has passed the cap.
+        start: The position at which that was taken. Positions count from the log's beginning.
+        steps: All its steps, those before ``start`` too.
+        actions: For each leaf of the action space, the actions since ``start``.
+        events: The other changes since ``start``.
+        object_bytes: The size of the events and of the shapeless actions.
+    """
 
     def __init__(self, point: RestorePoint | None, layout: Layout) -> None:
-        self.point = point  # None once the cap has been passed
+        self.point = point
         self.start = Position(0, 0)
         self.steps = 0
         self.actions: list[Any] = [[] if leaf.shapeless else bytearray() for leaf in layout.leaves]
         self.events: list[Event] = []
-        self.object_bytes = 0  # of the events and the shapeless actions
+        self.object_bytes = 0
 
     def position(self) -> Position:
         return Position(self.steps, self.start.events + len(self.events))
@@ -44,17 +58,21 @@ class _Log:
 
 
 class Journal:
-    """A step costs one append. Steps are sorted by env only now and then.
+    """The logs of all the envs of a batch.
+
+    To keep a step cheap, its actions are only appended to one list. They are sorted into the
+    envs' logs when something needs those.
 
     Attributes:
-        countdown: The calls left until the owner should ask for new anchors.
+        countdown: The calls left until the owner should ask for new restore points.
+        cap: The most bytes that one env's log may hold.
     """
 
     def __init__(self, layout: Layout, num_envs: int) -> None:
         self._layout = layout
         self._every = np.arange(num_envs)
         self._flat = len(layout.leaves) == 1 and not layout.leaves[0].shapeless
-        # Items of a log's column for each step.
+        # How many items one step adds to each column of a log: bytes, or one object.
         self._widths = [
             1 if leaf.shapeless else math.prod(leaf.shape) * leaf.dtype.itemsize
             for leaf in layout.leaves
@@ -66,6 +84,7 @@ class Journal:
         self.patience = PATIENCE
 
     def stepped(self, ids: Array | None, actions: Sequence[Array]) -> None:
+        """Records a step of these envs, or of all if ``ids`` is ``None``."""
         self.countdown -= 1
         if self._flat:
             self._unsorted.append((ids, (actions[0].tobytes(),)))
@@ -74,6 +93,7 @@ class Journal:
             self._unsorted.append((ids, copies))
 
     def note(self, ids: Iterable[int], changes: Iterable[Change]) -> None:
+        """Records a change other than a step, one for each env."""
         self.countdown -= 1
         self._sort()
         for env_id, change in zip(ids, changes, strict=True):
@@ -86,7 +106,7 @@ class Journal:
         return any(i in self._logs and self._logs[i].object_bytes > _CROWDED for i in ids)
 
     def unknown(self, ids: Iterable[int]) -> list[int]:
-        """Those that need an anchor before anything is done to them."""
+        """The envs that have no log. Each needs ``begin`` before anything is done to it."""
         return [env_id for env_id in ids if env_id not in self._logs]
 
     def begin(self, env_id: int, point: RestorePoint | None) -> None:
@@ -94,6 +114,7 @@ class Journal:
         self._logs[env_id] = _Log(point, self._layout)
 
     def resume(self, env_id: int, history: History) -> None:
+        """Starts an env's log from a history that was loaded."""
         self.begin(env_id, history.point)
         log = self._logs[env_id]
         log.steps, log.events = history.steps, list(history.events)
@@ -102,7 +123,7 @@ class Journal:
         log.recount()
 
     def forget(self) -> None:
-        """After a fault or an interrupt, in which envs may have moved unseen."""
+        """Drops every log, after a fault or an interrupt in which envs may have moved unseen."""
         self._logs.clear()
         self._unsorted.clear()
 
@@ -111,7 +132,7 @@ class Journal:
         return {i: self._logs[i].position() for i in ids if i in self._logs}
 
     def accept(self, offers: dict[int, Offer | None]) -> None:
-        """Moves each log to its new anchor. One that is still past the cap is dropped."""
+        """Cuts each log at its new restore point. One that is still past the cap is emptied."""
         for env_id, offer in offers.items():
             log = self._logs[env_id]
             if offer is not None:
@@ -123,6 +144,7 @@ class Journal:
         return self._logs[env_id].point if env_id in self._logs else None
 
     def history(self, env_id: int) -> History | Refusal:
+        """All that is needed to bring this env back, or why that is not possible."""
         self._sort()
         log = self._logs.get(env_id)
         if log is None:
@@ -143,6 +165,7 @@ class Journal:
         return History(log.point, actions, events, steps)
 
     def _cut(self, log: _Log, point: RestorePoint | None, position: Position) -> None:
+        """Drops what came before ``position``, where ``point`` was taken."""
         for column, width in zip(log.actions, self._widths, strict=True):
             del column[: (position.steps - log.start.steps) * width]
         del log.events[: position.events - log.start.events]
@@ -150,12 +173,13 @@ class Journal:
         log.recount()
 
     def _sort(self) -> None:
+        """Moves the steps that were recorded since the last time into the envs' logs."""
         if not self._unsorted:
             return
         calls, self._unsorted = self._unsorted, []
         count = len(self._every)
         ids = np.concatenate([self._every if own is None else own for own, _ in calls])
-        if all(own is None for own, _ in calls):
+        if all(own is None for own, _ in calls):  # every step was of all envs, so transpose
             order = np.arange(len(ids)).reshape(-1, count).T.ravel()
         else:
             order = ids.argsort(kind="stable")

@@ -1,4 +1,8 @@
-"""The bytes in which a layer gives its own state: by ``get_state``, or ale-py's emulator's."""
+"""Gets and sets the state that a layer offers by itself, as bytes.
+
+That is a layer with ``get_state() -> bytes`` and ``set_state(bytes)``. ale-py's env has no such
+pair, so its emulator is asked instead.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,15 @@ _MISLEADING: set[type] = set()  # classes whose get_state has given something ot
 
 
 class Misleading(Exception):
-    """A ``get_state`` that means something else was called, and may have changed its env."""
+    """A ``get_state`` gave no bytes. It means something else, and may have changed its env."""
 
 
 def offers_state(layer: Any) -> bool:
-    """By its class, as an old wrapper would forward the question. Not MuJoCo's pair."""
+    """Whether a layer has the two methods.
+
+    The class is asked, since an old Gym wrapper would pass on its env's methods as its own.
+    MuJoCo's ``set_state`` takes two arguments, and so does not count.
+    """
     if type(layer) in _MISLEADING:
         return False
     if not (hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")):
@@ -29,8 +37,14 @@ def offers_state(layer: Any) -> bool:
 
 
 def get(layer: Any, begun: bool) -> bytes | None:
-    """``None`` if it has none, or nothing to give just now. Raises ``Misleading`` once a class."""
-    if emulator := _emulator(layer):  # whole only before a reset, which clears what it lacks
+    """A layer's state, or ``None`` if it offers none or cannot give it just now.
+
+    Raises ``Misleading`` at most once for each class, which from then on counts as offering none.
+
+    Args:
+        begun: The env has been reset. Before that, ``get_state`` is not called.
+    """
+    if emulator := _emulator(layer):  # complete only before a reset, which clears the rest
         return bytes(emulator.cloneState(include_rng=True).serialize())
     if not begun or not offers_state(layer):
         return None

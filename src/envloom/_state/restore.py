@@ -1,8 +1,9 @@
-"""Gives the attributes that were captured of one instance to another.
+"""Sets the attributes that were captured from one instance on another.
 
-An object that the constructor made or was given is changed in place, since the caller or another
-env may hold it too. One that the env has replaced since is replaced here as well: the constructor's
-may be a constant of its module.
+The hard question is whether to write into an existing object or to replace it. This follows what
+the saved env did. If it still held the object that its constructor made or was given, the new
+instance's object is filled in place, since the caller or another env may hold it too. If it had
+replaced that object, it is replaced here as well: the constructor's may be a module's constant.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ import numpy as np
 
 from envloom._envs.references import References
 from envloom._state.attributes import Attributes, Baseline, Place, holds, is_mutable, links
-from envloom._state.walk import GENERATORS, NO_STATE, Found, Path, parts, roots, walk
+from envloom._state.walk import NO_STATE, Node, Path, parts, roots, walk
 from envloom._util import plain
 from envloom._util.imports import module_of
-from envloom._util.pickling import global_generators
+from envloom._util.pickling import GENERATORS, is_global_generator
 from envloom._util.shared_memory import is_shared
 
 _MISSING = object()
@@ -35,12 +36,12 @@ def restore(
     baseline: Baseline | None = None,
     foreign: Container[int] = (),
 ) -> None:
-    """Sets the attributes that differ. One whose owner this instance lacks is left out.
+    """Sets each attribute that differs from ``saved``, unless this instance lacks its owner.
 
     The attributes that had to be deleted are added to ``saved.deleted``.
 
     Args:
-        baseline: That of this instance. Without it, only generators and views change in place.
+        baseline: This instance's. Without it, only generators and views are changed in place.
         foreign: The ids of objects that belong to the caller, and are to be left alone.
     """
     _Restorer(stack, saved, baseline or Baseline(), foreign).run()
@@ -52,74 +53,92 @@ class _Restorer:
     ) -> None:
         self._stack, self._saved, self._baseline, self._foreign = stack, saved, baseline, foreign
         self._layers = dict(roots(stack))
-        self._parts: dict[Path, dict[str, Any] | None] = {}
+        self._parts: dict[Path, dict[str, Any] | None] = {}  # a cache of `parts`
 
     def run(self) -> None:
-        saved = self._saved
-        for path, (holder, keys) in saved.homes.items():
+        self._pick_from_homes()
+        nodes = self._copy_shared_owners()
+        self._delete(nodes)
+        self._set_values(nodes)
+        self._link()
+
+    def _pick_from_homes(self) -> None:
+        """Repeats assignments such as ``self.task = self.tasks[3]``."""
+        for path, (holder, keys) in self._saved.homes.items():
             with contextlib.suppress(LookupError, TypeError):  # this instance lacks that place
                 item, now = _item(self._get(holder), keys), self._get(path)
                 fits = type(item) is type(now) or (parts(now) is None and parts(item) is not None)
-                if fits and self._is_ours(path):
+                if fits and self._may_set(path):
                     self._assign(path, item)
-        found = walk(self._stack)
-        owners = {path[:end] for path in saved.values for end in range(2, len(path))}
-        while one := next((x for x in found if x.path in owners and self._needs_copy(x)), None):
-            owners.remove(one.path)
-            self._assign(one.path, copy.copy(one.value))
-            found = walk(self._stack)
-        self._delete(found)
-        plain_ones = [x for x in found if x.path in saved.values and not (x.opened or x.alias)]
-        linked = links([one for one in plain_ones if _is_plain_in_form(one.value)])
-        to_part = {place[0] for place in linked if place not in saved.links}
-        for path, data in saved.values.items():
-            if not self._is_ours(path):
-                continue
-            old = self._get(path)
-            if path in to_part:
-                self._assign(path, plain.loads(data))
-            elif not holds(old, data):
-                self._assign(path, self._merged(old, plain.loads(data), (path, ())))
-        for (path, keys), (first, first_keys) in saved.links.items():
-            with contextlib.suppress(LookupError, TypeError):  # this instance lacks one of them
-                shared = _item(self._get(first), first_keys)
-                if self._is_ours(path) and shared is not _MISSING and shared is not NO_STATE:
-                    self._assign(path, _with_item(self._get(path), keys, shared))
 
-    def _needs_copy(self, one: Found) -> bool:
+    def _copy_shared_owners(self) -> list[Node]:
+        """Replaces by a copy each object that must not be written into. Returns the final walk."""
+        nodes = walk(self._stack)
+        owners = {path[:end] for path in self._saved.values for end in range(2, len(path))}
+        while node := next((x for x in nodes if x.path in owners and self._needs_copy(x)), None):
+            owners.remove(node.path)
+            self._assign(node.path, copy.copy(node.value))
+            nodes = walk(self._stack)
+        return nodes
+
+    def _needs_copy(self, node: Node) -> bool:
         """Whether to write into this object would change something else as well."""
-        saved, place = self._saved, (one.path, ())
-        if saved.originals is None or one.path[-1].startswith("[") or hasattr(one.value, "__del__"):
+        saved, path, place = self._saved, node.path, (node.path, ())
+        # An inner space cannot be assigned, and a copy's destructor might close the original.
+        if saved.originals is None or path[-1].startswith("[") or hasattr(node.value, "__del__"):
             return False
-        if one.alias is not None:
+        if node.alias is not None:
             return True
-        if place in saved.originals or one.path in saved.homes or not one.opened:
+        if place in saved.originals or path in saved.homes or not node.expanded:
             return False
-        within = (item for item in saved.values.items() if item[0][: len(one.path)] == one.path)
-        if all(holds(self._get(path), data) for path, data in within):
+        within = (item for item in saved.values.items() if item[0][: len(path)] == path)
+        if all(holds(self._get(inner), data) for inner, data in within):
             return False
-        return (
-            self._baseline.ids.get(place) == id(one.value) or id(one.value) in self._constants.ids
-        )
+        own = id(node.value)
+        return self._baseline.ids.get(place) == own or own in self._constants.ids
 
     @functools.cached_property
     def _constants(self) -> References:
-        """What the env's modules and classes hold."""
+        """The objects that the env's modules and classes hold."""
         kinds = [type(layer) for layer in self._layers.values()]
-        homes = [getattr(sys.modules.get(module_of(k)), "__dict__", None) for k in kinds]
-        installed = [home for home in homes if home and home["__name__"] != "__main__"]
-        return References([*kinds, *installed], self._stack)
+        modules = [getattr(sys.modules.get(module_of(k)), "__dict__", None) for k in kinds]
+        imported = [names for names in modules if names and names["__name__"] != "__main__"]
+        return References([*kinds, *imported], self._stack)
 
-    def _delete(self, found: list[Found]) -> None:
-        kinds, deleted = self._saved.kinds, self._saved.deleted
-        for path, owner, value, _, _ in found:
-            comparable = len(path) == 2 or kinds.get(path[:-1]) == type(owner).__name__
-            extra = bool(kinds) and comparable and path not in kinds
-            if (extra or path in deleted) and value is not NO_STATE and self._is_ours(path):
+    def _delete(self, nodes: list[Node]) -> None:
+        """Deletes the attributes that the saved instance did not have."""
+        saved = self._saved
+        for path, owner, value, _, _ in nodes:
+            # A checkpoint does not store `kinds`, so there `deleted` alone decides.
+            extra = bool(saved.kinds) and saved.lacks(path, type(owner).__name__)
+            if (extra or path in saved.deleted) and value is not NO_STATE and self._may_set(path):
                 with contextlib.suppress(AttributeError):  # a part of a space, or of a model
                     object.__delattr__(owner, path[-1])
-                    deleted.add(path)
+                    saved.deleted.add(path)
         self._parts.clear()
+
+    def _set_values(self, nodes: list[Node]) -> None:
+        saved = self._saved
+        leaves = (x for x in nodes if x.path in saved.values and not (x.expanded or x.alias))
+        linked = links(x for x in leaves if plain.is_plain(plain.as_base_generator(x.value)))
+        # These share an object here, but did not in the saved instance. Each gets its own.
+        to_separate = {place[0] for place in linked if place not in saved.links}
+        for path, data in saved.values.items():
+            if not self._may_set(path):
+                continue
+            old = self._get(path)
+            if path in to_separate:
+                self._assign(path, plain.loads(data))
+            elif not holds(old, data):
+                self._assign(path, self._merged(old, plain.loads(data), (path, ())))
+
+    def _link(self) -> None:
+        """Makes the places that held one object in the saved instance hold one object here."""
+        for (path, keys), (first, first_keys) in self._saved.links.items():
+            with contextlib.suppress(LookupError, TypeError):  # this instance lacks one of them
+                shared = _item(self._get(first), first_keys)
+                if self._may_set(path) and shared is not _MISSING and shared is not NO_STATE:
+                    self._assign(path, _with_item(self._get(path), keys, shared))
 
     def _own_parts(self, path: Path) -> dict[str, Any] | None:
         if path not in self._parts:
@@ -131,7 +150,8 @@ class _Restorer:
             return self._layers.get(path)
         return (self._own_parts(path[:-1]) or {}).get(path[-1], _MISSING)
 
-    def _is_ours(self, path: Path) -> bool:
+    def _may_set(self, path: Path) -> bool:
+        """Whether the attribute has an owner here, has state, and is in no foreign object."""
         if self._own_parts(path[:-1]) is None or self._get(path) is NO_STATE:
             return False
         originals = self._saved.originals
@@ -146,12 +166,12 @@ class _Restorer:
         if value is self._get(path) or path[-1].startswith("__"):
             return
         object.__setattr__(self._get(path[:-1]), path[-1], value)
-        if path in self._parts:  # what was known of the object that it replaces is void
+        if path in self._parts:  # the cache describes the object that was just replaced
             self._parts.clear()
         (self._own_parts(path[:-1]) or {})[path[-1]] = value
 
     def _merged(self, old: Any, new: Any, place: Place) -> Any:
-        """What is to stand in this place: ``old`` with the content of ``new``, or else ``new``."""
+        """The object to put in this place: ``old`` filled with ``new``'s content, or ``new``."""
         path, keys = place
         if isinstance(new, GENERATORS):  # always in place, as a bound method may hold it
             return old if _set_generator(old, new) else new
@@ -167,16 +187,8 @@ class _Restorer:
         return old if in_place and _fill(old, new) else new
 
 
-def _is_plain_in_form(value: Any) -> bool:
-    try:
-        plain.dumps(plain.as_stock(value))
-    except plain.NotPlain:
-        return False
-    return True
-
-
 def _fill(old: Any, new: Any) -> bool:
-    """Whether ``old`` could be given the content of ``new``, which is of the same type."""
+    """Gives ``old`` the content of ``new``, which has its type. Returns whether that worked."""
     if isinstance(old, dict | set):
         old.clear()
         old.update(new)
@@ -194,7 +206,8 @@ def _fill(old: Any, new: Any) -> bool:
 
 
 def _set_generator(old: Any, new: Any) -> bool:
-    if not isinstance(old, type(new)) or any(old is shared for shared in global_generators()):
+    """Gives ``old`` the state of ``new``. Returns whether that worked."""
+    if not isinstance(old, type(new)) or is_global_generator(old):
         return False
     if isinstance(old, random.Random):
         old.setstate(new.getstate())

@@ -1,8 +1,12 @@
-"""Sends a process's changes to files into a scratch folder. For a throw-away process only.
+"""Redirects a process's writes to a scratch folder. Use it only in a throw-away process.
 
-A trial instance runs the env's constructor, ``reset``, ``step`` and ``close`` for real, and those
-may empty a log or delete a folder that the live env is using. Here each such path gets a shadow
-under the scratch folder. The process reads what it wrote, and the user's files stay as they are.
+A save is tried on a second instance of the env, which runs the real constructor, ``reset``,
+``step`` and ``close``. Those may empty a log or delete a folder that the live env is using. So each
+path that the process writes gets a *shadow*: the same path under the scratch folder. The process
+reads back what it wrote, and the user's files stay as they are.
+
+This patches Python's file functions for the whole process. There is no other portable way to
+redirect an env's own code, and the process runs nothing but such trials.
 """
 
 from __future__ import annotations
@@ -11,6 +15,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import inspect
 import io
 import os
 import shutil
@@ -24,13 +29,13 @@ from typing import Any
 from envloom._util import imports
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_open, _stat, _mkdir = io.open, os.stat, os.mkdir
+_open, _stat, _mkdir = io.open, os.stat, os.mkdir  # the real ones
 
-_diverted: list[_Shadows] = []
+_diverted: list[_Shadows] = []  # empty unless `divert` was called in this process
 
 
 def divert(folder: str) -> None:
-    """Replaces Python's functions for files, in this process and for good."""
+    """Replaces Python's file functions in this process. It cannot be undone."""
     shadows = _Shadows(os.path.abspath(folder))
     # Temporary files are real ones, since compiled code may be given their names.
     os.environ["TMPDIR"] = tempfile.tempdir = folder
@@ -60,10 +65,13 @@ def is_scratch(path: Any) -> bool:
 
 
 def were_written() -> bool:
+    """Whether any write has been redirected."""
     return any(_mode(shadows.root) for shadows in _diverted)
 
 
 class _Shadows:
+    """The replacements of the file functions. Those with ``call`` are given the real function."""
+
     def __init__(self, folder: str) -> None:
         self._folder, self.root = folder, os.path.join(folder, "shadows")
 
@@ -93,7 +101,7 @@ class _Shadows:
         call(source, self._route(link, True, False), *args, **kwargs)
 
     def route_argument(self, name: str, position: int, module: Any) -> None:
-        """For a function of ``module`` that writes to the path in this argument."""
+        """Patches a function of ``module`` that writes to the path in the given argument."""
         original = getattr(module, name)
 
         @functools.wraps(original)
@@ -107,7 +115,7 @@ class _Shadows:
         setattr(module, name, routed)
 
     def with_routed_command(self, start: Any) -> Any:
-        """A subprocess that is given the name of a file which this process wrote gets that file."""
+        """Wraps ``Popen.__init__``, so that an argument naming a written file gives its shadow."""
 
         def routed(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
             if isinstance(args, list | tuple):
@@ -126,7 +134,10 @@ class _Shadows:
             call(shadow or path, *args, **kwargs)
 
     def refuse_the_rest(self, event: str, details: tuple[Any, ...]) -> None:
-        """For code that took its own reference to one of these functions before it was replaced."""
+        """An audit hook that refuses the writes which were not redirected.
+
+        Those come from code that took a reference to a real function before ``divert`` ran.
+        """
         if event == "open" and details[2] & _WRITING:
             paths = details[:1]
         elif event in ("os.rename", "os.remove", "os.rmdir", "os.truncate"):
@@ -134,11 +145,18 @@ class _Shadows:
             paths = () if relative else details[: 2 if event == "os.rename" else 1]
         else:
             return
-        # With an opener, open() announces the user's path, and then calls os.open.
-        if any(map(self.shadow, paths)) and sys._getframe(1).f_code is not self.open.__code__:  # noqa: SLF001
+        # Given an opener, our own open() passes on the user's path, and the opener's os.open is
+        # then redirected. If Python shows no frames, that is refused like any other write.
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        if any(map(self.shadow, paths)) and not (caller and caller.f_code is self.open.__code__):
             raise PermissionError(errno.EACCES, "a trial instance may not change", paths[0])
 
     def _route(self, path: Any, writing: bool, keep_content: bool) -> Any:
+        """The path to use instead of ``path``: for a write its shadow, and for a read what exists.
+
+        Args:
+            keep_content: The writer expects the old content, so a new shadow starts as a copy.
+        """
         shadow = self.shadow(path)
         if shadow is None or not (writing or stat.S_ISREG(_mode(shadow)) or not _mode(path)):
             return path
@@ -153,7 +171,7 @@ class _Shadows:
         return shadow
 
     def shadow(self, path: Any) -> str | None:
-        """``None`` for a descriptor, a device, a pipe, or a path in the scratch folder."""
+        """A path's shadow. A descriptor, a device, a pipe and a scratch path have none."""
         if isinstance(path, int):
             return None
         real, mode = os.path.abspath(os.fsdecode(path)), _mode(path)
@@ -163,12 +181,12 @@ class _Shadows:
 
 
 def _is_path(value: Any) -> bool:
-    """Not SQLite's ``:memory:``, or an empty text."""
+    """Whether it may name a file. An empty text and SQLite's ``:memory:`` do not."""
     return isinstance(value, str | os.PathLike) and os.fsdecode(value)[:1] not in ("", ":")
 
 
 def _mode(path: Any) -> int:
-    """0 if nothing is there."""
+    """The real ``st_mode`` of a path, or 0 if nothing is there."""
     try:
         return _stat(path).st_mode
     except (OSError, ValueError):

@@ -1,8 +1,10 @@
-"""A cheap guess at a later anchor, with which a save has less to replay.
+"""A *sketch* is a cheap, unverified restore point, with which a save has less to replay.
 
-An anchor takes 0.5 ms, as long as fifty steps of a small env, so anchors are thousands of steps
-apart. A sketch takes a third of that: it only pickles the attributes that the last anchor found.
-It misses any change to the env's structure, so only a save uses it, whose trial would show that.
+A real restore point takes 0.5 ms, as long as fifty steps of a small env. So they are thousands of
+steps apart, and a save must replay that many. A sketch takes a third of the time, because it does
+not walk the env: it only pickles the attributes that the last real point found. It therefore misses
+any change to the env's structure. A save can use it all the same, since it compares the result with
+the live env and can fall back on the real point. A restart cannot, and never uses one.
 """
 
 from __future__ import annotations
@@ -15,11 +17,11 @@ from typing import Any, NamedTuple
 
 from envloom._state.attributes import Attributes, encoded, links
 from envloom._state.history import Event, History, Position, RestorePoint
-from envloom._state.walk import Found
+from envloom._state.walk import Node
 
 
 class Sketcher:
-    """Reads the attributes that ``known`` has, but for those inside a nested space."""
+    """Reads the present values of the attributes in ``known``, except those of inner spaces."""
 
     def __init__(self, known: Attributes) -> None:
         self.known = known
@@ -31,7 +33,13 @@ class Sketcher:
 
 
 class Sketch(NamedTuple):
-    """``anchor`` has the attributes of the last real one, and ``values`` their later values."""
+    """An env just before a reset.
+
+    Attributes:
+        point: A restore point of that moment, but with the last real point's attributes.
+        position: Where the journal stood.
+        values: The attributes' values at that moment, as ``sketcher`` read them.
+    """
 
     point: RestorePoint
     position: Position
@@ -39,7 +47,14 @@ class Sketch(NamedTuple):
     values: bytes
 
     def shortened(self, history: History, now: Position, live: Attributes) -> History | None:
-        """The end of ``history``, from this moment on; ``None`` if that is no gain, or in doubt."""
+        """The part of ``history`` after this sketch, with the sketch as its restore point.
+
+        Returns ``None`` if that is no shorter, or if the env's set of attributes has changed.
+
+        Args:
+            now: Where the journal stands, at the end of ``history``.
+            live: The env's attributes at present.
+        """
         steps, events = now.steps - self.position.steps, now.events - self.position.events
         known, skipped = self.sketcher.known, history.steps - steps
         if skipped <= 0 or events > len(history.events):
@@ -47,19 +62,17 @@ class Sketch(NamedTuple):
         if (known.kinds.keys(), known.constants) != (live.kinds.keys(), live.constants):
             return None
         pairs = zip(self.sketcher.paths, pickle.loads(self.values), strict=True)
-        found = [Found(path, None, value) for path, value in pairs]
+        nodes = [Node(path, None, value) for path, value in pairs]
         attributes = dataclasses.replace(
             known,
-            values=known.values | {one.path: encoded(one.value) for one in found},
-            links=links(found) | {a: b for a, b in known.links.items() if a[0] not in known.values},
+            values=known.values | {node.path: encoded(node.value) for node in nodes},
+            links=links(nodes) | {a: b for a, b in known.links.items() if a[0] not in known.values},
             originals=(known.originals or set()) & (live.originals or set()),
         )
+        later = history.events[len(history.events) - events :]
         return History(
             dataclasses.replace(self.point, attributes=attributes),
             [column[skipped:] for column in history.actions],
-            [
-                Event(x.after - skipped, x.change)
-                for x in history.events[len(history.events) - events :]
-            ],
+            [Event(after - skipped, change) for after, change in later],
             steps,
         )

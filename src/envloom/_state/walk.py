@@ -1,11 +1,16 @@
-"""Finds the attributes that hold the state of an env and its wrappers."""
+"""Lists the attributes that may hold the state of an env and its wrappers.
+
+``walk`` gives each attribute a path, such as ``(0, "obs_rms", "mean")``, which is the same in every
+instance of the env. It goes into ordinary Python objects, such as a config or a space, but not into
+containers or arrays, which count as one value. This module also decides what has no state worth
+saving, such as a lock or a window.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
 import io
-import random
 import sys
 import threading
 import types
@@ -19,18 +24,20 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from envloom._envs.engine import Engine
 from envloom._util import value_types
 from envloom._util.imports import is_users, module_of
+from envloom._util.pickling import GENERATORS as GENERATORS
 from envloom._util.shared_memory import is_shared
 
 Path: TypeAlias = tuple[Any, ...]  # the index of a layer, outermost first, then attributes' names
 
-CONTAINERS = (list, tuple, deque, set, frozenset, Mapping)
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 NO_STATE = object()  # stands for a value that is neither saved nor compared
-_DEPTH = 8
+
+_CONTAINERS = (list, tuple, deque, set, frozenset, Mapping)
+_DEPTH = 8  # of objects within objects
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
-# Gymnasium's record of how an env was made. It names the render mode, which a load may change.
+# Gymnasium's record of how an env was made. It is skipped because it names the render mode, which
+# a load may change. If Gymnasium renames one of these, it is merely saved like any other attribute.
 _DESCRIPTIVE = frozenset(
     {"render_mode", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
 )
@@ -40,7 +47,7 @@ _STATELESS_PACKAGES = frozenset(
     | {"tempfile", "subprocess", "socket", "multiprocessing", "concurrent"}
 )
 
-# What domain randomisation changes in a MuJoCo model.
+# Of a MuJoCo model, only these are saved: the parameters that domain randomisation changes.
 _MUJOCO = {
     "MjModel": (
         *("body_mass", "body_inertia", "body_ipos", "body_pos", "body_quat", "site_pos"),
@@ -52,46 +59,52 @@ _MUJOCO = {
 }
 
 
-class Found(NamedTuple):
-    """One attribute.
+class Node(NamedTuple):
+    """One attribute that ``walk`` found.
 
     Attributes:
-        opened: It is an object whose own attributes follow.
-        alias: If it is an object that has been opened under another path, that path.
+        owner: The object that has the attribute.
+        value: Its value, or ``NO_STATE``.
+        expanded: The value is an object whose own attributes are listed too.
+        alias: If the value is an object that was expanded under another path, that path.
     """
 
     path: Path
     owner: Any
     value: Any
-    opened: bool = False
+    expanded: bool = False
     alias: Path | None = None
 
 
-def walk(stack: Sequence[Any]) -> list[Found]:
+def walk(stack: Sequence[Any]) -> list[Node]:
     """Each attribute of these layers, and of the Python objects that those hold directly.
 
-    An object is opened under its shortest path, and of those the first by name. So two instances
+    An object is expanded under its shortest path, and of those the first by name. So two instances
     give the same paths, in whatever order their attributes were set.
     """
     seen: dict[int, Path] = {id(layer): (index,) for index, layer in enumerate(stack)}
     todo = [(path, layer, parts(layer) or {}) for path, layer in roots(stack)]
-    found = []
+    nodes = []
     for path, owner, own in todo:
         for name in sorted(own):
             here, value = (*path, name), own[name]
             if type(value) in SCALARS:
-                found.append(Found(here, owner, value))
+                nodes.append(Node(here, owner, value))
             elif id(value) not in seen:
                 inner = parts(value) if len(path) < _DEPTH else None
-                found.append(Found(here, owner, value, inner is not None))
+                nodes.append(Node(here, owner, value, inner is not None))
                 if inner is not None:
                     seen[id(value)] = here
                     todo.append((here, value, inner))
             elif len(seen[id(value)]) > 1:
-                found.append(Found(here, owner, value, alias=seen[id(value)]))
+                nodes.append(Node(here, owner, value, alias=seen[id(value)]))
             else:  # one of the layers
-                found.append(Found(here, owner, NO_STATE))
-    return found
+                nodes.append(Node(here, owner, NO_STATE))
+    return nodes
+
+
+def values_by_path(stack: Sequence[Any]) -> dict[Path, Any]:
+    return {node.path: node.value for node in walk(stack)}
 
 
 def roots(stack: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
@@ -102,21 +115,25 @@ def roots(stack: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
 
 
 def is_stateless(layer: Any) -> bool:
+    """Whether a layer is one of Gymnasium's wrappers that only check how they are called."""
     return type(layer) in (OrderEnforcing, PassiveEnvChecker)
 
 
 def parts(owner: Any) -> dict[str, Any] | None:
-    """Its attributes, some as ``NO_STATE``. ``None`` for a value, or what cannot be looked into."""
+    """An object's attributes by name, with ``NO_STATE`` for those that are to be skipped.
+
+    Returns ``None`` if the object counts as one value, or if it cannot be looked into.
+    """
     kind: type = type(owner)
     try:
-        found = _parts(owner) if _may_open(kind) else None
+        found = _parts(owner) if _may_expand(kind) else None
         if found is None:
             return None
         listed = getattr(kind, "instance_attributes", ())
-        passed = _DESCRIPTIVE.union([listed] if isinstance(listed, str) else listed)
+        skipped = _DESCRIPTIVE.union([listed] if isinstance(listed, str) else listed)
         return {
             name: NO_STATE
-            if name in passed or (type(value) not in SCALARS and has_no_state(value))
+            if name in skipped or (type(value) not in SCALARS and has_no_state(value))
             else value
             for name, value in found.items()
             if name[:2] != "__"
@@ -126,7 +143,7 @@ def parts(owner: Any) -> dict[str, Any] | None:
 
 
 def has_no_state(value: Any) -> bool:
-    """A lock, a logger, a window, a log file, or memory that belongs to several processes."""
+    """Whether this is a lock, a logger, a window, a log file, or memory that processes share."""
     kind: type = type(value)
     if kind is np.ndarray and value.base is None:
         return False
@@ -138,13 +155,13 @@ def has_no_state(value: Any) -> bool:
             return bool(written) or not (value.readable() and value.seekable())
         except ValueError:  # it is closed
             return True
-    if _package(kind) == "matplotlib":  # in a figure, and not a mere shape
+    if _package(kind) == "matplotlib":  # a part of a figure has no state, but a mere shape may
         return getattr(value, "figure", None) is not None
     return is_shared(value)
 
 
 def is_space(value: Any) -> bool:
-    """Of Gymnasium or of old Gym."""
+    """Whether this is a space of Gymnasium or of old Gym."""
     kind: type = type(value)
     return _is_space_class(kind)
 
@@ -169,11 +186,11 @@ def _is_space_class(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_open(kind: type) -> bool:
+def _may_expand(kind: type) -> bool:
     if kind is types.SimpleNamespace or _is_space_class(kind):
         return True
-    closed = (*CONTAINERS, np.generic, type, enum.Enum, int, float, str, io.IOBase, *GENERATORS)
-    if issubclass(kind, closed) or hasattr(kind, "__array__") or _package(kind) == "numpy":
+    whole = (*_CONTAINERS, np.generic, type, enum.Enum, int, float, str, io.IOBase, *GENERATORS)
+    if issubclass(kind, whole) or hasattr(kind, "__array__") or _package(kind) == "numpy":
         return False
     return _package(kind) not in sys.stdlib_module_names or _is_pure_python(kind)
 
@@ -194,7 +211,7 @@ def _parts(owner: Any) -> dict[str, Any] | None:
         return {name: getattr(owner, name) for name in _MUJOCO[kind.__name__]}
     found = _attributes(owner)
     if is_space(owner) and isinstance(inner := found.get("spaces"), Mapping | tuple | list):
-        del found["spaces"]
+        del found["spaces"]  # each inner space becomes a part, named as in "[image]"
         keyed = inner.items() if isinstance(inner, Mapping) else enumerate(inner)
         return found | {f"[{key}]": space for key, space in keyed}
     # What a decorator such as numba.njit returns holds only a function and its caches.
@@ -221,6 +238,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def _read(owner: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Those of these attributes that it has. A wrapper's ``__getattr__`` is not consulted."""
     found = {}
     for name in names:
         try:
@@ -231,5 +249,5 @@ def _read(owner: Any, names: Sequence[str]) -> dict[str, Any]:
 
 
 def spelled(stack: Sequence[Any], path: Path) -> str:
-    """Such as ``NormalizeObservation.obs_rms.mean``."""
+    """A path as an error message shows it, such as ``NormalizeObservation.obs_rms.mean``."""
     return ".".join([type(stack[path[0]]).__name__, *path[1:]])

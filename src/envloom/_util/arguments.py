@@ -10,6 +10,7 @@ from envloom._util.errors import UsageError
 
 
 def positive(value: Any, name: str, least: int = 1) -> int:
+    """An int of ``least`` or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be an int of {least} or more, got {value!r}")
     return int(value)
@@ -22,6 +23,7 @@ def flag(value: Any, name: str) -> bool:
 
 
 def seconds(value: Any, name: str) -> float | None:
+    """A time limit. Both ``None`` and infinity give ``None``, for no limit."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:

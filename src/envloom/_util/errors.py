@@ -7,18 +7,55 @@ from typing import Any
 
 
 class UsageError(ValueError):
-    """A call was wrong. No env moved, and the batch goes on as if it had not been made."""
+    """A call was wrong: a bad argument or action, or a call that is not allowed just now.
+
+    No env has moved, so the batch goes on as if the call had not been made. This is a kind of
+    `ValueError`.
+
+    Example:
+        >>> envs = envloom.make_vec("Taxi-v4", 2, seed=0, backend="serial")
+        >>> _ = envs.reset()
+        >>> try:
+        ...     envs.step([0, 7])
+        ... except envloom.UsageError as error:
+        ...     print(error)
+        env 1: action must lie in Discrete(6), got 7
+        >>> envs.step([0, 1]).episode_length.tolist()
+        [1, 1]
+        >>> envs.close()
+    """
 
 
 class EnvError(RuntimeError):
-    """An env raised, broke its space, ended its process or passed ``timeout``.
+    """An env raised, returned what does not fit its space, ended its process or passed `timeout`.
 
-    ``reset()`` makes the batch usable again.
+    Other envs of the batch may have moved, and their rows are lost. Call `reset()` or `load()` to
+    use the batch again. To go on without an error, pass `on_fault="restart"` to `make_vec`.
+
+    Args:
+        env_id: The index of the env in its batch.
+        cause: What happened, in one line.
+        traceback: The env's own traceback, as text.
 
     Attributes:
-        env_id: The env at fault.
-        cause: What happened, in a line.
-        traceback: The env's own traceback, or ``""`` where there is none.
+        env_id: The index of the env at fault.
+        cause: What happened, in one line.
+        traceback: The env's own traceback. After a crash or a timeout, it is the Python stack at
+            that moment. It is `""` where there is none.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> class Broken(gym.Wrapper):
+        ...     def step(self, action):
+        ...         raise OSError("the simulator is gone")
+        >>> envs = envloom.make_vec("Taxi-v4", 1, wrappers=[Broken], backend="serial")
+        >>> _ = envs.reset()
+        >>> try:
+        ...     envs.step([0])
+        ... except envloom.EnvError as error:
+        ...     print(error.env_id, error.cause)
+        0 raised in step(): OSError: the simulator is gone
+        >>> envs.close()
     """
 
     def __init__(self, env_id: int, cause: str, traceback: str = "") -> None:
@@ -32,11 +69,27 @@ class EnvError(RuntimeError):
 
 
 class CheckpointError(RuntimeError):
-    """A state cannot be saved exactly, or loaded. The batch goes on as it was."""
+    """A batch cannot be saved exactly, or a checkpoint cannot be loaded into this batch.
+
+    The message says why, and names the env and the attribute where one is to blame. The batch goes
+    on as it was, unless the message says that it needs a reset.
+
+    Example:
+        >>> with envloom.make_vec("Taxi-v4", 2, backend="serial") as envs:
+        ...     try:
+        ...         envs.load_state_dict({"weights": [1, 2]})
+        ...     except envloom.CheckpointError as error:
+        ...         print(error)
+        expected what state_dict() returned, got {'weights': [1, 2]}
+    """
 
 
 class BadValue(Exception):
-    """A value does not fit its space. Whoever knows the env turns it into a public error."""
+    """A value does not fit its space, or cannot be pickled.
+
+    It never reaches the user. The code that knows which env or argument the value came from turns
+    it into an ``EnvError`` or a ``UsageError``.
+    """
 
     def __init__(self, message: str, index: tuple[int, ...] = ()) -> None:
         super().__init__(message)

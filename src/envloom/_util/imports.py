@@ -1,4 +1,9 @@
-"""Acts when a module is imported: to run a function after it, or to give it a kept source."""
+"""Tells the user's modules from installed ones, and hooks into the import of a module.
+
+There are two hooks. ``after_import`` runs a function once a module has been imported, without
+importing it. ``keep_sources`` makes a module run the source that it had earlier, so that a worker
+which starts late is not affected by an edit to the file.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 _callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 _sources: dict[str, bytes] = {}
-_running: list[str] = []
+_running: list[str] = []  # the hooked modules whose import has begun and not ended
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
@@ -27,7 +32,7 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 
 def under_way() -> bool:
-    """For a callback: whether its module was imported by another that has one, and is not done."""
+    """Whether a hooked module is still being imported. It may yet change what a callback sees."""
     return bool(_running)
 
 
@@ -42,7 +47,7 @@ def user_sources(names: Iterable[str]) -> dict[str, bytes]:
 
 
 def keep_sources(sources: Mapping[str, bytes]) -> None:
-    """These modules will run this source, whatever their files hold by then."""
+    """Makes these modules run this source when imported, whatever their files hold by then."""
     _sources.update(sources)
     if sources:
         _install()
@@ -69,6 +74,8 @@ def _install() -> None:
 
 
 class _Finder:
+    """Lets the other finders find a hooked module, and then wraps its loader."""
+
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _callbacks and name not in _sources:
@@ -77,18 +84,18 @@ class _Finder:
         spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
         if spec is not None and spec.loader is not None:
             if name in _sources and type(spec.loader) is SourceFileLoader:
-                spec.loader = _KeptSource(name, spec.loader.path)
-            spec.loader = _Reporting(spec.loader)  # type: ignore[assignment]
+                spec.loader = _KeptSourceLoader(name, spec.loader.path)
+            spec.loader = _CallbackLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _KeptSource(SourceFileLoader):
+class _KeptSourceLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(_sources[fullname], self.path)
 
 
-class _Reporting:
-    """Stands in for a loader until the module runs."""
+class _CallbackLoader:
+    """Wraps a loader, to run a module's callbacks after the module itself."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

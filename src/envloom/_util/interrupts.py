@@ -1,14 +1,18 @@
-"""Keeps each call of a batch whole, against other threads and against signal handlers.
+"""Protects each call of a batch from other threads and from signal handlers.
 
-Python runs a signal handler between any two lines. If it raises, as Ctrl-C does, a step would be
-left half recorded, and the batch could no longer be saved. So each handler is wrapped during a
-call. It still runs at once, but what it raises is held until the call has ended or is only waiting.
+Python may run a signal handler between any two lines. If the handler raises, as Ctrl-C's does, a
+step would be left half recorded, and the batch could no longer be saved. So ``Guard`` wraps the
+handlers during a call. A handler still runs at once, but what it raises is held back until the
+call has ended.
+
+A call that is waiting for workers may not end soon. Its loop calls ``check``, which leaves the wait
+by raising ``Waiting``. The batch can complete such a call later, as it does before a save.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # signal's own wrappers take 5 us a call
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -24,7 +28,15 @@ _T = TypeVar("_T")
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 _GRACE = 0.2  # seconds that a call is given to end, before a wait in it is interrupted
-_LOOK_EVERY = 7  # calls that go by between looks for new handlers, where the wrappers linger
+_CHECK_EVERY = 7  # calls between checks for new handlers, if the wrappers stay between calls
+_BUSY = (
+    "the batch is in the middle of another call, as when a signal handler or a second thread uses "
+    "it: set a flag there, and save between two steps"
+)
+
+# The public functions take 5 us a call, to convert their results to enums. CPython's private module
+# has the same functions without that, and `signal` has imported it if it exists.
+_signal = sys.modules.get("_signal", signal)
 _getsignal, _setsignal = _signal.getsignal, _signal.signal
 
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
@@ -34,24 +46,28 @@ class Guard:
     """Lets one call at a time into a batch.
 
     Attributes:
-        defers: No env runs Python code in this thread, so a call is sure to end or to wait.
-        lingers: The handlers stay wrapped between calls, until ``close``. Wrapping them anew takes
-            1 us, a tenth of a compiled step.
+        defers: Whether to hold back what handlers raise. That is safe only if no env runs Python
+            code in this thread, since a stuck env could then never be interrupted.
+        lingers: Whether the handlers stay wrapped between calls, until ``close``. Wrapping them
+            for each call takes 1 us, a tenth of a compiled step.
         held: What a handler has raised during the call under way.
+        held_since: When it raised that.
+        thread: The id of the thread that is in a call.
     """
 
     def __init__(self) -> None:
         self.defers = self.lingers = False
         self.held: BaseException | None = None
         self.held_since = 0.0
-        self.thread: int | None = None  # that is in a call
-        self._main, self._unlooked = threading.main_thread().ident, 0
+        self.thread: int | None = None
+        self._main = threading.main_thread().ident
+        self._until_check = 0
         self._handlers: list[Any] = []  # as the last call left them
-        self._wrappers: list[tuple[int, _Wrapped]] = []  # for those that are not wrapped, by signal
+        self._wrappers: list[tuple[int, _Wrapped]] = []  # to put in place for each call
         _guards.add(self)
 
     def run(self, call: Callable[..., _T], *arguments: Any) -> _T:
-        """Waits for another thread's call. Raises what a handler raised meanwhile."""
+        """Makes the call once no other thread is in one. Then raises what was held back."""
         thread = get_ident()
         # Python changes threads only at a call or a jump back, so this needs no lock (0.3 us).
         while self.thread is not None:
@@ -60,8 +76,8 @@ class Guard:
             time.sleep(0.001)
         self.thread = thread
         try:
-            if self._unlooked:
-                self._unlooked -= 1
+            if self._until_check:
+                self._until_check -= 1
             elif self.defers and thread == self._main:  # no other thread runs handlers
                 self._wrap()
             return call(*arguments)
@@ -73,10 +89,10 @@ class Guard:
                         _setsignal(number, wrapper.handler)
             if self.held is not None:
                 error, self.held = self.held, None
-                raise error from error.__cause__  # and with no mention of a Waiting
+                raise error from error.__cause__  # so that no Waiting shows in the traceback
 
     def run_now(self, call: Callable[..., _T], *arguments: Any) -> _T:
-        """As ``run``, but it does not wait."""
+        """As ``run``, but it raises ``UsageError`` instead of waiting for another thread."""
         if self.thread is not None:
             raise UsageError(_BUSY)
         return self.run(call, *arguments)
@@ -90,6 +106,7 @@ class Guard:
                     _setsignal(number, wrapper.handler)
 
     def _wrap(self) -> None:
+        """Wraps the handlers. New wrappers are made only if the script has changed a handler."""
         if [*map(_getsignal, _SIGNALS)] != self._handlers:
             self._wrappers = [
                 (number, _Wrapped(handler, self.lingers))
@@ -101,16 +118,12 @@ class Guard:
             self._handlers = [*map(_getsignal, _SIGNALS)]
         for number, wrapper in self._wrappers:
             _setsignal(number, wrapper)
-        self._unlooked = _LOOK_EVERY if self.lingers else 0
-
-
-_BUSY = (
-    "the batch is in the middle of another call, as when a signal handler or a second thread uses "
-    "it: set a flag there, and save between two steps"
-)
+        self._until_check = _CHECK_EVERY if self.lingers else 0
 
 
 class _Wrapped:
+    """A signal handler whose exception is held back while a guarded call is under way."""
+
     def __init__(self, handler: Callable[[int, FrameType | None], Any], lingers: bool) -> None:
         self.handler, self.lingers = handler, lingers
 
@@ -131,8 +144,8 @@ class Waiting(BaseException):
     """Leaves a wait, with nothing half done, so that a handler's exception can be raised.
 
     Attributes:
-        rest: What completes the back end's call, if it can be taken up again.
-        is_paused: The session has kept that, and so has lost nothing.
+        rest: A function that completes the back end's call, if that is possible.
+        is_paused: The batch has kept ``rest`` for later, and so has lost nothing.
     """
 
     rest: Callable[[], Any] | None = None
@@ -140,7 +153,7 @@ class Waiting(BaseException):
 
 
 def resumable(call: Callable[[], _T]) -> _T:
-    """For a wait that can be taken up again by calling it again."""
+    """Runs a wait. If it is interrupted, calling ``call`` again must complete it."""
     try:
         return call()
     except Waiting as waiting:
@@ -149,7 +162,10 @@ def resumable(call: Callable[[], _T]) -> _T:
 
 
 def check() -> None:
-    """For a loop that waits on workers, at a point from which it can be taken up again."""
+    """Raises ``Waiting`` if an exception has been held back for too long.
+
+    A loop that waits for workers calls this wherever it could stop and later go on.
+    """
     guard = _current()
     if guard is not None and guard.held and time.monotonic() - guard.held_since > _GRACE:
         raise Waiting

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use."""
+"""What the machine offers this process: cores, memory, packages and environment variables."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from envloom._util.errors import UsageError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_SURELY_FREE = 16 * 2**20  # bytes; asking the system would slow a rollout that is this small
+_SURELY_FREE = 16 * 2**20  # bytes; to ask the system about less would slow a small rollout
 
 
 def usable_cores() -> int:
@@ -101,12 +101,13 @@ def _numbers(path: Path) -> list[int]:
 
 
 def _entry(path: Path, key: str) -> int:
+    """The number after ``key`` in a file of "key number" lines, or 0."""
     lines = (line.split() for line in _text(path).splitlines())
     return next((int(words[1]) for words in lines if words[:1] == [key]), 0)
 
 
 def installed(module: str) -> bool:
-    """Without importing it. A mere folder of that name beside the script does not count."""
+    """Whether a module can be imported. A mere folder of that name does not count."""
     spec = importlib.util.find_spec(module)
     return spec is not None and spec.origin is not None
 

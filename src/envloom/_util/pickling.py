@@ -1,16 +1,24 @@
-"""cloudpickle, made safe for things that the user's script defines.
+"""Pickles values that may hold the classes and functions of the user's script.
 
-The script's classes and functions travel by value. Left alone, cloudpickle would copy the global
-generators along with them, reset a class to its pickled state each time that it loaded one of its
-instances, and leave a traceback with no file and no source line.
+cloudpickle sends those by value, since another process cannot import them. This module corrects
+three things that it would get wrong:
+
+- It would copy the global random generators along with a function that uses them.
+- Each time that it loaded an instance, it would reset the instance's class to its pickled state.
+- A traceback through such a function would have no source lines.
+
+Stored pickles call ``_code``, ``_fill_once`` and ``_global_generator``, so those names must stay.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import linecache
 import marshal
 import pickle
+import platform
 import random
 import sys
 import types
@@ -26,10 +34,9 @@ from envloom._util.value_types import loaded_classes
 
 _Rename: TypeAlias = Callable[[str, str], tuple[str, str]]
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_SET_CLASS_STATE = "_class_setstate"  # the step of cloudpickle's that fills in a class
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
-_complete: weakref.WeakSet[type] = weakref.WeakSet()  # classes that this process already has
+_complete: weakref.WeakSet[type] = weakref.WeakSet()  # classes that no pickle may fill in again
 _excerpts: dict[str, list[str]] = {}  # the known lines of the files that are not on this machine
 shared_tensors: list[Any] = []  # in a fresh worker: those that the caller's pickles refer to
 
@@ -44,14 +51,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, shared: list[Any] | None = None) -> None:
         self._file = io.BytesIO()
-        # Protocol 5 would keep a read-only array read-only, and a loaded value is its reader's.
+        # Not protocol 5, which keeps an array read-only: whoever loads a value may change it.
         super().__init__(self._file, 4)
         self._shared = shared
         self._from_script: dict[str, Any] = {}
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
-        self.dump(dict(self._from_script))
+        self.dump(dict(self._from_script))  # only `adopt` reads this second pickle
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -62,7 +69,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._from_script[name] = obj
             if isinstance(obj, type):
                 _complete.add(obj)
-        elif isinstance(obj, _GENERATORS):
+                return _with_single_fill(super().reducer_override(obj))
+        elif isinstance(obj, GENERATORS):
             for index, shared in enumerate(global_generators()):
                 if obj is shared:  # reached through `from random import random`, say
                     return _global_generator, (index,)
@@ -76,24 +84,31 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, rename: _Rename | None = None) -> None:
+def _with_single_fill(reduced: Any) -> Any:
+    """Changes how a class is pickled by value, so that its attributes are set only once.
+
+    In pickle's protocol, the third item is the state and the sixth is the function that sets it.
+    """
+    match reduced:
+        case (make, arguments, state, None, None, fill):
+            return make, arguments, (fill, state), None, None, _fill_once
+    return reduced
+
+
+def _fill_once(kind: type, fill_and_state: tuple[Callable[[type, Any], None], Any]) -> None:
+    if kind not in _complete:
+        fill, state = fill_and_state
+        fill(kind, state)
+        _complete.add(kind)
+
+
+class _RenamingUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, rename: _Rename) -> None:
         super().__init__(io.BytesIO(data))
         self._rename = rename
 
     def find_class(self, module: str, name: str) -> Any:
-        if self._rename is not None:
-            module, name = self._rename(module, name)
-        found = super().find_class(module, name)
-        if name != _SET_CLASS_STATE or not module.startswith("cloudpickle"):
-            return found
-
-        def fill_once(kind: type, state: Any) -> None:
-            if kind not in _complete:
-                found(kind, state)
-                _complete.add(kind)
-
-        return fill_once
+        return super().find_class(*self._rename(module, name))
 
 
 def dumps(value: Any) -> bytes:
@@ -106,9 +121,7 @@ def loads(data: bytes, rename: _Rename | None = None) -> Any:
     Args:
         rename: Takes the module and name of each class or function, and gives those to use.
     """
-    if rename is not None or _SET_CLASS_STATE.encode() in data:
-        return _Unpickler(data, rename).load()
-    return pickle.loads(data)
+    return pickle.loads(data) if rename is None else _RenamingUnpickler(data, rename).load()
 
 
 def adopt(data: bytes) -> Any:
@@ -116,7 +129,7 @@ def adopt(data: bytes) -> Any:
 
     Then plain pickle finds it there, as it would in the script's own process.
     """
-    unpickler = _Unpickler(data)
+    unpickler = pickle.Unpickler(io.BytesIO(data))
     value = unpickler.load()
     for name, item in unpickler.load().items():
         vars(sys.modules["__main__"]).setdefault(name, item)
@@ -124,14 +137,23 @@ def adopt(data: bytes) -> Any:
 
 
 def share_classes() -> None:
-    """Before a fork: a class that travels by value will then load as the one that both sides have.
+    """Call it before a fork, so that a class pickled by value loads as the one both sides have.
 
-    Else an env would get a copy of the script's Enum, whose members equal none of its own.
+    cloudpickle knows such a class by an id, which it makes when it first pickles the class. If the
+    child lacked that id, it would get a copy of the script's Enum, with members unequal to its own.
     """
+    # This private function only makes the id. The public way also takes the whole class apart.
+    inner = getattr(cloudpickle, "cloudpickle", None)
+    give_id = getattr(inner, "_get_or_create_tracker_id", _give_id_by_pickling)
     for kind in loaded_classes():
         if _travels_by_value(kind) and type(kind).__hash__ is not None:
-            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)  # noqa: SLF001
+            give_id(kind)
             _complete.add(kind)
+
+
+def _give_id_by_pickling(kind: type) -> None:
+    with contextlib.suppress(Exception):  # a class that cannot be pickled needs no id
+        Pickler().reducer_override(kind)
 
 
 def _travels_by_value(kind: type) -> bool:
@@ -150,7 +172,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _code(data: bytes, lines: dict[int, str]) -> types.CodeType:
-    """Also gives ``linecache`` the source, which may be a notebook's cell or on another machine."""
+    """Loads code, and gives ``linecache`` its lines if their file is not on this machine."""
     code: types.CodeType = marshal.loads(data)
     name = code.co_filename
     if name in _excerpts or not linecache.getlines(name):
@@ -166,8 +188,21 @@ def _shared_tensor(index: int) -> Any:
     return shared_tensors[index]
 
 
+@functools.cache
 def global_generators() -> tuple[Any, Any]:
-    return random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+    """The generator objects behind the functions of ``random`` and of ``np.random``."""
+    # Neither library has a public name for its object, but each function is a bound method of it.
+    found = getattr(random.random, "__self__", None), getattr(np.random.rand, "__self__", None)
+    if not all(isinstance(generator, GENERATORS) for generator in found):
+        raise RuntimeError(
+            f"envloom cannot find the global generators of Python {platform.python_version()} and "
+            f"NumPy {np.__version__}: random.random or np.random.rand is not a generator's method"
+        )
+    return found
+
+
+def is_global_generator(value: Any) -> bool:
+    return any(value is generator for generator in global_generators())
 
 
 def _global_generator(index: int) -> Any:

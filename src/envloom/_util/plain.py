@@ -1,8 +1,11 @@
-"""Plain data as bytes: JSON, then the raw memory of arrays. It is exact, and loading runs no code.
+"""Encodes plain data as bytes. It is exact, and unlike pickle, loading runs no code.
 
-Plain data is numbers, text, bytes, dates, arrays, random generators, the types of ``value_types``,
-and their nestings. Types are matched exactly, since a subclass would come back as something else.
-Checkpoints hold these bytes, so a tag keeps its meaning for ever.
+Plain data is numbers, text, bytes, dates, arrays, random generators, the types in ``value_types``,
+and containers of those. Types are matched exactly, since a subclass would come back as its base.
+
+The bytes are a line of JSON, followed by the raw memory of the arrays. A value that JSON lacks is
+written as ``{tag: parts}``. Checkpoints hold these bytes, so a tag must keep its meaning for ever.
+To add a type, take it apart in ``_taken_apart``, and put it together in ``_JOINERS``.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ from envloom._util import value_types
 
 _JSON = json.JSONEncoder(separators=(",", ":"))
 _DEPTH = 64
-_NODE_BYTES = 100  # what one value counts toward a limit, since it takes as long as many bytes
+_NODE_BYTES = 100  # what each value counts toward a limit, as it is as slow as that many bytes
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
@@ -37,11 +40,11 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
 class NotPlain(Exception):
-    """Says what was found instead."""
+    """A value is not plain data. The message names it, as in "an object of type Foo"."""
 
 
 class TooLarge(NotPlain):
-    pass
+    """A value is larger than the limit given to ``dumps``."""
 
 
 class Scope(enum.IntEnum):
@@ -62,7 +65,7 @@ def dumps(value: Any, limit: float = math.inf, scope: Scope = Scope.VALUES) -> b
 
 
 def loads(data: bytes, defer: bool = False) -> Any:
-    """Bytes that are not from ``dumps`` raise ``ValueError``.
+    """Decodes what ``dumps`` made. Any other bytes raise ``ValueError``.
 
     Args:
         defer: An object whose class is not loaded here becomes a ``value_types.Deferred``.
@@ -74,8 +77,19 @@ def loads(data: bytes, defer: bool = False) -> Any:
         raise ValueError(f"malformed data: {error!r}") from error
 
 
-def as_stock(value: Any) -> Any:
-    """A generator of a subclass, such as old Gym's, as one of its base class. Else ``value``."""
+def is_plain(value: Any, scope: Scope = Scope.VALUES) -> bool:
+    try:
+        dumps(value, scope=scope)
+    except NotPlain:
+        return False
+    return True
+
+
+def as_base_generator(value: Any) -> Any:
+    """Converts a generator of a subclass, such as old Gym's, to its base class, which is plain.
+
+    Any other value is returned as it is.
+    """
     kind = type(value)
     if issubclass(kind, np.random.Generator) and kind is not np.random.Generator:
         return np.random.Generator(value.bit_generator)
@@ -89,10 +103,11 @@ def as_stock(value: Any) -> Any:
 
 class _Writer:
     def __init__(self, limit: float, scope: Scope) -> None:
-        self.chunks: dict[bytes, int] = {}  # each once, with its offset
+        self.chunks: dict[bytes, int] = {}  # each piece of raw memory once, with its offset
         self._room, self._offset, self._scope = limit, 0, scope
 
     def tree(self, value: Any, depth: int) -> Any:
+        """The value in the types of JSON."""
         self._spend(_NODE_BYTES)
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
@@ -121,6 +136,7 @@ class _Writer:
         return {tag: [value.dtype.str, value.shape, *self._chunk(value.tobytes())]}
 
     def _chunk(self, data: bytes) -> list[int]:
+        """Adds raw memory, and returns where it starts and stops."""
         self._spend(len(data))
         if data not in self.chunks:
             self.chunks[data] = self._offset
@@ -151,7 +167,7 @@ def _taken_apart(value: Any, scope: Scope) -> tuple[str, Any]:
         return name, (value.real, value.imag)
     if kind is range:
         return name, (value.start, value.stop, value.step)
-    if kind is datetime.date or (kind is datetime.datetime and _has_fixed_zone(value)):
+    if kind is datetime.date or (kind is datetime.datetime and value_types.has_fixed_zone(value)):
         return name, (value.isoformat(),)
     if kind is datetime.timedelta:
         return name, (value.days, value.seconds, value.microseconds)
@@ -176,10 +192,6 @@ def _taken_apart(value: Any, scope: Scope) -> tuple[str, Any]:
     if found is not None:
         return found
     raise NotPlain(f"an object of type {kind.__qualname__}")
-
-
-def _has_fixed_zone(moment: datetime.datetime) -> bool:
-    return isinstance(moment.tzinfo, datetime.timezone | None)
 
 
 class _Reader:
@@ -210,6 +222,7 @@ def _objects(shape: list[int], items: list[Any]) -> Any:
 
 
 def _bits(state: dict[str, Any], spawns: dict[str, Any] | None = None) -> Any:
+    # The name comes from a file. `index` raises ValueError unless it is one of ours.
     name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
     bits = getattr(np.random, name)(np.random.SeedSequence(**spawns or {"entropy": 0}))
     bits.state = state

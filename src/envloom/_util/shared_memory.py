@@ -1,4 +1,7 @@
-"""Memory that several processes see at once: a save neither copies it nor writes to it."""
+"""Recognises memory that several processes share, and protects it from a trial.
+
+Such memory belongs to no single env, so a save must neither copy it nor write to it.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,9 @@ def is_shared(value: Any) -> bool:
         value = value.obj if type(value) is memoryview else value.base
     kind = type(value)
     if issubclass(kind, ctypes.Array):
-        return hasattr(value, "_wrapper")  # from multiprocessing's Array or RawArray
+        # multiprocessing's Array and RawArray are plain ctypes arrays but for this private
+        # attribute. Without it they would count as not shared, and a save would compare them.
+        return hasattr(value, "_wrapper")
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return bool(value.is_cpu and value.layout is torch.strided and value.is_shared())
     managers = sys.modules.get("multiprocessing.managers")
@@ -30,7 +35,10 @@ def is_shared(value: Any) -> bool:
 
 
 def make_private() -> None:
-    """On Linux: what this process writes to the memory that it now shares stays its own."""
+    """Replaces each shared mapping by a private copy at the same address, on Linux only.
+
+    Whatever this process then writes there is seen by no other process.
+    """
     if sys.platform != "linux":
         return
     libc, address, size_t = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
@@ -40,14 +48,15 @@ def make_private() -> None:
     mappings = Path("/proc/self/maps").read_text(errors="replace")
     for first, last, offset, name in _WRITABLE_AND_SHARED.findall(mappings):
         start, size = int(first, 16), int(last, 16) - int(first, 16)
-        # A copy of a semaphore that is held just now would never be released.
+        # envloom's own memory is how this process answers. A copy of a semaphore that is held
+        # just now would never be released.
         if name.startswith(("/memfd:envloom", "/dev/shm/sem.")):
             continue
         if Path(name).is_file():
             with open(name, "rb") as file:
                 flags = mmap.MAP_PRIVATE | _FIXED
                 libc.mmap(start, size, access, flags, file.fileno(), int(offset, 16))
-        elif name.endswith("(deleted)") and size <= _MOST_COPIED:
+        elif name.endswith("(deleted)") and size <= _MOST_COPIED:  # there is no file to map again
             copy = libc.mmap(None, size, access, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
             ctypes.memmove(copy, start, size)
             libc.mremap(copy, size, size, _MOVE_TO_FIXED, start)

@@ -39,7 +39,10 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Deferred(NamedTuple):
-    """An object whose class is not loaded here. A pickle of it loads as the object where it is."""
+    """Stands for an object whose class this process has not loaded.
+
+    Its pickle loads as the real object in a process that has the class, such as the env's worker.
+    """
 
     module: str
     name: str
@@ -53,7 +56,8 @@ def taken_apart(value: Any, records: bool) -> tuple[str, Any] | None:
     """A tag of ``JOINERS`` and its arguments, or ``None`` for a type that is not here.
 
     Args:
-        records: Whether to take dataclasses and namespaces, which can change.
+        records: Whether to accept dataclasses and namespaces. They are mutable, so a copy can
+            stand in for one only where its identity does not matter.
     """
     kind = type(value)
     if kind in _TAGS:
@@ -62,14 +66,14 @@ def taken_apart(value: Any, records: bool) -> tuple[str, Any] | None:
         return "array.array", (value.typecode, value.tobytes())
     if kind is slice:
         return "slice", (value.start, value.stop, value.step)
-    if kind is datetime.time and isinstance(value.tzinfo, datetime.timezone | None):
+    if kind is datetime.time and has_fixed_zone(value):
         return "time", (value.isoformat(),)
     if isinstance(value, np.dtype) and value.kind != "V":
         return "dtype", (value.str,)
     if pandas := sys.modules.get("pandas"):
         if kind is pandas.Timestamp:
             zone = value.tzinfo and getattr(value.tzinfo, "key", None)
-            if zone or isinstance(value.tzinfo, datetime.timezone | None):
+            if zone or has_fixed_zone(value):
                 return "Timestamp", (value.asm8, zone or value.utcoffset())
         if kind is pandas.Timedelta:
             return "Timedelta", (value.asm8,)
@@ -79,7 +83,13 @@ def taken_apart(value: Any, records: bool) -> tuple[str, Any] | None:
     return None if content is None else ("instance", (module_of(kind), kind.__name__, content))
 
 
+def has_fixed_zone(moment: datetime.time | datetime.datetime) -> bool:
+    """Whether its ISO text says all about its time zone: it has none, or a constant offset."""
+    return isinstance(moment.tzinfo, datetime.timezone | None)
+
+
 def _content(value: Any, records: bool) -> Any:
+    """What ``_instance`` needs to make an enum member, a named tuple or a record again."""
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value, enum.Flag) else value.name
     if _is_named_tuple(type(value)):
@@ -96,7 +106,7 @@ def _is_named_tuple(kind: type) -> bool:
 
 
 def _is_record(kind: type) -> bool:
-    """Not one with a destructor, which would run on values from a file."""
+    """A namespace or a dataclass, unless it has a destructor, which would run on a file's data."""
     return kind in _NAMESPACES or (dataclasses.is_dataclass(kind) and not hasattr(kind, "__del__"))
 
 
@@ -122,7 +132,7 @@ def _loaded_class(module: str, name: str) -> type | None:
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(found, type):
         return found
-    # One that a function or another class defines. Where that ran twice, the later one counts.
+    # It may be defined inside a function or a class. If it was defined twice, take the later one.
     matches = [k for k in loaded_classes() if k.__name__ == name and module_of(k) == module]
     return matches[-1] if matches else None
 
