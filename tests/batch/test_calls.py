@@ -1,4 +1,4 @@
-"""Checks of a call, and the methods that reach into envs."""
+"""A wrong call raises and moves nothing; `call`, `get_attr` and `set_attr` reach into envs."""
 
 import copy
 import functools
@@ -48,7 +48,7 @@ def test_a_wrong_call_moves_nothing(batch):
         assert envs.step([0, 1, 0]).obs[:, 0].tolist() == [count] * 3
 
 
-def test_any_use_of_an_env_in_flight(batch):
+def test_any_use_of_an_env_in_flight_is_refused(batch):
     envs = batch(Counter, 3)
     envs.reset()
     actions = np.array([1])
@@ -84,12 +84,13 @@ def test_nothing_works_after_close(batch, tmp_path):
 
 
 def echo(build, action_space, num_envs=2):
+    """A function that steps a batch, and returns the actions as its envs received them."""
     envs = build(lambda: Sampler(spaces.Discrete(2), action_space), num_envs, backend="serial")
     envs.reset()
     return lambda actions: [info["action"] for info in envs.step(actions).final_info]
 
 
-def test_ordinary_forms_of_actions(build):
+def test_ordinary_forms_of_actions_are_converted(build):
     discrete = echo(build, spaces.Discrete(2))
     for form in ([[1], [0]], [1.0, 0.0], (True, False), np.array([[1], [0]], np.uint8)):
         same(discrete(form), [np.int64(1), np.int64(0)])
@@ -118,12 +119,12 @@ def test_ordinary_forms_of_actions(build):
         (spaces.OneOf([spaces.Discrete(2)]), [(0, 1), (0, 2)], "env 1: .* got 2"),
     ],
 )
-def test_wrong_actions_of_each_space(build, space, actions, message):
+def test_wrong_actions_of_each_space_are_refused(build, space, actions, message):
     with pytest.raises(UsageError, match=message):
         echo(build, space)(actions)
 
 
-def test_an_env_may_change_its_action(batch):
+def test_an_env_that_writes_to_its_action_changes_only_its_own_copy(batch):
     class Vandal(Counter):
         action_space = spaces.Box(-1, 1, (2,))
 
@@ -184,7 +185,7 @@ def test_render_needs_nothing_asked_for_beforehand(batch):
     assert envs.render().shape == (3, 400, 600, 3)
 
 
-def test_an_env_with_no_picture(build):
+def test_rendering_an_env_with_no_picture_raises_and_the_batch_goes_on(build):
     envs = build(Counter)
     envs.reset()
     with pytest.raises(UsageError, match="no picture"):

@@ -1,5 +1,9 @@
-"""Checkpoints: the same future, or a refusal when saving."""
+"""A checkpoint gives the same future as the batch that saved it, or the save is refused.
 
+A batch named `control` gets the same calls as the one under test, but is never saved or loaded.
+"""
+
+import ctypes.util
 import functools
 import importlib
 import io
@@ -7,6 +11,7 @@ import json
 import os
 import pickle
 import random
+import signal
 import tracemalloc
 from pathlib import Path
 
@@ -88,14 +93,14 @@ def test_a_new_process_with_other_workers_gets_the_same_1000_steps(
 
 @pytest.mark.usefixtures("short_journal")
 @pytest.mark.parametrize("autoreset", [True, False])
-def test_at_every_moment_with_all_that_can_be_set(serial, autoreset):
+def test_a_save_is_exact_after_any_mix_of_steps_resets_and_settings(serial, autoreset):
     def make(**arguments):
         kinds = [functools.partial(Walk, length) for length in (2, 5, 11)]
         limit = functools.partial(gym.wrappers.TimeLimit, max_episode_steps=8)
         wrappers = [functools.partial(FrameStackObservation, stack_size=3), limit]
         return serial(kinds, autoreset=autoreset, levels=[3, 5, 8], wrappers=wrappers, **arguments)
 
-    envs, calm, choices = make(seed=0), make(seed=0), random.Random(0)
+    envs, control, choices = make(seed=0), make(seed=0), random.Random(0)
     changes = [
         lambda batch, x: batch.set_options({"start": x}, env_ids=[x % 3]),
         lambda batch, x: batch.set_attr("drift", x / 7, env_ids=[x % 3]),
@@ -103,15 +108,15 @@ def test_at_every_moment_with_all_that_can_be_set(serial, autoreset):
         lambda batch, x: batch.reset(env_ids=[x % 3], seed=[x, None][x % 2]),
         *[lambda batch, x: played(batch, x)] * 4,
     ]
-    envs.reset(), calm.reset()
+    envs.reset(), control.reset()
     for _ in range(30):
         change, x = choices.choice(changes), choices.randrange(1, 9)
-        change(envs, x), change(calm, x)
+        change(envs, x), change(control, x)
         if choices.random() < 0.6:  # then it is saved again from what it loaded
             state, envs = envs.state_dict(), make(seed=99)
             envs.load_state_dict(state)
-        same(fields(envs.observe()), fields(calm.observe()))
-        assert envs.seeds == calm.seeds
+        same(fields(envs.observe()), fields(control.observe()))
+        assert envs.seeds == control.seeds
 
 
 @pytest.mark.usefixtures("short_journal")
@@ -152,7 +157,9 @@ def test_state_that_no_replay_rebuilds_is_captured(serial, env, wrappers):
         (stateful.GlobalDraws, [], "GlobalDraws.*global generator"),
     ],
 )
-def test_or_it_is_refused_by_name_and_the_batch_goes_on(serial, tmp_path, env, wrappers, words):
+def test_state_that_cannot_be_captured_is_refused_by_name_and_the_batch_goes_on(
+    serial, tmp_path, env, wrappers, words
+):
     envs = serial(env, 1, seed=0, wrappers=wrappers)
     envs.reset()
     played(envs, 40)
@@ -203,7 +210,7 @@ def test_a_changed_mujoco_model_is_captured_or_named(serial):
         saved.state_dict()
 
 
-def test_a_second_instance_leaves_the_first_alone(serial):
+def test_instances_that_share_an_object_are_refused_and_the_live_env_is_unharmed(serial):
     class Sharing(Walk):
         def __init__(self):
             super().__init__()
@@ -235,7 +242,7 @@ def test_ale_pys_own_env_keeps_the_generator_of_its_sticky_actions(serial):
 
 @pytest.mark.usefixtures("short_journal")
 @pytest.mark.parametrize("backend", ["serial", "compiled"])
-def test_an_attribute_that_exists_only_after_a_reset(backend):
+def test_set_attr_of_a_name_that_exists_only_after_a_reset_is_replayed(backend):
     make = functools.partial(envloom.make_vec, "Pendulum-v1", 2, backend=backend)
     with make() as saved, make() as loaded:
         saved.reset()
@@ -268,10 +275,10 @@ def test_saving_leaves_an_open_log_whole(serial, tmp_path):
 
 
 def test_a_get_state_that_means_something_else_changes_nothing(serial):
-    envs, calm = serial(stateful.Noisy, seed=0), serial(Walk, seed=0)
-    envs.reset(), calm.reset()
+    envs, control = serial(stateful.Noisy, seed=0), serial(Walk, seed=0)
+    envs.reset(), control.reset()
     envs.load_state_dict(envs.state_dict())
-    same(played(envs, 20), played(calm, 20))
+    same(played(envs, 20), played(control, 20))
 
 
 def test_constant_data_is_not_stored(serial):
@@ -286,7 +293,7 @@ def test_constant_data_is_not_stored(serial):
     assert len(envs.state_dict()["content"]) < 20_000
 
 
-def test_an_instances_handles_are_its_own(serial):
+def test_a_process_id_and_a_log_path_are_not_copied(serial):
     class Server(Walk):
         def __init__(self):
             super().__init__()
@@ -300,21 +307,33 @@ def test_an_instances_handles_are_its_own(serial):
         assert loaded.get_attr(name) != saved.get_attr(name)
 
 
-@pytest.mark.parametrize("name", ["atari/Pong", "procgen/maze", "FrozenLake-v1", "Hopper-v5"])
+NEEDS_OPENGL = pytest.mark.skipif(
+    not any(map(ctypes.util.find_library, ("EGL_mesa", "OSMesa"))),
+    reason="the system lacks libEGL_mesa and libOSMesa",
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["atari/Pong", "procgen/maze", "FrozenLake-v1", pytest.param("Hopper-v5", marks=NEEDS_OPENGL)],
+)
 def test_observe_and_render_show_the_saved_moment(serial, name):
-    saved, loaded = serial(name, 1), serial(name, 1)
+    saved, loaded = serial(name, 1, seed=0), serial(name, 1)
     saved.reset()
+    at_the_start = saved.render()
     played(saved, 30)
-    try:
-        picture = saved.render()
-    except envloom.UsageError as error:
-        pytest.skip(str(error))
+    for _ in range(100):  # a random walk may have come back to where it began
+        if ((picture := saved.render()) != at_the_start).any():
+            break
+        played(saved, 1)
+    else:
+        pytest.fail("the picture never changes")
     loaded.load_state_dict(saved.state_dict())
     same(loaded.render(), picture)
     same(fields(loaded.observe()), fields(saved.observe()))
 
 
-def test_nested_and_shapeless_spaces_between_back_ends(build, serial):
+def test_nested_and_shapeless_spaces_load_on_another_back_end(build, serial):
     space = spaces.Dict(
         text=spaces.Text(4),
         graph=spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
@@ -328,7 +347,7 @@ def test_nested_and_shapeless_spaces_between_back_ends(build, serial):
     resumes(loaded, saved)
 
 
-def test_before_the_first_reset_and_after_a_fault(serial, tmp_path):
+def test_saving_before_a_reset_after_a_fault_and_with_envs_in_flight(serial, tmp_path):
     armed = tmp_path / "armed"
     kinds = [functools.partial(Faulty, "raise", "step", armed)] * 2
     saved, loaded = serial(kinds, seed=4), serial(kinds)
@@ -364,7 +383,7 @@ def test_what_is_not_plain_data_is_named(serial):
         envs.state_dict()
 
 
-def test_through_torch_beside_a_model_and_on_env_and_splits(tmp_path):
+def test_an_env_and_splits_can_be_saved_with_torch_beside_a_model(tmp_path):
     import torch
 
     def through_torch(state):
@@ -414,36 +433,36 @@ def test_through_torch_beside_a_model_and_on_env_and_splits(tmp_path):
 )
 def test_another_kind_of_batch_refuses_by_name_and_is_left_as_it_was(serial, other, words):
     arguments = {"env": "Pendulum-v1", "num_envs": 2, "env_kwargs": {"g": 9.0}, "seed": 0}
-    saved, envs, calm = serial(**arguments), *(serial(**arguments | other) for _ in range(2))
-    saved.reset(), envs.reset(), calm.reset()
+    saved, envs, control = serial(**arguments), *(serial(**arguments | other) for _ in range(2))
+    saved.reset(), envs.reset(), control.reset()
     with pytest.raises(CheckpointError, match=words):
         envs.load_state_dict(saved.state_dict())
-    same(played(envs, 5), played(calm, 5))
+    same(played(envs, 5), played(control, 5))
 
 
-def test_an_env_that_has_changed_since_is_refused(serial):
+def test_a_load_is_refused_if_the_envs_code_has_changed(serial):
     class Later(Walk):
         def extra(self):
             return 1.0
 
     Later.__name__ = "Walk"
-    saved, envs, calm = (serial([Walk, kind], seed=0) for kind in (Walk, Later, Later))
-    saved.reset(), envs.reset(), calm.reset()
+    saved, envs, control = (serial([Walk, kind], seed=0) for kind in (Walk, Later, Later))
+    saved.reset(), envs.reset(), control.reset()
     played(saved, 3)
     with pytest.raises(CheckpointError, match=r"env 1 cannot be loaded: .*another obs"):
         envs.load_state_dict(saved.state_dict())
-    same(played(envs, 5), played(calm, 5))
+    same(played(envs, 5), played(control, 5))
 
 
 def test_a_bad_file_gets_a_clear_error_and_changes_nothing(serial, tmp_path):
-    envs, calm, path = serial(Walk, seed=0), serial(Walk, seed=0), tmp_path / "new/run"
-    envs.reset(), calm.reset()
+    envs, control, path = serial(Walk, seed=0), serial(Walk, seed=0), tmp_path / "new/run"
+    envs.reset(), control.reset()
     envs.save(path)
     whole, choices = path.read_bytes(), random.Random(0)
     with safe_open(path, "numpy") as file:
         metadata, tensors = file.metadata(), {"state": file.get_tensor("state")}
     assert json.loads(metadata["about"]) == {"env": "Walk", "num_envs": 1}
-    same(played(envs, 3), played(calm, 3))
+    same(played(envs, 3), played(control, 3))
     start = len(whole) - len(tensors["state"])
     bad = [whole[:n] for n in (0, 5, 40, start, len(whole) - 1)] + [whole + b"x", pickle.dumps({})]
     for at in (0, 7, *choices.sample(range(start, len(whole)), 20)):
@@ -456,14 +475,20 @@ def test_a_bad_file_gets_a_clear_error_and_changes_nothing(serial, tmp_path):
         save_file(tensors, path, metadata | changed)
         with pytest.raises(CheckpointError, match=words):
             envs.load(path)
-    for state in (None, {}, {**envs.state_dict(), "version": 3}, {"format": metadata["format"]}):
-        with pytest.raises(CheckpointError):
+    for state, words in (
+        (None, "expected what state_dict"),
+        ({}, "expected what state_dict"),
+        ({**envs.state_dict(), "version": 3}, "version 3.*upgrade"),
+        ({"format": metadata["format"]}, "format version is None"),
+        ({"format": metadata["format"], "version": 2}, "content is missing"),
+    ):
+        with pytest.raises(CheckpointError, match=words):
             envs.load_state_dict(state)
     with pytest.raises(FileNotFoundError):
         envs.load(tmp_path / "missing")
     with pytest.raises(envloom.UsageError, match="regular file"):
         envs.save(tmp_path)
-    same(played(envs, 12), played(calm, 12))
+    same(played(envs, 12), played(control, 12))
 
 
 def test_a_kill_during_save_leaves_the_earlier_file_whole(serial, tmp_path):
@@ -480,19 +505,19 @@ def test_a_kill_during_save_leaves_the_earlier_file_whole(serial, tmp_path):
         envs.save("run")
     """
     with started(tmp_path, source) as process:
-        assert process.wait(60) < 0
+        assert process.wait(60) == -signal.SIGXFSZ
     envs = serial(Walk)
     envs.load(tmp_path / "run")
     assert envs.observe().first[0]
 
 
 def test_format_version_1_loads_for_ever(serial):
-    """The file is never written again. It was saved after the calls that `calm` gets here."""
-    envs, calm = (version_1_batch(serial, seed) for seed in (None, 0))
-    version_1_past(calm)
+    """The file is never written again. It was saved after the calls that `control` gets here."""
+    envs, control = (version_1_batch(serial, seed) for seed in (None, 0))
+    version_1_past(control)
     envs.load(VERSION_1)
-    same(fields(envs.observe()), fields(calm.observe()))
-    same(played(envs, 50), played(calm, 50))
+    same(fields(envs.observe()), fields(control.observe()))
+    same(played(envs, 50), played(control, 50))
 
 
 def version_1_batch(make, seed):
@@ -523,7 +548,7 @@ def test_past_the_cap_saving_is_refused_until_the_next_episode(serial, monkeypat
 
 
 @pytest.mark.parametrize("length", [9, 10**9])
-def test_memory_stays_flat(serial, monkeypatch, length):
+def test_the_journal_does_not_grow_without_bound(serial, monkeypatch, length):
     monkeypatch.setattr(journal, "PATIENCE", 0)
     monkeypatch.setattr(journal, "BATCH_CAP", 0)
     monkeypatch.setattr(journal, "LEAST_CAP", 8000)

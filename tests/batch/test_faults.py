@@ -28,11 +28,11 @@ CAUSES = {
 
 
 def with_one_bad(how, where, **arguments):
-    """Env 3 shares its worker with env 2."""
+    """Four envs, of which env 3 fails. It shares its worker with env 2."""
     return [Faulty] * 3 + [functools.partial(Faulty, how, where, **arguments)]
 
 
-def check(error, how, where):
+def assert_blames_env_3(error, how, where):
     assert error.env_id == 3
     assert CAUSES[how] in error.cause
     assert where in error.cause
@@ -42,24 +42,24 @@ def check(error, how, where):
 
 
 @pytest.mark.parametrize("how", CAUSES)
-def test_in_the_constructor(build, how):
+def test_a_fault_in_the_constructor_raises_and_leaves_no_process(build, how):
     before = psutil.Process().children()
     with pytest.raises(EnvError) as caught:
         build(with_one_bad(how, "constructor"), timeout=1)
-    check(caught.value, how, "constructor")
+    assert_blames_env_3(caught.value, how, "constructor")
     assert psutil.Process().children() == before
 
 
 @pytest.mark.parametrize("where", ["reset", "step"])
 @pytest.mark.parametrize("how", CAUSES)
-def test_in_a_call_and_then_reset(build, tmp_path, how, where):
+def test_a_fault_in_a_call_raises_and_a_reset_mends_the_batch(build, tmp_path, how, where):
     armed = tmp_path / "armed"
     envs = build(with_one_bad(how, where, armed=armed), timeout=1)
     envs.reset()
     armed.touch()
     with pytest.raises(EnvError) as caught:
         envs.reset() if where == "reset" else envs.step(np.zeros(4, np.int64))
-    check(caught.value, how, where)
+    assert_blames_env_3(caught.value, how, where)
     armed.unlink()
     with pytest.raises(UsageError, match="since a fault"):
         envs.step([0] * 4)
@@ -73,7 +73,7 @@ def test_the_envs_exception_is_the_cause(batch):
     envs.send([0] * 4)
     with pytest.raises(EnvError) as caught:
         envs.recv()
-    check(caught.value, "raise", "step")
+    assert_blames_env_3(caught.value, "raise", "step")
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
     envs.reset()
     assert envs.step([0], [0]).obs.tolist() == [[1]]

@@ -22,6 +22,7 @@ START = "fork"
 
 @contextlib.contextmanager
 def handling(number, handler, after=None):
+    """Sets a signal's handler for the block, and sends the signal `after` this many seconds."""
     previous = signal.signal(number, handler)
     timer = threading.Timer(after or 0, os.kill, (os.getpid(), number))
     try:
@@ -52,19 +53,24 @@ def test_a_save_inside_a_step_is_refused_and_the_step_is_unharmed(batch):
 
 
 def test_a_step_waits_for_another_threads_save(batch):
-    envs, calm, loaded, states = batch(Walk, 2, seed=0), batch(Walk, 2, seed=0), batch(Walk, 2), []
+    envs, control, loaded, states = (
+        batch(Walk, 2, seed=0),
+        batch(Walk, 2, seed=0),
+        batch(Walk, 2),
+        [],
+    )
 
     def save():
         while len(states) < 3:
             with contextlib.suppress(UsageError):
                 states.append(envs.state_dict())
 
-    envs.reset(), calm.reset()
+    envs.reset(), control.reset()
     thread = threading.Thread(target=save)
     thread.start()
-    seen = [fields(calm.observe())]
+    seen = [fields(control.observe())]
     while thread.is_alive() or len(seen) < 3:
-        seen.append(fields(calm.step([1, 1])))
+        seen.append(fields(control.step([1, 1])))
         same(fields(envs.step([1, 1])), seen[-1])
     positions = [row["obs"].tolist() for row in seen]
     for state in states:
@@ -85,8 +91,8 @@ def test_a_step_waits_for_another_threads_save(batch):
 def test_after_ctrl_c_at_any_moment_a_save_is_exact(arguments):
     make = functools.partial(envloom.make_vec, "CartPole-v1", 4, seed=0, **arguments)
     choices, actions = random.Random(0), np.array([0, 1, 1, 0])
-    with make() as envs, make() as calm, make() as loaded:
-        envs.reset(), calm.reset()
+    with make() as envs, make() as control, make() as loaded:
+        envs.reset(), control.reset()
         for _ in range(12):
             after = choices.uniform(0.001, 0.02)
             ctrl_c = handling(signal.SIGINT, signal.default_int_handler, after)
@@ -94,11 +100,11 @@ def test_after_ctrl_c_at_any_moment_a_save_is_exact(arguments):
                 while True:
                     envs.step(actions)
             loaded.load_state_dict(envs.state_dict())
-            while not np.array_equal(calm.observe().obs, loaded.observe().obs):
-                calm.step(actions)
-            same(fields(loaded.observe()), fields(calm.observe()))
+            while not np.array_equal(control.observe().obs, loaded.observe().obs):
+                control.step(actions)
+            same(fields(loaded.observe()), fields(control.observe()))
             for _ in range(30):
-                expected = fields(calm.step(actions))
+                expected = fields(control.step(actions))
                 same(fields(loaded.step(actions)), expected)
                 same(fields(envs.step(actions)), expected)
 
@@ -139,7 +145,7 @@ def test_on_the_serial_back_end_an_interrupt_inside_an_env_is_refused(build):
 
 
 @pytest.mark.parametrize("backend", ["process", "compiled"])
-def test_the_scripts_handlers_are_its_own_again(backend):
+def test_the_scripts_signal_handlers_are_put_back(backend):
     with handling(signal.SIGUSR1, print):
         with envloom.make_vec("CartPole-v1", 2, backend=backend) as envs:
             envs.reset()

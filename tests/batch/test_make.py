@@ -1,6 +1,7 @@
 """The arguments of `make_vec`, the catalogue, and the machine's limits."""
 
 import functools
+import importlib.util
 import os
 import sys
 
@@ -47,7 +48,7 @@ from envloom._util import machine
         ({"env_kwargs": [1]}, "must be a dict"),
     ],
 )
-def test_a_wrong_argument(arguments, message):
+def test_a_wrong_argument_is_refused_by_name(arguments, message):
     with pytest.raises(UsageError, match=message):
         envloom.make_vec(**{"env": Counter, **arguments})
 
@@ -59,7 +60,7 @@ def test_auto_chooses_the_back_end(build):
     assert (settings["backend"], settings["workers"]) == ("process", machine.usable_cores())
 
 
-def test_what_a_batch_says_of_itself(batch):
+def test_a_batch_describes_its_settings_and_shapes(batch):
     clip = functools.partial(gym.wrappers.ClipReward, min_reward=-1, max_reward=1)
     envs = batch("HalfCheetah-v5", 2, wrappers=[clip], env_kwargs={"max_episode_steps": 9})
     settings = envs.describe()
@@ -86,7 +87,7 @@ def test_each_env_has_its_own_kwargs(batch):
     assert envs.get_attr("length") == [7] * 4
 
 
-def test_the_catalogue(build, monkeypatch):
+def test_envs_are_registered_listed_and_found_by_name_or_tag(build, monkeypatch):
     monkeypatch.setattr(catalogue, "_registered", {})
     envloom.register("toy/counter", Counter, tags=["toy"])
     assert envloom.list_envs(tag="toy") == envloom.list_envs("COUNTER") == ["toy/counter"]
@@ -104,8 +105,8 @@ def test_the_catalogue(build, monkeypatch):
     }.items():
         assert member in envloom.list_envs(tag=tag)
         assert "toy/counter" not in envloom.list_envs(tag=tag)
-    for name in ("CartPole-v1", "atari/Mine", ""):
-        with pytest.raises(UsageError):
+    for name, words in (("CartPole-v1", "Gymnasium id"), ("atari/Mine", "built-in"), ("", "empty")):
+        with pytest.raises(UsageError, match=words):
             envloom.register(name, Counter)
 
 
@@ -166,7 +167,7 @@ def test_a_batch_that_cannot_fit_is_refused_with_the_figure(batch):
     ],
     ids=["cgroup v2", "cgroup v1"],
 )
-def test_container_limits(tmp_path, monkeypatch, membership, files):
+def test_a_containers_limits_on_cores_and_memory_are_read(tmp_path, monkeypatch, membership, files):
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -178,17 +179,23 @@ def test_container_limits(tmp_path, monkeypatch, membership, files):
     assert machine.usable_cores() == 2
 
 
-def test_every_public_name_is_there_and_a_worker_imports_none_of_the_front(build):
-    assert all(hasattr(envloom, name) for name in dir(envloom))
+def test_every_public_name_can_be_imported():
+    assert dir(envloom) == sorted(envloom.__all__)
+    assert {"make_vec", "Step", "adapters"} <= set(dir(envloom))
+    assert [name for name in dir(envloom) if not hasattr(envloom, name)] == []
     assert not hasattr(envloom, "make_vector")
 
+
+def test_a_fresh_worker_imports_only_what_steps_envs(build):
     class Modules(Counter):
         def loaded(self):
             return list(sys.modules)
 
     [loaded] = build(Modules, backend="process", start="fresh").call("loaded")
     assert "envloom._runner.loop" in loaded
-    assert not {"envloom._batch.vec_env", "torch", "numba", "safetensors"} & set(loaded)
+    for name in ("envloom._batch", "envloom._collect", "torch", "numba", "safetensors"):
+        assert importlib.util.find_spec(name), f"{name} does not exist, so it proves nothing"
+        assert name not in loaded
 
 
 def test_a_folder_is_not_an_installed_package(tmp_path, monkeypatch):
@@ -200,7 +207,7 @@ def test_a_folder_is_not_an_installed_package(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("name", "near"), [("Taxi-v44", True), ("Zzzzqqq", False)])
 def test_an_unknown_id_keeps_the_hint_to_import_its_package(server, name, near):
-    with pytest.raises(envloom.UsageError, match="if a package registers it, import") as caught:
+    with pytest.raises(envloom.UsageError, match="registers it, import that first") as caught:
         envloom.make_vec(name)
     served = server.ask("POST", "/v1/envs", {"id": name}).message
     assert served.endswith("the server's operator can add one with --import or --env")

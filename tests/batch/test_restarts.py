@@ -26,14 +26,14 @@ pytestmark = pytest.mark.usefixtures("short_journal")
 
 @pytest.fixture
 def pair(build):
-    """A batch that restarts, and a serial one of `calm` envs to hold it to. Both are reset."""
+    """A batch that restarts, and an undisturbed serial one to compare it with. Both are reset."""
 
-    def pair(env, num_envs=None, calm=None, **arguments):
+    def pair(env, num_envs=None, control_env=None, **arguments):
         extra = {name: arguments.pop(name) for name in ("timeout", "backend") if name in arguments}
         envs = build(env, num_envs, seed=0, on_fault="restart", **extra, **arguments)
-        twin = build(calm or env, envs.num_envs, seed=0, backend="serial", **arguments)
-        same(fields(envs.reset()), fields(twin.reset()))
-        return envs, twin
+        control = build(control_env or env, envs.num_envs, seed=0, backend="serial", **arguments)
+        same(fields(envs.reset()), fields(control.reset()))
+        return envs, control
 
     return pair
 
@@ -44,7 +44,7 @@ def cue(tmp_path):
 
 
 def with_cued(cue, how="raise", where="step"):
-    """Env 1 of four; envs 0 and 1 share a worker."""
+    """Four envs, of which env 1 fails on cue. Envs 0 and 1 share a worker."""
     return [Walk, functools.partial(Cued, cue, how, where), Walk, Walk]
 
 
@@ -52,23 +52,23 @@ def with_cued(cue, how="raise", where="step"):
 def test_a_kill_changes_nothing_and_what_was_set_survives(pair, caplog, autoreset):
     wrappers = [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward]
     kinds = [Walk, Curriculum, Snapshots, Walk]
-    envs, twin = pair(kinds, autoreset=autoreset, levels=range(50), wrappers=wrappers)
-    for batch in envs, twin:
+    envs, control = pair(kinds, autoreset=autoreset, levels=range(50), wrappers=wrappers)
+    for batch in envs, control:
         batch.set_options({"start": 100})
         batch.set_attr("drift", 0.5, env_ids=[0, 2])
     for worker, steps in enumerate([23, 4]):
-        same(played(envs, steps), played(twin, steps))
-        for batch in envs, twin:
+        same(played(envs, steps), played(control, steps))
+        for batch in envs, control:
             batch.call("push", 7)
         kill(envs, worker, [signal.SIGKILL, signal.SIGTERM][worker])
-    same(played(envs, 30), played(twin, 30))
+    same(played(envs, 30), played(control, 30))
     assert caplog.text.count("restarting: env") == 2
     assert "SIGKILL" in caplog.text
 
 
 def test_every_kind_of_call_survives_a_kill_before_it(build):
     envs = build(Walk, 2, seed=0, on_fault="restart", workers=1)
-    twin = build(Walk, 2, seed=0, backend="serial")
+    control = build(Walk, 2, seed=0, backend="serial")
     for call in (
         lambda batch: fields(batch.reset()),
         lambda batch: batch.get_attr("position"),
@@ -77,29 +77,29 @@ def test_every_kind_of_call_survives_a_kill_before_it(build):
         lambda batch: batch.load_state_dict(batch.state_dict()),
     ):
         kill(envs)
-        same(call(envs), call(twin))
-    same(played(envs, 12), played(twin, 12))
+        same(call(envs), call(control))
+    same(played(envs, 12), played(control, 12))
 
 
 def test_a_kill_with_envs_in_flight_ready_and_at_rest(pair):
-    envs, twin = pair(Walk, 6)
-    for batch in envs, twin:
+    envs, control = pair(Walk, 6)
+    for batch in envs, control:
         batch.send([0, 1], env_ids=[0, 3])
         batch.step([2], env_ids=[1])  # so env 0's row is ready, and has not been received
     kill(envs)
-    for batch in envs, twin:
+    for batch in envs, control:
         batch.send([1], env_ids=[2])
-    same(fields(envs.recv()), fields(twin.recv()))
-    same(played(envs, 12), played(twin, 12))
+    same(fields(envs.recv()), fields(control.recv()))
+    same(played(envs, 12), played(control, 12))
 
 
-def test_nested_spaces_through_the_pipes(pair, monkeypatch):
+def test_a_kill_changes_nothing_with_nested_spaces_and_no_mailbox(pair, monkeypatch):
     monkeypatch.setattr(mailbox, "USABLE", False)
     space = spaces.Dict(image=spaces.Box(0, 9, (2,)), text=spaces.Text(4))
-    envs, twin = pair(functools.partial(Sampler, space, space), 3)
-    same(played(envs, 17), played(twin, 17))
+    envs, control = pair(functools.partial(Sampler, space, space), 3)
+    same(played(envs, 17), played(control, 17))
     kill(envs)
-    same(played(envs, 17), played(twin, 17))
+    same(played(envs, 17), played(control, 17))
 
 
 @pytest.mark.parametrize(
@@ -113,12 +113,14 @@ def test_nested_spaces_through_the_pipes(pair, monkeypatch):
     ],
 )
 def test_a_fault_that_does_not_come_again_changes_nothing(pair, cue, how, where, failures):
-    envs, twin = pair(with_cued(cue, how, where), calm=Walk, timeout=2 if how == "hang" else None)
-    same(played(envs, 3), played(twin, 3))
+    envs, control = pair(
+        with_cued(cue, how, where), control_env=Walk, timeout=2 if how == "hang" else None
+    )
+    same(played(envs, 3), played(control, 3))
     cue.write_text(failures)
     if where == "constructor":
         kill(envs)
-    same(played(envs, 12), played(twin, 12))
+    same(played(envs, 12), played(control, 12))
     assert not cue.read_text()
 
 
@@ -131,14 +133,14 @@ def test_a_fault_that_does_not_come_again_changes_nothing(pair, cue, how, where,
 )
 def test_an_env_that_fails_again_is_cut_and_its_neighbours_lose_nothing(pair, cue, how, backend):
     timeout = 2 if how == "hang" else None
-    envs, twin = pair(with_cued(cue, how, 4), calm=Walk, backend=backend, timeout=timeout)
-    for batch in envs, twin:
+    envs, control = pair(with_cued(cue, how, 4), control_env=Walk, backend=backend, timeout=timeout)
+    for batch in envs, control:
         batch.set_options({"start": 100})
         batch.set_attr("drift", 0.5)
     before = played(envs, 3)[-1]
-    played(twin, 3)
+    played(control, 3)
     cue.write_text("xxx" if how == "kill" else "xx")
-    step, expected = envs.step([0, 2, 0, 0]), twin.step([0, 2, 0, 0])
+    step, expected = envs.step([0, 2, 0, 0]), control.step([0, 2, 0, 0])
     assert step.fault.tolist() == [False, True, False, False]
     same(fields(step[~step.fault]), fields(expected[[0, 2, 3]]))
     row = {name: value[1] for name, value in fields(step).items()}
@@ -149,12 +151,12 @@ def test_an_env_that_fails_again_is_cut_and_its_neighbours_lose_nothing(pair, cu
     same(row["final_obs"], before["obs"][1])
     assert "step()" in row["final_info"]["fault"]
     # The new episode is that of a bare env with the new seed, and with what had been set.
-    assert envs.seeds[1] != twin.seeds[1]
+    assert envs.seeds[1] != control.seeds[1]
     bare = Walk()
     bare.drift = 0.5
     same(row["obs"], bare.reset(seed=envs.seeds[1], options={"start": 100})[0])
     for length in range(1, 6):
-        step, expected = envs.step([1] * 4), twin.step([1] * 4)
+        step, expected = envs.step([1] * 4), control.step([1] * 4)
         same(fields(step[[0, 2, 3]]), fields(expected[[0, 2, 3]]))
         same(step.obs[1], bare.step(1)[0])
         assert step.episode_length[1] == length
@@ -177,9 +179,11 @@ def test_a_cut_env_drops_out_without_autoreset(build, cue):
 def test_an_env_that_only_raises_costs_no_worker(build, cue):
     kinds = [Entropy, functools.partial(Cued, cue)]
     envs = build(kinds, on_fault="restart", workers=1)
-    pids = envs.reset() and envs.worker_pids
+    envs.reset()
+    pids = envs.worker_pids
     cue.write_text("x")
     assert not envs.step([0, 0]).fault.any()
+    assert not cue.read_text()  # so the env did raise
     assert envs.worker_pids == pids
 
 
@@ -192,7 +196,7 @@ def test_what_cannot_be_brought_back_is_cut(build, caplog):
     assert "cannot be brought back exactly" in caplog.text
     played(envs, 23)
     kill(envs)
-    envs.get_attr("count")  # it is no step, so the next one tells
+    envs.get_attr("count")  # this gives no row, so the next step reports the cut
     with pytest.raises(envloom.CheckpointError, match="cannot be brought back"):
         envs.state_dict()
     before = envs.observe()
@@ -216,14 +220,15 @@ def test_carried_state_that_has_not_shown_is_rebuilt_or_cut(build, cue, kind, ex
     def make():
         return Breaking(kind(Walk()) if kind is stateful.Worn else kind())
 
-    envs, twin = (build(make, seed=0, backend="serial", on_fault="restart") for _ in range(2))
-    envs.reset(), twin.reset()
-    played(envs, 40), played(twin, 40)
+    envs, control = (build(make, seed=0, backend="serial", on_fault="restart") for _ in range(2))
+    envs.reset(), control.reset()
+    played(envs, 40), played(control, 40)
     cue.touch()
     if exact:
-        same(played(envs, 40), played(twin, 40))
+        same(played(envs, 40), played(control, 40))
     else:
         assert "Worn.things" in envs.step([0]).final_info[0]["fault"]
+    assert not cue.exists()  # so the env did raise
 
 
 def test_an_object_shared_with_the_caller_stays_shared(build, cue):
@@ -238,11 +243,12 @@ def test_an_object_shared_with_the_caller_stays_shared(build, cue):
     curriculum["scale"] = 2
     cue.write_text("x")
     assert not envs.step([0]).fault[0]
+    assert not cue.read_text()  # so the env was rebuilt
     curriculum["scale"] = 3
     assert envs.get_attr("curriculum") == [{"scale": 3}]
 
 
-def test_many_workers_killed_at_a_stroke_count_once(build):
+def test_workers_killed_together_count_as_one_restart(build):
     envs = build(Walk, 4, workers=4, on_fault="restart", max_restarts=1)
     envs.reset()
     for worker in range(4):
@@ -319,7 +325,7 @@ def test_past_the_cap_a_restart_cuts_the_episode(build, monkeypatch):
     assert envs.step([0, 0]).fault.tolist() == [True, False]
 
 
-def test_one_env_gets_a_process_and_bad_arguments_are_refused():
+def test_a_single_env_restarts_too_and_bad_restart_arguments_are_refused():
     with envloom.make(Walk, seed=3, on_fault="restart") as env:
         bare = Walk()
         same(env.reset().obs, bare.reset(seed=3)[0])
@@ -334,7 +340,7 @@ def test_one_env_gets_a_process_and_bad_arguments_are_refused():
 @pytest.mark.parametrize(
     "name", ["Hopper-v5", "MiniGrid-DoorKey-8x8-v0", "atari/Breakout", "procgen/starpilot"]
 )
-def test_chaos(name):
+def test_kills_at_random_moments_change_no_row(name):
     script = Path(__file__).parents[2] / "benchmarks/chaos.py"
     result = subprocess.run(
         [sys.executable, script, name, "--kills=3"], capture_output=True, text=True, timeout=240

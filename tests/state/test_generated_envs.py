@@ -22,30 +22,30 @@ EVERY_KIND["deleted"] = [Trait("int", "until deleted", 3, 3, "step")]
 CASES = EVERY_KIND | {f"seed {seed}": random_traits(seed, seed % 3 == 0) for seed in range(16)}
 
 
-@pytest.fixture(params=["anchors", "sketches"])
-def late(request, short_journal, monkeypatch):
-    """As late in a run: there are many anchors, or there is an early one and then many sketches."""
+@pytest.fixture(params=["restore points", "sketches"])
+def long_run(request, short_journal, monkeypatch):
+    """Imitates a long run: many restore points, or an early one and then many sketches."""
     if request.param == "sketches":
         monkeypatch.setattr(journal, "PATIENCE", 10**9)
         monkeypatch.setattr(restore_points, "_SKETCH_PATIENCE", 0)
 
 
-@pytest.mark.usefixtures("late")
+@pytest.mark.usefixtures("long_run")
 @pytest.mark.parametrize("name", CASES)
-def test_exact_or_said(build, name):
+def test_a_save_and_a_restart_are_exact_or_say_that_they_are_not(build, name):
     traits, steps = CASES[name], 70 + len(name) % 7 + sum(map(ord, name)) % 11
-    must_be_exact = all(trait.carried for trait in traits) or name == "deleted"
+    must_be_exact = all(trait.saveable for trait in traits) or name == "deleted"
     constants = copy.deepcopy((generated_envs.MAPS, generated_envs.PRESETS))
     make = functools.partial(build, functools.partial(Generated, traits), 2, seed=0)
-    envs, calm = make(workers=1, backend="process", on_fault="restart"), make(backend="serial")
-    envs.reset(), calm.reset()
-    same(played(envs, steps), played(calm, steps))
+    envs, control = make(workers=1, backend="process", on_fault="restart"), make(backend="serial")
+    envs.reset(), control.reset()
+    same(played(envs, steps), played(control, steps))
     try:
         state = envs.state_dict()
     except CheckpointError:
         assert not must_be_exact
         state = None
-    future = played(calm, 60)
+    future = played(control, 60)
 
     if state is not None:
         loaded = make(backend="serial")
@@ -60,8 +60,8 @@ def test_exact_or_said(build, name):
         same([fields(step), *played(envs, 59)], future)
 
 
-@pytest.mark.parametrize("late", ["sketches"], indirect=True)
-def test_a_sketch_spares_a_save_most_of_its_replay(batch, late):
+@pytest.mark.parametrize("long_run", ["sketches"], indirect=True)
+def test_a_sketch_spares_a_save_most_of_its_replay(batch, long_run):
     wrappers = [gym.wrappers.NormalizeObservation, gym.wrappers.RecordEpisodeStatistics]
     saved, loaded = (batch(Walk, 2, seed=0, wrappers=wrappers, levels=range(99)) for _ in range(2))
     saved.reset()

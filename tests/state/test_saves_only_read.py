@@ -67,6 +67,8 @@ def test_a_trial_changes_no_file_and_reads_what_it_wrote(batch, tmp_path, start)
             (self.folder / "mine").write_text(str(os.getpid()))
             assert (self.folder / "mine").read_text() == str(os.getpid())
             assert int(subprocess.check_output(["cat", self.folder / "mine"])) == os.getpid()
+            with open(self.folder / "opened", "w", opener=os.open) as file:
+                file.write("x")
             np.save(self.folder / "draft.npy", np.arange(3))
             os.replace(self.folder / "draft.npy", self.folder / "table.npy")
             assert np.load(self.folder / "table.npy").sum() == 3
@@ -135,11 +137,11 @@ def test_a_second_instance_that_fails_costs_the_first_nothing(build, tmp_path, h
                 os.abort() if how == "crashes" else threading.Event().wait()
             (tmp_path / "built").touch()
 
-    envs, calm = build(Once, seed=0, timeout=0.5), build(Walk, seed=0)
-    envs.reset(), calm.reset()
+    envs, control = build(Once, seed=0, timeout=0.5), build(Walk, seed=0)
+    envs.reset(), control.reset()
     with pytest.raises(CheckpointError, match=r"second instance .*(SIGABRT|timeout)"):
         envs.state_dict()
-    same(played(envs, 12), played(calm, 12))
+    same(played(envs, 12), played(control, 12))
 
 
 @pytest.mark.parametrize("backend", ["serial", "process"])
@@ -179,7 +181,7 @@ def test_a_trial_never_ends_the_live_envs_child(batch):
 
 
 @pytest.mark.usefixtures("short_journal")
-def test_a_name_decides_only_where_a_trial_cannot(batch):
+def test_an_attributes_name_makes_it_a_handle_only_where_a_trial_cannot_tell(batch):
     class Harbour(Walk):
         def __init__(self):
             super().__init__()
@@ -244,7 +246,7 @@ def test_a_level_raised_in_episode_3_is_there_after_30000_steps(build):
 
 
 @pytest.mark.usefixtures("short_journal")
-def test_a_task_that_is_picked_from_a_list_and_a_large_map_drawn_by_the_constructor(batch):
+def test_a_task_picked_from_a_list_and_a_large_random_map_are_saved(batch):
     class Tasks(Curriculum):
         def __init__(self):
             super().__init__()
@@ -294,7 +296,7 @@ class Goal:
     place: tuple
 
 
-def test_enums_paths_and_dataclasses_in_infos_options_and_calls(batch):
+def test_enums_paths_and_dataclasses_in_infos_and_options_are_saved(batch):
     class Rich(Walk):
         def step(self, action):
             *rest, _ = super().step(action)
@@ -311,17 +313,20 @@ def test_loading_unpickles_and_imports_nothing_from_the_file(build, tmp_path):
     envs.reset()
     envs.set_options({"phase": Phase.LATE})
     envs.save(tmp_path / "run")
-    source = """
-        import sys, envloom, stateful
+    source = f"""
+        import importlib.util, sys, envloom, stateful
+        sys.path.append({os.path.dirname(__file__)!r})
         with envloom.make_vec(stateful.Walk) as envs:
             envs.load("run")
-            print("test_saves_only_read" in sys.modules)
+            print({__name__!r} in sys.modules, bool(importlib.util.find_spec({__name__!r})))
     """
-    assert output_of(tmp_path, source) == "False"
-    assert pickle.PROTO + b"\x04\x95" not in (tmp_path / "run").read_bytes()
+    assert output_of(tmp_path, source) == "False True"  # Phase's module could have been imported
+    content = (tmp_path / "run").read_bytes()
+    assert b"LATE" in content
+    assert pickle.dumps(Phase.LATE, 4)[:3] not in content
 
 
-def test_a_set_of_objects_that_point_back_at_their_owner(batch):
+def test_a_set_of_objects_that_point_back_at_their_owner_is_compared(batch):
     class World:
         pass
 
@@ -365,16 +370,16 @@ def test_large_calls_that_change_nothing_do_not_fill_the_journal(build, monkeypa
 
     monkeypatch.setattr(journal, "BATCH_CAP", 0)
     make = functools.partial(build, functools.partial(Hindsight, 1000), 2, seed=0)
-    envs, calm, goals = make(on_fault=on_fault), make(), np.ones((1024, 3))
-    envs.reset(), calm.reset()
+    envs, control, goals = make(on_fault=on_fault), make(), np.ones((1024, 3))
+    envs.reset(), control.reset()
     for _ in range(50):
         for _ in range(8):
             envs.call("compute_reward", goals, goals, env_ids=[0])
-        envs.call("learn", goals[:50]), calm.call("learn", goals[:50])
-        same(played(envs, 1), played(calm, 1))
+        envs.call("learn", goals[:50]), control.call("learn", goals[:50])
+        same(played(envs, 1), played(control, 1))
     if on_fault == "restart":
         kill(envs)
-        same(played(envs, 3), played(calm, 3))
+        same(played(envs, 3), played(control, 3))
     resumes(envs, make())
 
 

@@ -73,7 +73,7 @@ BULLET = """import gymnasium as gym, numpy as np, pybullet
     ],
     ids=["PyBullet", "PyBullet at a reset", "panda-gym", "gym-anytrading", "dm_control"],
 )
-def test_the_same_future(tmp_path, imports, env, steps, more):
+def test_a_load_and_a_restart_give_the_same_future(tmp_path, imports, env, steps, more):
     lines = output_of(tmp_path, RESUME.format(**locals())).splitlines()
     assert [x for x in lines if x.startswith(("load", "restart"))] == ["load True", "restart True"]
 

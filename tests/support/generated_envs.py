@@ -62,10 +62,12 @@ PRESETS = (Config(1), Config(2), Config(3))
 
 
 class Kind(NamedTuple):
+    """A kind of attribute, and how an env uses it."""
+
     make: Callable
     change: Callable  # takes the value and a count; returns a new value, or None if done in place
-    read: Callable
-    carried: bool  # a save must succeed if the env holds it directly
+    read: Callable  # gives a number that depends on the value
+    saveable: bool  # a save must succeed if the env holds it directly
 
 
 def _raise_level(value, count):
@@ -193,6 +195,8 @@ PLACES = ("directly", "in an object", "in a dict", "in a list of objects", "unti
 
 
 class Trait(NamedTuple):
+    """One attribute of a generated env: a key of KINDS, one of PLACES, and when it changes."""
+
     kind: str
     place: str
     period: int  # episodes between changes
@@ -200,18 +204,20 @@ class Trait(NamedTuple):
     when: str  # "reset" or "step"
 
     @property
-    def carried(self):
-        return KINDS[self.kind].carried and self.place in PLACES[:2]
+    def saveable(self):
+        return KINDS[self.kind].saveable and self.place in PLACES[:2]
 
 
 class Generated(gym.Env):
+    """Has an attribute for each trait. They show in the last reward of every third episode."""
+
     observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
     action_space = spaces.Discrete(3)
 
     def __init__(self, traits):
         self.traits, self.episode = [tuple(trait) for trait in traits], 0
         for index, trait in enumerate(traits):
-            setattr(self, f"a{index}", _housed(KINDS[trait.kind].make(), trait.place))
+            setattr(self, f"a{index}", _placed(KINDS[trait.kind].make(), trait.place))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -241,12 +247,13 @@ class Generated(gym.Env):
             holder[key] = holder[key] if new is None else new
 
     def find(self, index, trait):
-        value = vars(self)[f"a{index}"]
+        """The dict that holds a trait's value, and its key there."""
         if trait.place in ("directly", "until deleted"):
             return vars(self), f"a{index}"
-        return value if type(value) is dict else vars(
-            value[0] if type(value) is list else value
-        ), "x"
+        holder = vars(self)[f"a{index}"]
+        if trait.place == "in a dict":
+            return holder, "x"
+        return vars(holder if trait.place == "in an object" else holder[0]), "x"
 
     def score(self):
         total = 0.0
@@ -257,23 +264,23 @@ class Generated(gym.Env):
         return total
 
 
-def _housed(value, place):
+def _placed(value, place):
     if place == "in a dict":
         return {"x": value}
     holder = types.SimpleNamespace(x=value)
     return {"in an object": holder, "in a list of objects": [holder]}.get(place, value)
 
 
-def random_traits(seed, only_carried=False):
+def random_traits(seed, only_saveable=False):
     choices = random.Random(seed)
-    kinds = [name for name, kind in KINDS.items() if kind.carried or not only_carried]
+    kinds = [name for name, kind in KINDS.items() if kind.saveable or not only_saveable]
     return [
         Trait(
             choices.choice(kinds),
-            choices.choice(PLACES[:2] if only_carried else PLACES),
+            choices.choice(PLACES[:2] if only_saveable else PLACES),
             choices.randrange(1, 5),
             choices.choice([3, 7, 10**9]),
             choices.choice(["reset", "step"]),
         )
-        for _ in range(choices.randrange(1, 7 if only_carried else 4))
+        for _ in range(choices.randrange(1, 7 if only_saveable else 4))
     ]

@@ -37,6 +37,7 @@ class Walk(gym.Env):
         return np.array([self.position, self.extra()])
 
     def extra(self):
+        """The second value of the observation, in which a subclass shows its own state."""
         return 0.0
 
     def push(self, distance):
@@ -97,6 +98,8 @@ class Visits(Walk):
 
 
 class Thing:
+    """An object that is not plain data."""
+
     def __init__(self):
         self.wear = 0
 
@@ -125,17 +128,21 @@ class Iterating(Walk):
 
 
 class Entropy(Walk):
+    """Shows numbers from the operating system, which no replay repeats."""
+
     def extra(self):
         return random.SystemRandom().random()
 
 
 class GlobalDraws(Walk):
+    """Draws from the global generator of NumPy, and never shows what it drew."""
+
     def extra(self):
         return 0 * np.random.random()
 
 
 class Snapshots(Iterating):
-    """As Iterating, but it says where it is."""
+    """As Iterating, but get_state and set_state cover the iterator."""
 
     def get_state(self):
         tick = next(self.ticks)
@@ -147,9 +154,10 @@ class Snapshots(Iterating):
 
 
 class Cued(Walk):
-    """Fails in the way `how` in the call `where`, or at that step, while the file `cue` has text.
+    """Fails on cue, which is while the file `cue` is not empty.
 
-    Each such call uses up a character of it.
+    `how` is the kind of failure. `where` is a method's name, "constructor", or the number of a step
+    in the episode. Each such call uses up a character of the file; for a "-", it does not fail.
     """
 
     def __init__(self, cue, how="raise", where="step"):
@@ -190,7 +198,7 @@ class Cued(Walk):
 
 
 class Nested(Walk):
-    """Carries a list that it also holds within a dict, and ordinary state under telling names."""
+    """Holds one list under two names, and ordinary state under names that suggest a handle."""
 
     def __init__(self):
         super().__init__()
