@@ -180,17 +180,22 @@ def test_a_numba_with_other_internals_is_named_and_not_used(tmp_path):
     assert output_of(tmp_path, source).splitlines() == ["True", "serial [1]"]
 
 
-def test_a_gymnasium_with_other_private_names_is_named_and_gets_no_kernel(monkeypatch):
-    construct = gym.wrappers.TimeLimit.__init__
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(gym.wrappers.TimeLimit, "_elapsed_steps"), (CartPoleEnv, "_sutton_barto_reward")],
+)
+def test_a_gymnasium_with_other_private_names_is_named_and_gets_no_kernel(monkeypatch, owner, name):
+    construct = owner.__init__
 
     def renamed(self, *args, **kwargs):
         construct(self, *args, **kwargs)
-        self._steps = vars(self).pop("_elapsed_steps")
+        self.renamed = vars(self).pop(name)
 
-    monkeypatch.setattr(gym.wrappers.TimeLimit, "__init__", renamed)
+    monkeypatch.setattr(owner, "__init__", renamed)
     assert goes_to_processes(monkeypatch, "CartPole-v1", 2)
-    with pytest.raises(UsageError, match=f"Gymnasium {gym.__version__} has no .*_elapsed_steps"):
+    with pytest.raises(UsageError, match=f"Gymnasium {gym.__version__}") as caught:
         envloom.make_vec("CartPole-v1", 2, backend="compiled")
+    assert name in str(caught.value)
 
 
 def test_a_bad_argument_is_the_constructors_fault(auto):

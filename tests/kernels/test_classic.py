@@ -119,7 +119,7 @@ def test_threads_change_nothing(build, monkeypatch, env_id, num_envs, workers):
     )
     alone.reset(), shared.reset()
     pairs = [(alone.step(a), shared.step(a)) for a in (alone.sample_actions() for _ in range(300))]
-    assert shared._core.session.backend._arrays.pool.threads == workers
+    assert 1 + len(shared._core.session.backend._arrays.pool._helpers) == workers
     for ours, theirs in pairs:
         for name in ("obs", "final_obs", "action", "reward", "done", "episode_length"):
             assert getattr(ours, name).tobytes() == getattr(theirs, name).tobytes()

@@ -13,11 +13,11 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._data.layout import Array
-from envloom._envs.layers import layers
+from envloom._envs.layers import get_time_limit, layers, set_elapsed_steps
 from envloom._envs.recipe import GymEnv, Recipe, own_kwargs
 from envloom._kernels.classic.stock import Stock
-from envloom._kernels.gymnasium_internals import get_generator, get_time_limit, set_elapsed_steps
-from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._kernels.gymnasium_internals import get_generator
+from envloom._kernels.kernel import NO_LIMIT, Kernel, Unsupported
 from envloom._util.errors import summary
 
 
@@ -112,10 +112,20 @@ class StockBinding(Binding):
             raise Unsupported(f"it has render_mode={inner.render_mode!r}")
         for layer in wrappers:
             if type(layer) is TimeLimit:
-                record["_elapsed_steps"], record["_max_episode_steps"] = get_time_limit(layer)
+                record["_elapsed_steps"], record["_max_episode_steps"] = _time_limit(layer)
             elif type(layer) not in (OrderEnforcing, PassiveEnvChecker):
                 raise Unsupported(f"it has the wrapper {type(layer).__name__}")
         self.stock.read(inner, record[0])
+
+
+def _time_limit(wrapper: Any) -> list[int]:
+    """The elapsed steps and the limit of a ``TimeLimit``, as ints that fit a record."""
+    elapsed, limit = get_time_limit(wrapper)
+    counts = 0 if elapsed is None else elapsed, limit  # elapsed is None before the first reset
+    if not all(isinstance(count, int | np.integer) and count >= -NO_LIMIT for count in counts):
+        names = f"_elapsed_steps and _max_episode_steps of Gymnasium {gymnasium.__version__}"
+        raise Unsupported(f"{names} must be ints, got {elapsed!r:.80} and {limit!r:.80}")
+    return [min(int(count), NO_LIMIT) for count in counts]
 
 
 @functools.lru_cache(maxsize=64)

@@ -19,7 +19,7 @@ from envloom._data.layout import Array
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._data.values import fit
 from envloom._kernels import loop
-from envloom._kernels.gymnasium_internals import TIME_LIMIT, get_generator, set_generator
+from envloom._kernels.gymnasium_internals import get_generator, set_generator
 from envloom._kernels.kernel import NO_LIMIT, Kernel, assign, row_shape, why_no_numba
 from envloom._kernels.state_arrays import StateArrays
 from envloom._util import plain
@@ -113,9 +113,8 @@ class KernelEnv(gymnasium.Env[Any, Any]):
             return obs, float(reward), bool(terminated), truncated, {}
         rows = arrays.step(loop.STEP, None, action[None])
         record[:] = arrays.records
-        terminated = truncated = False
-        if rows.flags.item():  # most steps end nothing, and skip the two look-ups
-            terminated, truncated = rows.flagged(TERMINATED).item(), rows.flagged(TRUNCATED).item()
+        flags = rows.flags.item()
+        terminated, truncated = bool(flags & TERMINATED), bool(flags & TRUNCATED)
         return rows.obs[0][0], rows.reward.item(), terminated, truncated, {}
 
     def render(self) -> Any:
@@ -137,7 +136,7 @@ class KernelEnv(gymnasium.Env[Any, Any]):
         set_generator(self, generator, seed)
 
     def _names(self) -> list[str]:
-        return [*TIME_LIMIT, *self._kernel.state, *self._kernel.params]
+        return ["_elapsed_steps", "_max_episode_steps", *self._kernel.state, *self._kernel.params]
 
     def _as_arrays(self) -> StateArrays | None:
         """A compiled batch of one env, in this env's state. ``None`` if there is no Numba."""

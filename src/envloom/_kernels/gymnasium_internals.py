@@ -1,4 +1,4 @@
-"""The private attributes of Gymnasium's classes that hold part of an env's state.
+"""The private attributes of Gymnasium's envs that hold part of their state.
 
 Gymnasium has no public way to reach these. Its ``np_random`` makes a generator when it is read, and
 forgets the seed when it is set. Every read goes through ``private``, and an env is always read
@@ -12,39 +12,22 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envloom._kernels.kernel import NO_LIMIT, Unsupported
-
-_GENERATOR = ("_np_random", "_np_random_seed")
-TIME_LIMIT = ("_elapsed_steps", "_max_episode_steps")  # a record has fields of the same names
+from envloom._kernels.kernel import Unsupported
 
 
-def private(layer: Any, name: str) -> Any:
+def private(env: Any, name: str) -> Any:
+    """Reads an attribute. If it is missing, raises ``Unsupported`` with Gymnasium's version."""
     try:
-        return getattr(layer, name)
+        return getattr(env, name)
     except AttributeError:
-        owner = f"{type(layer).__name__} in Gymnasium {gymnasium.__version__}"
+        owner = f"{type(env).__name__} in Gymnasium {gymnasium.__version__}"
         raise Unsupported(f"{owner} has no attribute {name}") from None
 
 
 def get_generator(env: Any) -> tuple[Any, int | None]:
     """An unwrapped env's generator and its seed. Both are ``None`` until it has made one."""
-    return private(env, _GENERATOR[0]), private(env, _GENERATOR[1])
+    return private(env, "_np_random"), private(env, "_np_random_seed")
 
 
 def set_generator(env: Any, generator: np.random.Generator | None, seed: int | None) -> None:
-    setattr(env, _GENERATOR[0], generator)
-    setattr(env, _GENERATOR[1], seed)
-
-
-def get_time_limit(wrapper: Any) -> tuple[int, int]:
-    """The elapsed steps and the limit of a ``TimeLimit``, as ints that fit a record."""
-    elapsed, limit = (private(wrapper, name) for name in TIME_LIMIT)
-    counts = 0 if elapsed is None else elapsed, limit  # it is None before the first reset
-    for name, count in zip(TIME_LIMIT, counts, strict=True):
-        if not isinstance(count, int | np.integer) or count < -NO_LIMIT:
-            raise Unsupported(f"{name} must be an int, got {count!r:.80}")
-    return min(int(counts[0]), NO_LIMIT), min(int(limit), NO_LIMIT)
-
-
-def set_elapsed_steps(wrapper: Any, count: int) -> None:
-    setattr(wrapper, TIME_LIMIT[0], count)
+    env._np_random, env._np_random_seed = generator, seed  # noqa: SLF001 (see get_generator)

@@ -26,7 +26,7 @@ from numba.np.random import generator_core  # noqa: F401 (registers the layout o
 
 from envloom._kernels import exact, intrinsics
 
-_I32, _I64, _FLOAT, _DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
+_I32, _I64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _BYTES = ir.IntType(8).as_pointer()
 _INTEGERS = {*types.integer_domain, types.boolean}
 
@@ -118,9 +118,7 @@ def _array_at(typing, address, shape, dtype):
     def emit(context, builder, signature, arguments):
         array = context.make_array(kind)(context, builder)
         sizes = cgutils.unpack_tuple(builder, arguments[1])
-        item = context.get_constant(
-            types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype))
-        )
+        item = _I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
         strides = [item]
         for size in reversed(sizes[1:]):
             strides.insert(0, builder.mul(strides[0], size))
@@ -199,13 +197,16 @@ def _clock(typing):
     return types.int64(), emit
 
 
-def _of_libm(name):
+def _of_libm(name, kind, *constants):
+    """Calls the C library's function on one float of this kind, followed by the constants."""
+
     @intrinsic
     def function(typing, x):
         def emit(context, builder, signature, arguments):
-            return _call(builder, name, _DOUBLE, *arguments)
+            [x] = arguments
+            return _call(builder, name, x.type, x, *map(x.type, constants))
 
-        return types.float64(types.float64), emit
+        return kind(kind), emit
 
     return function
 
@@ -236,31 +237,16 @@ def _of_numpy(ufunc):
         def emit(context, builder, signature, arguments):
             given = cgutils.alloca_once_value(builder, arguments[0])
             result = cgutils.alloca_once(builder, _FLOAT)
-            lists = (
-                [builder.bitcast(cell, _BYTES) for cell in (given, result)],
-                [_I64(1)],  # the count
-                [_I64(4), _I64(4)],  # the strides
-            )
+            # A ufunc's loop takes three lists: its operands, their count and their strides.
+            operands = [builder.bitcast(cell, _BYTES) for cell in (given, result)]
             stored = [
                 cgutils.alloca_once_value(builder, cgutils.pack_array(builder, values))
-                for values in lists
+                for values in (operands, [_I64(1)], [_I64(4), _I64(4)])
             ]
             _call(builder, name, ir.VoidType(), *stored, _BYTES(None))
             return builder.load(result)
 
         return types.float32(types.float32), emit
-
-    return function
-
-
-def _pow_two(name, kind):
-    @intrinsic
-    def function(typing, x):
-        def emit(context, builder, signature, arguments):
-            [x] = arguments
-            return _call(builder, name, x.type, x, x.type(2.0))
-
-        return kind(kind), emit
 
     return function
 
@@ -284,11 +270,11 @@ REPLACEMENTS: dict[Any, Any] = {
     intrinsics.yield_core: _yield_core,
     intrinsics.clock: _clock,
     intrinsics.fma: _fma,
-    exact.sin: _of_libm("sin"),
-    exact.cos: _of_libm("cos"),
+    exact.sin: _of_libm("sin", types.float64),
+    exact.cos: _of_libm("cos", types.float64),
     exact.sin32: _of_numpy(np.sin),
     exact.cos32: _of_numpy(np.cos),
-    exact.pow_two: _pow_two("pow", types.float64),
-    exact.square32: _pow_two("powf", types.float32),
+    exact.pow_two: _of_libm("pow", types.float64, 2.0),
+    exact.square32: _of_libm("powf", types.float32, 2.0),
     **exact.SHORT_CUTS,
 }

@@ -7,6 +7,7 @@ process, the kernel and the real env play a few short episodes, and must agree i
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import sys
 from typing import Any
@@ -21,8 +22,6 @@ from envloom._kernels.state_arrays import StateArrays
 
 _STEPS = 12  # of each trial
 
-_passed: set[tuple[Any, ...]] = set()
-
 
 def require_equal(stock: Stock, kind: type) -> None:
     """Raises ``Unsupported`` if Gymnasium's class ``kind`` is patched, or gives other results."""
@@ -32,17 +31,16 @@ def require_equal(stock: Stock, kind: type) -> None:
     for function in functions:
         if not inspect.isfunction(function) or function.__code__.co_filename != module.__file__:
             raise Unsupported(f"{kind.__name__} has been patched with {function!r:.80}")
-    key = (stock, *functions)
-    if key not in _passed:
-        try:
-            _play_trials(stock, kind)
-        except (AttributeError, TypeError) as error:
-            message = f"this version of {kind.__name__} has other attributes ({error})"
-            raise Unsupported(message) from None
-        _passed.add(key)
+    try:
+        _play_trials(stock, kind, *functions)
+    except (AttributeError, TypeError) as error:
+        message = f"this version of {kind.__name__} has other attributes ({error})"
+        raise Unsupported(message) from None
 
 
-def _play_trials(stock: Stock, kind: type) -> None:
+@functools.cache
+def _play_trials(stock: Stock, kind: type, *functions: Any) -> None:
+    """``functions`` is only part of the cache's key, so that reloaded code is tried again."""
     kernel, rng = stock.kernel, np.random.default_rng(0)
     arrays = StateArrays(kernel, kernel.new_record(), 1, check_nan=False)
     record = arrays.records[0]  # a view

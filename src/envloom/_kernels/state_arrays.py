@@ -64,7 +64,7 @@ class StateArrays:
         obs, packed = np.zeros(shape, self._form.obs), np.zeros(size, _U8)
         flags, reward = np.empty(len(ids), _U8), np.zeros(len(ids))
         flags.fill(FIRST)
-        rows = _rows(self._form, np.ascontiguousarray(ids, _I64), obs, flags, reward, packed)
+        rows = KernelRows(self._form, np.ascontiguousarray(ids, _I64), obs, flags, reward, packed)
         self.reset_flagged(rows)
         return rows
 
@@ -90,7 +90,7 @@ class StateArrays:
             self._run(self._control, loop.ALONE, mode, ids, actions, obs, flags, reward, packed)
         else:
             self.pool.step(mode, ids, actions, obs, flags, reward, packed)
-        return _rows(form, ids, obs, flags, reward, packed)
+        return KernelRows(form, ids, obs, flags, reward, packed)
 
 
 def _repeat(record: Array, count: int) -> Array:
@@ -113,16 +113,6 @@ class _RowFormat:
         return (count, *self.obs_shape), 16 * count + actions + count * self._obs_bytes
 
 
-def _rows(
-    form: _RowFormat, ids: Array, obs: Array, flags: Array, reward: Array, packed: Array
-) -> KernelRows:
-    rows = KernelRows.__new__(KernelRows)  # __init__ would want the lazy columns too
-    rows.env_id, rows.flags, rows.reward = ids, flags, reward
-    rows.obs = rows.prev_obs = [obs]
-    rows.form, rows.packed, rows.opening = form, packed, False
-    return rows
-
-
 def _action(rows: KernelRows) -> list[Array]:
     form, count = rows.form, len(rows.flags)
     return [np.ndarray((count, *form.action_shape), form.action, rows.packed, 16 * count)]
@@ -139,8 +129,12 @@ class KernelRows(LazyRows):
     only when it is first used.
     """
 
-    form: _RowFormat
-    packed: Array
+    def __init__(
+        self, form: _RowFormat, ids: Array, obs: Array, flags: Array, reward: Array, packed: Array
+    ) -> None:
+        self.env_id, self.flags, self.reward = ids, flags, reward
+        self.obs = self.prev_obs = [obs]
+        self.form, self.packed, self.opening = form, packed, False
 
     episode_return = _totals(0, _F64)
     episode_length = _totals(1, _I64)

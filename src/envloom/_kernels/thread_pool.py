@@ -59,10 +59,6 @@ class ThreadPool:
         control[loop.SPIN_NS] = _SPIN_SECONDS * 1e9
         self.stop()
 
-    @property
-    def threads(self) -> int:
-        return 1 + len(self._helpers)
-
     def mark(self, thread: int) -> memoryview:
         """The mark that shows which env this thread is in. The caller's thread is 0."""
         start = loop.SECTIONS + thread * loop.SECTION_SIZE

@@ -100,9 +100,7 @@ def _bind(recipe: Recipe, demanded: bool) -> Binding | str:
         if spec.entry_point != stock.entry_point or spec.additional_wrappers:
             return "that id has been registered again, with another class or with wrappers"
     try:
-        binding = (
-            Binding(_kernel_of(recipe), recipe) if stock is None else StockBinding(stock, recipe)
-        )
+        binding = StockBinding(stock, recipe) if stock else Binding(_kernel_of(recipe), recipe)
     except Exception as error:
         if demanded:
             raise fault(new_mark(0, Phase.BUILD), error) from error

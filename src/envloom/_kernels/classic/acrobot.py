@@ -14,6 +14,8 @@ from envloom._kernels.kernel import Kernel, Unsupported
 
 _Four: TypeAlias = tuple[float, float, float, float]
 _GRAVITY = 9.8
+# These fields hold the squares of parameters, so that no step has to compute them.
+_SQUARES = {"l1_2": "LINK_LENGTH_1", "c1_2": "LINK_COM_POS_1", "c2_2": "LINK_COM_POS_2"}
 
 
 def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
@@ -98,11 +100,7 @@ class Acrobot(Stock):
         box(6),
         spaces.Discrete(3),
         state=floats((*coordinates, "cosine", "sine")),  # of the elbow, for the next step
-        params={
-            **floats((*numbers, "l1_2", "c1_2", "c2_2")),
-            "torques": np.zeros(3),
-            "nips": False,
-        },
+        params={**floats((*numbers, *_SQUARES)), "torques": np.zeros(3), "nips": False},
         options={"low": -0.1, "high": 0.1},
     )
 
@@ -115,14 +113,11 @@ class Acrobot(Stock):
             raise Unsupported(f"AVAIL_TORQUE must be a list of 3 numbers, got {torques!r:.80}")
         record["torques"] = [number(torque, "AVAIL_TORQUE") for torque in torques]
         record["nips"] = equals(env.book_or_nips, "nips", "book_or_nips")
-        record["l1_2"] = square(record["LINK_LENGTH_1"])
-        record["c1_2"], record["c2_2"] = (
-            square(record["LINK_COM_POS_1"]),
-            square(record["LINK_COM_POS_2"]),
-        )
+        for field, name in _SQUARES.items():
+            record[field] = square(record[name])
         record["cosine"], record["sine"] = cos(record["elbow"]), sin(record["elbow"])
 
     def write(self, record: Any, env: Any) -> None:
         super().write(record, env)
-        if not record["_length"]:
+        if not record["_length"]:  # Gymnasium's state is float32 until the first step
             env.state = env.state.astype(np.float32)

@@ -7,14 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envloom._kernels.classic.stock import (
-    NUMPY_NUMBERS,
-    PYTHON_NUMBERS,
-    Stock,
-    box,
-    floats,
-    number,
-)
+from envloom._kernels.classic.stock import Stock, box, floats, is_numpy, number
 from envloom._kernels.exact import clip, cos
 from envloom._kernels.kernel import Kernel, Unsupported
 
@@ -100,7 +93,7 @@ class MountainCar(Stock):
 
     def write(self, record: Any, env: Any) -> None:
         super().write(record, env)
-        if record["_length"]:
+        if record["_length"]:  # Gymnasium's step leaves a tuple, with the int 0 at the wall
             stopped = record["x"] == record["min_position"] and record["speed"] == 0
             env.state = (record["x"], 0 if stopped else record["speed"])
 
@@ -127,9 +120,9 @@ class MountainCarContinuous(Stock):
 
     def read(self, env: Any, record: Any) -> None:
         super().read(env, record)
-        for name in self.numbers[:-1]:
-            number(getattr(env, name), name, PYTHON_NUMBERS)
-        record["power_kind"] = _FLOAT64 if type(env.power) in NUMPY_NUMBERS else _PYTHON
+        for name in self.numbers[:-1]:  # the step tracks the kind of no parameter but the last
+            number(getattr(env, name), name, numpy_too=False)
+        record["power_kind"] = _FLOAT64 if is_numpy(env.power) else _PYTHON
         state = getattr(env, "state", None)
         if type(state) is np.ndarray:
             record["kind"] = _FLOAT32 if state.dtype == np.float32 else _FLOAT64

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envloom._kernels.classic.stock import NUMPY_NUMBERS, PYTHON_NUMBERS, Stock, box, floats
+from envloom._kernels.classic.stock import PYTHON_NUMBERS, Stock, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos, modulo, sin, square, square32
 from envloom._kernels.kernel import Kernel, Unsupported
 
@@ -82,8 +82,8 @@ class Pendulum(Stock):
         record["gain"], record["sine"] = 3.0 / inertia, sin(record["angle"])
         given = getattr(env, "state", None)  # by set_attr, it may be a list of Python floats
         record["plain_state"] = given is not None and all(type(x) in PYTHON_NUMBERS for x in given)
-        record["wide_gain"] = type(env.m) in NUMPY_NUMBERS or type(env.l) in NUMPY_NUMBERS
-        record["wide_torque"] = type(env.max_torque) in NUMPY_NUMBERS
+        record["wide_gain"] = is_numpy(env.m) or is_numpy(env.l)
+        record["wide_torque"] = is_numpy(env.max_torque)
 
     def write(self, record: Any, env: Any) -> None:
         super().write(record, env)

@@ -13,7 +13,6 @@ from envloom._kernels.kernel import Kernel, Unsupported
 # NumPy computes in float32 if a float32 meets a Python number, and in float64 if it meets one of
 # its own 64-bit scalars. So a parameter's type is part of the equations.
 PYTHON_NUMBERS = (float, int, bool)
-NUMPY_NUMBERS = (np.float64, np.int64)
 _LARGEST = 1e30  # beyond it, Python's `**` and `math` may raise where compiled code goes on
 _LARGEST_INT = 2**17  # so that a product of three is exact as a float too
 
@@ -64,9 +63,9 @@ class Stock:
         env.state = np.array([record[name] for name in self.coordinates])
 
 
-def number(value: Any, name: str, kinds: Iterable[type] = PYTHON_NUMBERS + NUMPY_NUMBERS) -> float:
+def number(value: Any, name: str, numpy_too: bool = True) -> float:
     """Returns a parameter as a float, if the kernel computes with it exactly as Python does."""
-    if type(value) not in kinds:
+    if type(value) not in PYTHON_NUMBERS and not (numpy_too and is_numpy(value)):
         raise Unsupported(
             f"{name} must be a Python float, got the {type(value).__name__} {value!r:.80}"
         )
@@ -75,7 +74,13 @@ def number(value: Any, name: str, kinds: Iterable[type] = PYTHON_NUMBERS + NUMPY
     return float(value)
 
 
+def is_numpy(value: Any) -> bool:
+    """Whether a parameter is a NumPy scalar, which widens a float32 that it meets."""
+    return type(value) in (np.float64, np.int64)
+
+
 def equals(value: Any, text: str, name: str) -> bool:
+    """Whether a parameter, which must be a string, is this one."""
     if not isinstance(value, str):
         raise Unsupported(f"{name} must be a str, got {value!r:.80}")
     return value == text
