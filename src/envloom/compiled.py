@@ -78,9 +78,8 @@ def register(
             that raises this.
 
     Example:
-        A corridor in which the agent must walk to cell 2:
-
         >>> from gymnasium import spaces
+        >>> # A corridor in which the agent must walk to cell 2.
         >>> def reset(env, options, rng, obs):
         ...     env.cell = 0
         >>> def step(env, action, rng, obs):
