@@ -20,7 +20,7 @@ NUM_ENVS = 16
 
 
 class BareEmulator(gymnasium.Env):
-    """Four frames a step, and no look at the screen."""
+    """Runs four frames in each step, and never reads the screen."""
 
     def __init__(self, game: str) -> None:
         import ale_py
@@ -43,7 +43,7 @@ class BareEmulator(gymnasium.Env):
 
 @contextlib.contextmanager
 def ale_vector(game: str) -> Iterator[Window]:
-    """Its other defaults are envloom's. It resets in the same step: every row is a transition."""
+    """ale-py's vector env, with envloom's defaults and a reset in the step that ends a game."""
     import ale_py
 
     mode = gymnasium.vector.AutoresetMode.SAME_STEP
@@ -57,7 +57,7 @@ def ale_vector(game: str) -> Iterator[Window]:
 
 @contextlib.contextmanager
 def env_pool(game: str) -> Iterator[Window]:
-    """It spends a step on each reset, which is counted here as if it were a transition."""
+    """EnvPool spends a step on each reset, which is counted here as if it were a transition."""
     import envpool
 
     envs = envpool.make_gymnasium(

@@ -32,9 +32,9 @@ MOMENTS = ("in a step", "in a reset", "in recovery", "between calls")
 
 
 def digests(envs, seed):
-    """For each Step, a digest of every row with whether it is marked as a fault.
+    """Steps the batch for ever, and now and then resets some envs.
 
-    There are resets of some envs among the steps.
+    For each Step it yields, by env id, a hash of the env's row and whether the row is a fault.
     """
     choices = random.Random(seed)
     step = envs.reset()
@@ -68,7 +68,7 @@ class Killer(threading.Thread, logging.Handler):
         self.moved = threading.Event()  # set by the caller after each call
         self.recovering = False
         self.moments = collections.Counter()
-        self.afresh = set()  # envs of which the log has said that they start anew
+        self.afresh = set()  # the envs that, by the log, could not be restored
 
     def run(self):
         recovery = 0.1

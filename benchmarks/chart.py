@@ -14,7 +14,7 @@ AGAINST_PEERS = ("envloom / best peer", "envloom / EnvPool")
 
 
 def ratios():
-    """Each section, workload, median and quartiles, whether workloads are rows or columns."""
+    """Reads each section, workload, median and quartiles. Workloads may be rows or columns."""
     section, headings = "", None
     for line in (DOCS / "speed.md").read_text().splitlines():
         section = line[3:] if line.startswith("## ") else section

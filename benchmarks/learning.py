@@ -19,7 +19,7 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parent.parent
 SEEDS = (0, 1, 2)
 BINS = 25  # points of a curve
-EXAMPLES = {  # its env, and the mean return that it must reach
+EXAMPLES = {  # each example's env, and the mean return that it must reach
     "ppo": ("CartPole-v1", 475),
     "reinforce": ("CartPole-v1", 400),
     "sac": ("Pendulum-v1", -250),
@@ -42,7 +42,7 @@ def log_of(folder, name, seed):
 
 
 def cpu_seconds():
-    """Of the runs that have ended, with their workers."""
+    """The CPU time of the runs that have ended, including that of their workers."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 

@@ -15,7 +15,7 @@ from envloom._cli.bench.loops import Workload, envloom_batch, gymnasium_batch
 
 
 class Idle(gym.Env):
-    """Its step costs nothing, so that all the time is the batch's own."""
+    """An env whose step costs nothing, so that all the measured time is the batch's own."""
 
     observation_space = gym.spaces.Box(-1, 1, (4,))
     action_space = gym.spaces.Discrete(2)

@@ -45,9 +45,6 @@ def compare(loops, options, after_round=lambda: None):
     return results, f"{gate.quiet} of {gate.windows}"
 
 
-quiet_race = compare  # the name that serving.py uses
-
-
 def column(loops, options, ceiling, peers, after_round=lambda: None):
     """Times one workload. Returns its table cells: each loop's rate, and envloom's ratios.
 
@@ -59,7 +56,7 @@ def column(loops, options, ceiling, peers, after_round=lambda: None):
     cells[f"envloom / {ceiling}"] = ratio(results, "envloom", ceiling)
     cells["envloom / best peer"] = ratio(results, "envloom", max(peers, key=results.rate))
     cells["steady windows"] = note
-    print(cells, file=sys.stderr, flush=True)  # a table takes minutes
+    print(cells, file=sys.stderr, flush=True)  # shows progress, as a table takes minutes
     return cells
 
 
@@ -71,7 +68,7 @@ def ratio(results, name, other):
 
 
 def print_table(columns):
-    """`columns` maps each heading to its cells, by row."""
+    """Prints a table. `columns` maps each heading to that column's cells, by row name."""
     print("| env steps per second |", " | ".join(columns), "|")
     print("|---|" + "--:|" * len(columns))
     for row in next(iter(columns.values())):
@@ -79,7 +76,7 @@ def print_table(columns):
 
 
 def print_rows(rows):
-    """`rows` gives each workload's name, and its cells by heading. Each is printed as it comes."""
+    """Prints a table row by row, as `rows` yields each workload's name and cells by heading."""
     for index, (name, cells) in enumerate(rows):
         if not index:
             print("| |", " | ".join(cells), "|\n|---|" + "--:|" * len(cells))

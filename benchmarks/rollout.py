@@ -26,7 +26,7 @@ WORKLOADS = {
 
 
 def loops(envs: envloom.VecEnv) -> dict[str, Callable[[Any], object]]:
-    """Each takes `STEPS` steps. The policy reads `obs`, and returns actions drawn beforehand."""
+    """Loops of `STEPS` steps, whose policy reads `obs` and returns actions drawn beforehand."""
     actions = itertools.cycle(action_batches(envs.single_action_space, envs.num_envs))
 
     def policy(step: envloom.Step) -> Any:

@@ -24,7 +24,7 @@ LAYOUTS = {
 
 
 class Drawing(gymnasium.Env):
-    """It does nothing but draw once from each of some global generators."""
+    """An env whose step only draws once from each of some global generators."""
 
     observation_space = gymnasium.spaces.Discrete(1)
     action_space = gymnasium.spaces.Discrete(2)

@@ -14,7 +14,9 @@ from typing import Any
 import quiet
 
 import envloom
-from envloom._cli.bench.contenders import Window, action_batches, envloom_batch, timed
+from envloom._cli.bench.loops import envloom_batch
+from envloom._cli.bench.policies import action_batches
+from envloom._cli.bench.timing import Window, timed
 from envloom._http.client.transport import Request, Transport
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS
@@ -115,7 +117,7 @@ def measure(url: str, env: str, num_envs: int, options: Any) -> dict[str, str]:
         "empty route, `connect`'s client": empty_by_connect(url, num_envs),
         "empty route, bare socket": empty_by_socket(url, num_envs),
     }
-    results, note = quiet.quiet_race(contenders, options)
+    results, note = quiet.compare(contenders, options)
     cells = {f"{name}, µs": f"{1e6 * num_envs / results.rate(name):,.0f}" for name in contenders}
     clients, empties = list(contenders)[1:3], list(contenders)[3:]
     for client, empty in zip(clients, empties, strict=True):
