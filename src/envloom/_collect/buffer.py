@@ -212,9 +212,6 @@ class _FramePool:
         return copies
 
 
-_Reel = _FramePool  # the name by which pickles of format version 1 refer to it
-
-
 class _Joined(Rows):
     """The rows of a span of blocks, end to end. A column is joined when it is first read.
 

@@ -205,12 +205,27 @@ class Rollout:
 
         Args:
             index: As for `obs_at`.
+
+        Example:
+            >>> with envloom.make_vec("Pendulum-v1", 2, backend="serial") as envs:
+            ...     _ = envs.reset()
+            ...     data = envloom.rollout(envs, lambda step: np.zeros((2, 1)), steps=200)
+            >>> data.final_obs_at(data.truncated).shape  # each env reached its time limit once
+            (2, 3)
         """
         read = self._buffer.final_obs
         return self._reader.plainly(self._some_frames, read, "final_obs", _on_host(index))
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns every `[T, N, ...]` field, and `extras`, by name."""
+        """Returns every `[T, N, ...]` field, and `extras`, by name.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
+            ...     _ = envs.reset()
+            ...     data = envloom.rollout(envs, lambda step: [0, 1], steps=8)
+            >>> data.as_dict()["reward"].shape
+            (8, 2)
+        """
         return {name: getattr(self, name) for name in (*_FIELDS, "extras")}
 
     def __len__(self) -> int:

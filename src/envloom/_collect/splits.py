@@ -165,6 +165,11 @@ class Splits:
 
         Returns:
             A `SplitsEvaluation`.
+
+        Example:
+            >>> with envloom.make_splits("CartPole-v1", 2, backend="serial") as splits:
+            ...     splits.evaluate(lambda step: step.obs[:, 2] > 0, episodes=4)
+            SplitsEvaluation(train=..., valid=..., test=..., gap=..., gap_ci95=(..., ...))
         """
         check_policy(policy)
         plan = policy, episodes, seed, None, max_steps, progress
@@ -182,6 +187,15 @@ class Splits:
 
         Raises:
             CheckpointError: An env cannot be saved exactly.
+
+        Example:
+            >>> with envloom.make_splits("CartPole-v1", 2) as splits:
+            ...     saved = splits.train.reset()
+            ...     state = splits.state_dict()
+            ...     _ = splits.train.step([0, 1])
+            ...     splits.load_state_dict(state)
+            ...     np.array_equal(splits.train.observe().obs, saved.obs)
+            True
         """
         return checkpoint_file.as_state_dict(self._content())
 
@@ -203,6 +217,15 @@ class Splits:
 
         Args:
             path: The file to write. An existing one is replaced atomically.
+
+        Example:
+            >>> with envloom.make_splits("CartPole-v1", 2) as splits:
+            ...     saved = splits.train.reset()
+            ...     splits.save("splits.safetensors")
+            >>> with envloom.make_splits("CartPole-v1", 2) as splits:
+            ...     splits.load("splits.safetensors")
+            ...     np.array_equal(splits.train.observe().obs, saved.obs)
+            True
         """
         checkpoint_file.write(path, self._content())
 

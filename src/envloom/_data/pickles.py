@@ -19,7 +19,10 @@ _MOVED = {
     "envloom._trees": "envloom._data.trees",
     "envloom._pickling": "envloom._util.pickling",  # in a transform that was pickled by value
 }
-_RENAMED = {("envloom._collect.tape", "Tape"): "RolloutBuffer"}
+_RENAMED = {
+    ("envloom._collect.tape", "Tape"): "RolloutBuffer",
+    ("envloom._collect.tape", "_Reel"): "_FramePool",
+}
 
 
 def loads(data: bytes) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -32,25 +31,13 @@ def codecs_by_key(layout: Layout, name: str, categorical: bool) -> list[tuple[Ke
         keys = _keys(space, ())
         if name == "observation" and name not in space.spaces:
             keys = [(name, *key[1:]) if key[0] == "state" else key for key in keys]
-    codecs = [_codec(leaf.space, leaf, categorical) for leaf in layout.leaves]
-    return list(zip(keys, codecs, strict=True))
+    return [(key, _codec(leaf, categorical)) for key, leaf in zip(keys, layout.leaves, strict=True)]
 
 
-@functools.singledispatch
-def _codec(space: Space, leaf: Leaf, categorical: bool) -> Codec:
-    return _Objects(leaf)
-
-
-@_codec.register(spaces.Box)
-@_codec.register(spaces.MultiBinary)
-def _array_codec(space: Space, leaf: Leaf, categorical: bool) -> Codec:
-    return Codec(leaf)
-
-
-@_codec.register(spaces.Discrete)
-@_codec.register(spaces.MultiDiscrete)
-def _discrete_codec(space: Space, leaf: Leaf, categorical: bool) -> Codec:
-    return _Indices(leaf) if categorical else _OneHot(leaf)
+def _codec(leaf: Leaf, categorical: bool) -> Codec:
+    if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+        return _Indices(leaf) if categorical else _OneHot(leaf)
+    return _Objects(leaf) if leaf.shapeless else Codec(leaf)
 
 
 class Codec:
