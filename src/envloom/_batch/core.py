@@ -54,7 +54,7 @@ class BatchCore:
         self.supervisor.require_open()
         ids = self.status.to_step(env_ids)
         try:
-            return ids, self.checker.batch(actions, self.status.spelled(ids))
+            return ids, self.checker.batch(actions, self.status.as_array(ids))
         except UsageError as error:
             raise UsageError(f"{error}{self.status.idle_note()}") from None
 

@@ -44,11 +44,11 @@ class EnvStatus:
         self._groups: dict[bytes, Rows] = {}
         self._grouped: set[int] = set()
 
-    def spelled(self, ids: Array | None) -> Array:
+    def as_array(self, ids: Array | None) -> Array:
         return self.every if ids is None else ids
 
     def listed(self, ids: Array | None) -> list[int]:
-        listed: list[int] = self.spelled(ids).tolist()
+        listed: list[int] = self.as_array(ids).tolist()
         return listed
 
     def running(self) -> Array:
@@ -205,9 +205,9 @@ class EnvStatus:
         status = self._status if ids is None else self._status.take(ids)
         if len(status) and status.item(row := status.argmax()) > worst:
             why = _WHY_NOT[status.item(row)]
-            if self.spelled(ids).item(row) in self.unseen:
+            if self.as_array(ids).item(row) in self.unseen:
                 why = "has not been reset since a fault or an interrupt: call reset() first"
-            raise UsageError(f"env {self.spelled(ids)[row]} {why}")
+            raise UsageError(f"env {self.as_array(ids)[row]} {why}")
 
     def _parse(self, env_ids: Any) -> Array | None:
         try:

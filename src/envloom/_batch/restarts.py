@@ -249,7 +249,7 @@ class Restarter:
         """Starts an episode on a new instance, and records that reset."""
         options = self._settings.options[env_id]
         rows, seed = self._renew_and_reset(env_id, None, options)
-        self._seeds.spend([seed], [env_id])
+        self._seeds.mark_used([seed], [env_id])
         self._journal.note([env_id], [Reset(seed, options)])
         return rows
 
@@ -264,7 +264,7 @@ class Restarter:
             if not _failed(rows):
                 return rows, seed
             if self._count_if_own_fault(env_id):
-                self._seeds.spend([seed], [env_id])
+                self._seeds.mark_used([seed], [env_id])
 
     def _renew(self, env_id: int) -> None:
         """Replaces the env by a new instance, which has only what the user has set."""

@@ -56,7 +56,7 @@ class Session:
             if self.restarter is not None:
                 rows = self.restarter.reset(rows, seeds, options)
             rows.opening = True
-            records.seeds.spend(seeds, listed)
+            records.seeds.mark_used(seeds, listed)
             records.settings.keep_options(options, listed)
             self.supervisor.require_open()
             self.status.record(rows, ids)

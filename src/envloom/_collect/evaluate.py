@@ -164,7 +164,7 @@ def run_evaluation(
     evaluator, sampler_state = _Evaluator(envs, listed, max_steps), core.sampler.state()
     # The batch gets its own seeds and its action sampler back afterwards. Otherwise, training
     # would go through the same episodes and random actions after every evaluation.
-    with core.records.seeds.lent(), progress_bar(label, len(listed), progress) as report:
+    with core.records.seeds.overridden(), progress_bar(label, len(listed), progress) as report:
         try:
             core.status.set_aside(None)
             evaluator.run(policy, report)

@@ -150,7 +150,7 @@ class Rollout:
         """Not for users: call `rollout`."""
         own = self.__dict__
         own.update(_buffer=buffer, last=last, shape=(steps, buffer.num_envs))
-        own["extras"] = self._laid_out(self._reader.plainly(extras.joined, buffer.cells))
+        own["extras"] = self._laid_out(self._reader.outside_modes(extras.joined, buffer.cells))
 
     info = _field("info", "before")
     first = _field("first", "before")
@@ -196,7 +196,9 @@ class Rollout:
             >>> data.obs_at((times, env_ids)).shape
             (3, 4)
         """
-        return self._reader.plainly(self._some_frames, self._buffer.obs, "obs", _on_host(index))
+        return self._reader.outside_modes(
+            self._some_frames, self._buffer.obs, "obs", _on_host(index)
+        )
 
     def final_obs_at(self, index: Any) -> Any:
         """Returns a copy of `final_obs[index]`, without making the whole of `final_obs`.
@@ -214,7 +216,7 @@ class Rollout:
             (2, 3)
         """
         read = self._buffer.final_obs
-        return self._reader.plainly(self._some_frames, read, "final_obs", _on_host(index))
+        return self._reader.outside_modes(self._some_frames, read, "final_obs", _on_host(index))
 
     def as_dict(self) -> dict[str, Any]:
         """Returns every `[T, N, ...]` field, and `extras`, by name.
@@ -284,7 +286,7 @@ class Rollout:
         """Turns arrays with a row for each transition into ``[T, N, ...]`` arrays."""
         padded = self._buffer.count < math.prod(self.shape)
         cells = self._buffer.cells if padded else None
-        return self._reader.plainly(_lay_out, rows, self.shape, cells)
+        return self._reader.outside_modes(_lay_out, rows, self.shape, cells)
 
 
 _FIELDS = [name for name, v in vars(Rollout).items() if isinstance(v, functools.cached_property)]

@@ -80,7 +80,7 @@ class Reader:
         """A reader of raw NumPy arrays, which keeps the 64-bit types that JAX would narrow."""
         return Reader(self.obs_layout, self.action_layout, Arrays(None), None, None)
 
-    def plainly(self, make: Callable[..., _T], *args: Any, given: Any = None) -> _T:
+    def outside_modes(self, make: Callable[..., _T], *args: Any, given: Any = None) -> _T:
         """As ``Arrays.outside_modes``. ``given`` is a tree of the values that the user put in."""
         if self._numpy and self.transform is None and given is None:
             return make(*args)

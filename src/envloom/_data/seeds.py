@@ -50,7 +50,7 @@ class Seeds:
         pairs = zip(given, ids, strict=True)
         return [self.unused[i] if seed is None else seed for seed, i in pairs]
 
-    def spend(self, seeds: list[int | None], ids: Sequence[int]) -> None:
+    def mark_used(self, seeds: list[int | None], ids: Sequence[int]) -> None:
         for seed, i in zip(seeds, ids, strict=True):
             if seed is not None:
                 self.latest[i], self.unused[i] = seed, None
@@ -63,7 +63,7 @@ class Seeds:
                 self.unused[i] = _draw(seed, _REBUILT, i)
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def overridden(self) -> Iterator[None]:
         """Lets an evaluation seed the envs. They get new seeds afterwards, independent of those."""
         latest, unused = list(self.latest), list(self.unused)
         try:
@@ -111,7 +111,7 @@ def seed_globals(seeds: Sequence[int | None], first_id: int, entropy: Sequence[i
         sys.modules["torch"].manual_seed(torch_seed)
 
 
-def part_ways(generator: Any, first_id: int) -> None:
+def reseed_fork(generator: Any, first_id: int) -> None:
     """Gives a forked worker's copy of a generator a stream of its own, which a rerun repeats."""
     if isinstance(generator, random.SystemRandom):
         return

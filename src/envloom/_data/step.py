@@ -160,7 +160,7 @@ class Step:
         if "done" not in fields and fields.keys() & {"terminated", "truncated"}:
             ended, cut = (fields.get(n, getattr(self, n)) for n in ("terminated", "truncated"))
             flags = {"terminated": ended, "truncated": cut}
-            values["done"] = self._reader.plainly(operator.or_, ended, cut, given=flags)
+            values["done"] = self._reader.outside_modes(operator.or_, ended, cut, given=flags)
             replaced |= {"done"}
         return _assemble(type(self), self._rows, self._reader, replaced, values)
 
@@ -214,7 +214,7 @@ class Step:
         for name in replaced.union(*(part._made() for part in parts)):
             each = [getattr(part, name) for part in parts]
             own = dict(enumerate(each)) if name in replaced else None
-            values[name] = reader.plainly(trees.concat, each, reader.arrays, given=own)
+            values[name] = reader.outside_modes(trees.concat, each, reader.arrays, given=own)
         rows = Rows.concat([part._rows for part in parts])
         return _assemble(Step, rows, reader, replaced, values)
 
@@ -243,9 +243,9 @@ class Step:
 
     def _derived(self, fields: dict[str, Any], make: Callable[[str, Any], Any]) -> dict[str, Any]:
         """The fields of a copy: ``make(name, value)`` for each, outside any torch or JAX mode."""
-        plainly, replaced = self._reader.plainly, self._replaced
+        outside_modes, replaced = self._reader.outside_modes, self._replaced
         return {
-            name: plainly(make, name, value, given=value if name in replaced else None)
+            name: outside_modes(make, name, value, given=value if name in replaced else None)
             for name, value in fields.items()
         }
 
@@ -275,7 +275,7 @@ class Step:
             return running
         kept = np.arange(len(self)) if kept is None else kept
         given = {name: getattr(self, name) for name in self._replaced}
-        values = self._reader.plainly(self._carried_over, running, kept, given=given)
+        values = self._reader.outside_modes(self._carried_over, running, kept, given=given)
         return _assemble(Step, rows, self._reader, self._replaced, values)
 
     def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
@@ -315,7 +315,9 @@ class SingleStep(Step):
         if name == "reward":
             return since_reset(rows, rows.reward).item()
         if name in _OBSERVATIONS or name in _INFOS or name == "action":
-            return reader.plainly(trees.map_leaves, operator.itemgetter(0), super()._make(name))
+            return reader.outside_modes(
+                trees.map_leaves, operator.itemgetter(0), super()._make(name)
+            )
         return getattr(reader.on_host, name)(rows).item()
 
     def _batched(self) -> Step:

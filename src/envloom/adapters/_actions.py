@@ -57,5 +57,5 @@ class Actions:
         rows = np.flatnonzero((whole != given).reshape(len(given), -1).any(axis=1))
         if len(rows):
             exact = [SetAttr(UNROUNDED_ACTION, freeze_result(given[i], "action")) for i in rows]
-            self._core.session.apply(self._core.status.spelled(ids)[rows], exact)
+            self._core.session.apply(self._core.status.as_array(ids)[rows], exact)
         return whole

@@ -24,7 +24,7 @@ from envloom._backends.process.launch import Forks, Fresh, Launcher
 from envloom._backends.process.payload import Payload
 from envloom._data.infos import pack
 from envloom._data.layout import Array
-from envloom._data.seeds import part_ways, seed_globals
+from envloom._data.seeds import reseed_fork, seed_globals
 from envloom._data.table import Table
 from envloom._envs.recipe import Recipe, recipes_of
 from envloom._runner.building import initialise
@@ -249,7 +249,7 @@ class Commands:
         if payload is None:
             assert self._forks is not None
             for generator in self._forks.generators if ids.start else ():
-                part_ways(generator, ids.start)
+                reseed_fork(generator, ids.start)
             return recipes_of(self._forks.recipes, ids), self._forks
         launcher = Fresh(lambda _: payload, None)
         try:

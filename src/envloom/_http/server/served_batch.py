@@ -110,7 +110,7 @@ class ServedBatch:
         if self._levels is None:
             raise bad_request("this batch was made without levels")
         ids, levels = self._session.status.at_rest(body.env_ids), body.levels
-        count = len(self._session.status.spelled(ids))
+        count = len(self._session.status.as_array(ids))
         if len(levels) != count:
             raise bad_request(f"levels must be a list of {count}, one for each env: {levels!r:.80}")
         for level in levels:
