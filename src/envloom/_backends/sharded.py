@@ -113,10 +113,11 @@ class ShardedBackend(abc.ABC, Generic[Worker]):
         self._start_step(ids, actions, for_recv=True)
 
     def recv(self, min_envs: int) -> Rows:
-        return resumable(lambda: self._receive(min_envs))
+        return resumable(lambda: self._receive(lambda: len(self._ready) >= min_envs))
 
     def recv_only(self, ids: Array) -> Rows:
-        return resumable(lambda: self._receive_only(ids.tolist()))
+        listed = ids.tolist()
+        return resumable(lambda: self._receive(lambda: self._ready.issuperset(listed), listed))
 
     def apply(self, ids: Array | None, operations: Sequence[Operation[_T]]) -> list[_T | Lost]:
         workers, parts = self._split(ids)
@@ -211,19 +212,13 @@ class ShardedBackend(abc.ABC, Generic[Worker]):
             worker.result = None
         return [results[row] for row in range(len(results))]
 
-    def _receive(self, min_envs: int) -> Rows:
+    def _receive(self, enough: Callable[[], bool], only: list[int] | None = None) -> Rows:
+        """Waits until ``enough`` rows are ready, and reads them all or ``only`` these."""
         self._pool.require_owner()
         # Replies are taken even if enough rows are ready, or a slow env's would never be.
         self._pool.take_replies(self._deliver, wait=False)
-        self._wait_until(lambda: len(self._ready) >= min_envs)
-        return self._read_ready(sorted(self._ready))
-
-    def _receive_only(self, listed: list[int]) -> Rows:
-        self._pool.take_replies(self._deliver, wait=False)
-        self._wait_until(lambda: self._ready.issuperset(listed))
-        return self._read_ready(listed)
-
-    def _read_ready(self, listed: list[int]) -> Rows:
+        self._wait_until(enough)
+        listed = sorted(self._ready) if only is None else only
         self._ready.difference_update(listed)
         whole = len(listed) == self._plan.num_envs
         return self._read(None if whole else np.array(listed, np.int64))

@@ -15,7 +15,7 @@ import stat
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ _RUNTIMES = {
     "MPI": r"libmpi\.so",
 }
 # Packages that can say whether they have started their threads, each with the module to ask. For
-# JAX and TensorFlow that is a private one, so ``_started_packages`` allows for its absence.
+# JAX and TensorFlow that is a private one, so ``why_not_fork`` allows for its absence.
 _STARTED: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "JAX": ("jax._src.xla_bridge", lambda module: module.backends_are_initialized()),
     "TensorFlow": ("tensorflow.python.eager.context", lambda module: module.context_safe()),
@@ -58,8 +58,14 @@ def why_not_fork(references: References) -> str | None:
     for name, pattern in _RUNTIMES.items():
         if re.search(pattern, mapped):
             return f"this process has started {name}"
-    if reason := next(_started_packages(), None):
-        return reason
+    for name, (module, has_started) in _STARTED.items():
+        package = sys.modules.get(module.partition(".")[0])
+        try:
+            if package is not None and has_started(sys.modules[module]):
+                return f"this process has started {name}"
+        except (KeyError, AttributeError):  # it counts as started, as a fresh worker is always safe
+            version = getattr(package, "__version__", "unknown")
+            return f"this process may have started {name}, whose version ({version}) does not say"
     for name, value in references.held(by_script_too=True):
         if what := _lost_in_a_fork(value):
             return f"{name} is {what}, which a fork could not use"
@@ -77,19 +83,6 @@ def _lost_in_a_fork(value: Any) -> str | None:
     if kind in _LOCKS:
         return "a lock that is held" if repr(value).startswith("<locked") else None
     return "an executor" if issubclass(kind, concurrent.futures.Executor) else None
-
-
-def _started_packages() -> Iterator[str]:
-    """A package that cannot be asked counts as started, since a fresh worker is always safe."""
-    for name, (module, has_started) in _STARTED.items():
-        if (package := sys.modules.get(module.partition(".")[0])) is None:
-            continue
-        try:
-            if has_started(sys.modules[module]):
-                yield f"this process has started {name}"
-        except (KeyError, AttributeError):
-            version = getattr(package, "__version__", "unknown")
-            yield f"this process may have started {name}, whose version ({version}) does not say"
 
 
 def _has_threading_layer(numba: Any) -> bool:

@@ -24,6 +24,7 @@ from envloom._util.errors import EnvError
 
 WHOLE_STEP = Tag(None)  # the tag of a step by mailbox
 
+_SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in .*$', re.MULTILINE)  # as faulthandler writes it
 
@@ -126,7 +127,9 @@ class WorkerProcess(Handle):
         env_id, phase = self.watch.position()
         stack = self.end()
         code = self._process.returncode
-        how = f"exited with code {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
+        assert code is not None
+        name = _SIGNAL_NAMES.get(-code, f"signal {-code}")
+        how = f"exited with code {code}" if code >= 0 else f"was ended by {name}"
         if phase in (Phase.IDLE, Phase.EXIT):
             cause = f"lost its worker between calls: that of {self.envs} {how}"
             return Loss(EnvError(env_id, cause, stack), outside=True, in_call=False)
@@ -214,10 +217,3 @@ def shut_down(workers: Sequence[WorkerProcess], timeout: float | None) -> None:
 def _with_source(frame: re.Match[str]) -> str:
     """Adds the line of code, which faulthandler leaves out."""
     return f"{frame[0]}\n    {linecache.getline(frame[1], int(frame[2])).strip()}".rstrip()
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -1,4 +1,9 @@
-"""The two ways to start a worker: as a fork of the caller, or as a fresh interpreter."""
+"""The two ways to start a worker: as a fork of the caller, or as a fresh interpreter.
+
+Each way has a *launcher*. Its ``spawn`` starts a process, in a group of its own, that runs
+``worker.serve`` with the same arguments. Its ``payload`` gives what that process must be sent in
+order to build some envs; a fork needs nothing.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +15,12 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from envloom._backends.process.fork_cleanup import thread_limits
 from envloom._backends.process.fork_safety import why_not_fork
 from envloom._backends.process.payload import Payload, Payloads, can_be_pickled
-from envloom._backends.process.template import Template
+from envloom._backends.process.template import Child, Template
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
 from envloom._runner.plan import Start
@@ -29,33 +34,7 @@ _PROGRAM = (
     "__import__('envloom._backends.process.worker', fromlist=['main']).main(sys.argv[1])"
 )
 
-
-class Process(Protocol):
-    """The part of ``subprocess.Popen`` that a handle uses."""
-
-    pid: int
-    returncode: Any
-
-    def poll(self) -> int | None: ...
-
-    def wait(self, timeout: float | None = None) -> int | None: ...
-
-    def send_signal(self, number: int, /) -> None: ...
-
-
-class Launcher(Protocol):
-    """Starts worker processes, in the way that its ``name`` gives."""
-
-    @property
-    def name(self) -> str: ...
-
-    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
-        """Starts a process, in a group of its own, that runs ``worker.serve`` with these."""
-
-    def payload(self, ids: range) -> Payload | None:
-        """What the latest process must be sent to build these envs; a fork needs nothing."""
-
-    def close(self) -> None: ...
+Launcher: TypeAlias = "Fresh | Forks"
 
 
 def launcher_for(
@@ -101,14 +80,14 @@ class Fresh:
     name = "fresh"
 
     def __init__(self, payload: Callable[[range], Payload | None], threads: int | None) -> None:
-        self._payload = payload
+        self.payload = payload
         self._path = list(map(str, sys.path))
         self._variables = {**os.environ, **(thread_limits(threads) if threads else {})}
         self._folder = ""
         with contextlib.suppress(OSError):
             self._folder = os.getcwd()
 
-    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
+    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, ",".join(map(str, (*numbers, *fds))), *self._path],
             stdin=subprocess.DEVNULL,
@@ -118,11 +97,8 @@ class Fresh:
             cwd=self._folder if os.path.isdir(self._folder) else None,
         )
 
-    def payload(self, ids: range) -> Payload | None:
-        return self._payload(ids)
-
     def close(self) -> None:
-        self._payload = lambda ids: None
+        self.payload = lambda ids: None
 
 
 class Forks:
@@ -149,7 +125,7 @@ class Forks:
     def name(self) -> str:
         return "fork" if self._successor is None else self._successor.name
 
-    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Process:
+    def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> Child | subprocess.Popen[bytes]:
         if self._successor is None:
             try:
                 return self._template.spawn(numbers, fds)

@@ -29,6 +29,7 @@ from envloom._backends.process import fork_cleanup, wire
 
 _ANSWER_SECONDS = 60.0
 _MOST_FDS = 8
+_ENDED: tuple[list[bytes], ...] = ([], [b"Z"], [b"X"])  # states: gone, a zombie, or dead
 # A job scheduler sends these to every process. The caller may then save, which needs the template.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -108,14 +109,14 @@ class Template:
 
 
 class Child:
-    """A fork of the template, with the methods of ``launch.Process``."""
+    """A fork of the template, with those methods of ``subprocess.Popen`` that a handle uses."""
 
     def __init__(self, pid: int, template: Template) -> None:
         self.pid, self._template = pid, template
         self.returncode: int | None = None
 
     def poll(self) -> int | None:
-        if self.returncode is None and not self._runs():
+        if self.returncode is None and process_status(self.pid)[:1] in _ENDED:
             try:
                 self.returncode = self._template.exit_code(self.pid)
             except OSError:  # whatever killed the template has most likely killed this too
@@ -132,10 +133,6 @@ class Child:
         if self.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
-
-    def _runs(self) -> bool:
-        status = process_status(self.pid)
-        return bool(status) and status[0] not in (b"Z", b"X")
 
 
 def process_status(pid: int) -> list[bytes]:
@@ -184,8 +181,11 @@ def _answer(
     number, request, argument = marshal.loads(message)
     result: int | str
     if request == "reap":
-        child = children.pop(argument, None)
-        result = -signal.SIGKILL.value if child is None else _reaped(child)
+        result = -signal.SIGKILL.value
+        if (child := children.pop(argument, None)) is not None:
+            child.join()
+            result = child.exitcode
+            child.close()
     else:
         try:
             theirs, ours = _pair()
@@ -203,13 +203,6 @@ def _answer(
     for fd in fds:
         os.close(fd)
     connection.send(marshal.dumps((number, result)), socket.MSG_NOSIGNAL)
-
-
-def _reaped(child: Any) -> int:
-    child.join()
-    code: int = child.exitcode
-    child.close()
-    return code
 
 
 def _begin(

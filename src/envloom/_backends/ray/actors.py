@@ -76,9 +76,8 @@ class Actors:
         self.workers = [RayWorker(ids) for ids in shards]
         self._timeout, self._lease = timeout, lease
         self._options = resources.actor_options(options, lease.local)
-        self._start_timeout = (
-            _START_SECONDS if options.start_timeout is None else options.start_timeout
-        )
+        seconds = options.start_timeout
+        self._start_timeout = _START_SECONDS if seconds is None else seconds
         encrypted = os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
         self._direct = options.direct and not encrypted and not through_client()
         self._context = CallerContext.of_this_process(with_environment=lease.local)

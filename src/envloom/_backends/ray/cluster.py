@@ -37,7 +37,7 @@ class ClusterLease:
     def __init__(self) -> None:
         global _local
         with _lock:
-            if _local is not None and not _local.running():  # the user has shut it down
+            if _local is not None and _local.job != _job():  # the user has shut it down
                 _local.stop()
             if not ray.is_initialized():
                 try:
@@ -72,7 +72,6 @@ class _LocalRay:
 
     def __init__(self, ray_constants: Any) -> None:
         self.leases = 0
-        self._job: tuple[str, str] | None = None
         self._undo = undo = contextlib.ExitStack()
         try:
             home = undo.enter_context(tempfile.TemporaryDirectory(prefix="envloom-ray-"))
@@ -93,22 +92,19 @@ class _LocalRay:
                 else:  # Ray's processes die with the thread that starts them, so that one must last
                     undo.callback((thread := ThreadPoolExecutor(1)).shutdown, wait=False)
                     thread.submit(start).result()
-            self._job = _job()
+            self.job = _job()
         except BaseException:
             ray.shutdown()
             undo.close()
             raise
         atexit.register(self.stop)
 
-    def running(self) -> bool:
-        return _job() == self._job
-
     def stop(self) -> None:
         global _local
         _local = None
         atexit.unregister(self.stop)
         with self._undo:
-            if self.running():
+            if self.job == _job():
                 ray.shutdown()
 
 
