@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray_sandbox
+import scripts
 
 import envloom
 from envloom._backends.process.wire import Inbox
@@ -29,7 +30,8 @@ def test_on_a_cluster_of_two_nodes():
 
 
 @pytest.mark.ray
-def test_with_no_cluster():
+def test_with_no_cluster(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", scripts.ENVIRONMENT["PYTHONPATH"])
     run_in_sandbox(HERE / "ray_alone.py")
 
 
