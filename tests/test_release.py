@@ -133,3 +133,12 @@ def test_only_an_optional_addition_is_no_break(edit, found):
     edit(present["envloom.make_vec"]["parameters"])
     broken = interface.breaks(RELEASED["python"], present)
     assert [found in line for line in broken] == ([True] if found else [])
+
+
+def test_as_dict_has_the_keys_of_the_first_release():
+    both = "action reward terminated truncated done final_obs final_info obs info first level fault"
+    both = {*both.split(), "episode_return", "episode_length", "episode_over"}
+    with envloom.make_vec("CartPole-v1", backend="serial") as envs:
+        assert envs.reset().as_dict().keys() == both | {"env_id", "prev_obs"}
+        data = envloom.rollout(envs, lambda step: [0], 2)
+    assert data.as_dict().keys() == both | {"mask", "extras"}

@@ -20,6 +20,8 @@ from envloom._util.errors import UsageError
 from envloom._util.machine import available_memory, usable_cores
 
 BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled", "ray"]
+# "auto" takes workers if there is a timeout, and "compiled" refuses one in its own words.
+_TAKE_A_TIMEOUT = ("auto", "process", "compiled", "ray")
 
 
 class Choice:
@@ -35,7 +37,7 @@ class Choice:
     ) -> None:
         one_of(name, "backend", get_args(BackendName))
         count = usable_cores() if workers is None else positive(workers, "workers")
-        if name == "serial" and plan.timeout is not None:
+        if plan.timeout is not None and name not in _TAKE_A_TIMEOUT:
             raise UsageError(
                 'timeout needs backend="process": nothing can stop a stuck env in the caller\'s '
                 "process"
@@ -49,7 +51,7 @@ class Choice:
             self._compiled = choose(recipes, plan, name == "compiled", workers)
         alone = plan.num_envs == 1 and plan.timeout is None and not plan.restart
         alone = alone and recipes[0].worker_init is None
-        self._serial = name == "serial" or (name == "auto" and alone)
+        self._name = ("serial" if alone else "process") if name == "auto" else name
         self._workers = min(count, plan.num_envs)
         self.journalled = self._compiled is None
 
@@ -60,12 +62,13 @@ class Choice:
         if isolate_random:
             entropy = GlobalGenerators().entropy()[0] if None in seeds else 0
             plan = dataclasses.replace(plan, build_seeds=for_constructors(seeds, entropy))
-        if self._ray is not None:
-            from envloom._backends.ray.backend import RayBackend  # imports Ray
-
-            return RayBackend(self._recipes, plan, seeds, self._ray)
-        if self._serial:
+        if self._name == "serial":
             return SerialBackend(self._recipes, plan)
-        from envloom._backends.process.backend import ProcessBackend  # POSIX only
+        if self._name == "process":
+            from envloom._backends.process.backend import ProcessBackend  # POSIX only
 
-        return ProcessBackend(self._recipes, plan, seeds, self._workers)
+            return ProcessBackend(self._recipes, plan, seeds, self._workers)
+        assert self._ray is not None, f"the back end {self._name} has no branch here"
+        from envloom._backends.ray.backend import RayBackend  # imports Ray
+
+        return RayBackend(self._recipes, plan, seeds, self._ray)

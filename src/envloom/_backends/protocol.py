@@ -29,16 +29,19 @@ class Backend(Protocol):
 
     Attributes:
         name: As ``describe()`` gives it.
+        has_runners: Each env is a Python object in a ``Runner``, so any value can be sent to it.
         interruptible: A call may block in this thread for any time, so Ctrl-C must cut into it.
             If false, what a signal handler raises is held until the call ends or waits.
     """
 
     name: str
     spec: BatchSpec
+    has_runners: bool
     interruptible: bool
 
     @property
-    def worker_pids(self) -> list[int]: ...
+    def worker_pids(self) -> list[int]:
+        """Empty if it has no workers. A back end that has some must be ``Concurrent`` too."""
 
     def reset(
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]

@@ -28,6 +28,7 @@ _T = TypeVar("_T")
 
 class SerialBackend:
     name = "serial"
+    has_runners = True
     interruptible = True
 
     def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:

@@ -47,6 +47,7 @@ _T = TypeVar("_T")
 class ShardedBackend(abc.ABC, Generic[Worker]):
     """A ``Backend`` over a pool of workers. A subclass opens the pool and makes the table."""
 
+    has_runners = True
     interruptible = False
     _payload: Callable[[range], Payload | None]  # what the worker of a shard needs to build it
     _start_method: str  # "fork" or "fresh"

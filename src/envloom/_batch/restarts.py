@@ -61,7 +61,7 @@ class Restarter:
 
     def stepped(self, rows: Rows, ids: Array | None, actions: Sequence[Array]) -> Rows:
         """Mends or cuts every failed row of a step, and puts the real steps in the journal."""
-        if rows.flags.max() < FAULT and not self.doomed:
+        if not (np.count_nonzero(rows.flagged(FAULT)) or self.doomed):
             self._journal.stepped(ids, actions)
         else:
             rows = self._mended_step(rows, actions)

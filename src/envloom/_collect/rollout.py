@@ -228,7 +228,7 @@ class Rollout:
             >>> data.as_dict()["reward"].shape
             (8, 2)
         """
-        return {name: getattr(self, name) for name in (*_FIELDS, "extras")}
+        return {name: getattr(self, name) for name in _DICT_KEYS}
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -289,7 +289,12 @@ class Rollout:
         return self._reader.outside_modes(_lay_out, rows, self.shape, cells)
 
 
-_FIELDS = [name for name, v in vars(Rollout).items() if isinstance(v, functools.cached_property)]
+# The keys of `as_dict`. Programs rely on exactly these.
+_DICT_KEYS = (
+    *("info", "first", "action", "reward", "terminated", "truncated", "done", "final_info"),
+    *("episode_return", "episode_length", "episode_over", "level", "fault", "obs", "final_obs"),
+    *("mask", "extras"),
+)
 
 
 def _lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None) -> Any:

@@ -17,7 +17,7 @@ TERMINATED, TRUNCATED, FIRST, OVER, FAULT = 1, 2, 4, 8, 16
 DONE = TERMINATED | TRUNCATED
 
 # Look-up tables from a flags byte to a bool: one `take` is faster than a mask and a comparison.
-_FLAGS = np.arange(32, dtype=np.uint8)
+_FLAGS = np.arange(256, dtype=np.uint8)
 IS_SET: dict[int, Array] = {
     bits: (_FLAGS & bits) != 0 for bits in (TERMINATED, TRUNCATED, DONE, FIRST, OVER, FAULT)
 }

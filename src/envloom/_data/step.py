@@ -183,7 +183,7 @@ class Step:
 
     def as_dict(self) -> dict[str, Any]:
         """Returns every field except `running`, by name."""
-        return {name: getattr(self, name) for name in FIELDS}
+        return {name: getattr(self, name) for name in DICT_KEYS}
 
     @staticmethod
     def concat(steps: Iterable[Step]) -> Step:
@@ -294,7 +294,14 @@ class Step:
         return values
 
 
+# Every field with a row for each env: `replace` takes these, and copies and pickles keep them.
 FIELDS = tuple(n for n, v in vars(Step).items() if isinstance(v, _Field) and n != "running")
+# The keys of `as_dict` and of the server's default reply. Programs rely on exactly these.
+DICT_KEYS = (
+    *("env_id", "prev_obs", "action", "reward", "terminated", "truncated", "done", "final_obs"),
+    *("final_info", "obs", "info", "first", "episode_return", "episode_length", "episode_over"),
+    *("level", "fault"),
+)
 
 
 class SingleStep(Step):

@@ -60,5 +60,8 @@ class Engine(gymnasium.Env[Any, Any]):
         """
 
     def settings(self) -> dict[str, Any]:
-        """Plain values for ``describe()``, with ``time_limit``, ``frame_skip``, ``clip_reward``."""
+        """Plain values for ``describe()``, with ``time_limit``, ``frame_skip``, ``clip_reward``.
+
+        They only describe. The engine itself must truncate, skip frames and clip.
+        """
         raise NotImplementedError

@@ -184,7 +184,7 @@ class StepLoop:
         states, start = self.states, self.span.start
         return states if ids is None else [states[i - start] for i in ids.tolist()]
 
-    def rest(self) -> None:
+    def mark_idle(self) -> None:
         """Shows on the mark that no call is under way."""
         self._mark[0] = self._idle
 
@@ -292,7 +292,7 @@ class StepLoop:
 
     def _report(self, error: EnvError | KeyboardInterrupt) -> None:
         if isinstance(error, KeyboardInterrupt) or not self._plan.restart:
-            self.rest()
+            self.mark_idle()
             self._take_objects()
             raise error
         self.states[error.env_id - self.span.start].fault = error
@@ -301,7 +301,7 @@ class StepLoop:
     def _refuse_nan(self, ids: Array | None, stepped: bool) -> None:
         """Looks only at the rows of this call, since others may hold NaN from an earlier fault."""
         flags = self._table.flags
-        for i in (state.id for state in self.select(ids) if flags[state.id] < FAULT):
+        for i in (state.id for state in self.select(ids) if not flags[state.id] & FAULT):
             began = flags[i] & FIRST
             phase, leaf = Phase.STEP, self._final_obs.find_nan(i) if stepped and began else None
             if leaf is None:

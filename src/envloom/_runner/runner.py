@@ -95,13 +95,13 @@ class Runner:
                 can_run = operation.runs_if_absent or not state.absent
                 results.append(operation.run(self, state) if can_run else LOST)
         except Exception:  # after a SystemExit, the mark must still show which env raised it
-            self.loop.rest()
+            self.loop.mark_idle()
             raise
         finally:
             vars(self).pop("replayer", None)
             if (trials := vars(self).pop("trials", None)) is not None:
                 trials.close()
-        self.loop.rest()
+        self.loop.mark_idle()
         return results
 
     @functools.cached_property

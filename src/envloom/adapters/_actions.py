@@ -18,10 +18,11 @@ from envloom._util.frozen import freeze_result
 class Actions:
     """The libraries give an action for every env, even an idle one, and floats for any Box."""
 
-    def __init__(self, core: BatchCore, backend: str) -> None:
+    def __init__(self, core: BatchCore) -> None:
         self._core, self.layout = core, core.reader.action_layout
-        runs_python = backend in ("serial", "process", "ray")
-        self._takes_fractions = runs_python and is_integer_box(self.layout.space)
+        self._takes_fractions = core.session.backend.has_runners and is_integer_box(
+            self.layout.space
+        )
 
     def pick(self, actions: Any, ids: Array) -> Any:
         """The actions of these envs, out of those for the whole batch."""

@@ -50,7 +50,7 @@ class Stepper:
         self._core.at_rest(None)
         self.settings, self.delays_resets = envs.describe(), False
         self.observations = Observations(self._core.reader, space, keep_tensors)
-        self.actions = Actions(self._core, self.settings["backend"])
+        self.actions = Actions(self._core)
         self._reader = self._core.reader.on_host
         self._autoreset = bool(self.settings["autoreset"])
         if self.settings.get("episodic_life") and not self._autoreset:

@@ -62,6 +62,7 @@ class CompiledBackend:
     """
 
     name = "compiled"
+    has_runners = False
     interruptible = False
 
     def __init__(self, binding: Binding, plan: Plan, threads: int, demanded: bool) -> None:

@@ -21,7 +21,7 @@ from envloom._data.rows import Rows
 from envloom._data.seeds import Seeds
 from envloom._data.step import Step
 from envloom._http.client.backend import RemoteBackend
-from envloom._http.client.codec import FIELDS_TO_ATTACH
+from envloom._http.client.codec import ATTACH_QUERY_FIELDS
 from envloom._http.client.transport import Refused, Request, Transport
 from envloom._http.wire.spaces import decode_space
 from envloom._http.wire.values import decode_tagged
@@ -100,7 +100,7 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
 
 
 def _latest_rows(backend: RemoteBackend, ids: Array | None, every: Array) -> Rows:
-    path = f"/observe?tagged=true&fields={FIELDS_TO_ATTACH}"
+    path = f"/observe?tagged=true&fields={ATTACH_QUERY_FIELDS}"
     if ids is None:
         rows = backend.codec.rows(backend.get(path).body, every)
     else:

@@ -15,7 +15,7 @@ import numpy as np
 from envloom._backends.protocol import Loss
 from envloom._data.layout import Array
 from envloom._data.rows import MergedRows, Rows
-from envloom._http.client.codec import FIELDS, Codec
+from envloom._http.client.codec import QUERY_FIELDS, Codec
 from envloom._http.client.transport import Refused, Request, Response, Transport
 from envloom._http.wire.messages import JSON, TENSORS, to_json
 from envloom._http.wire.values import ValueEncoder
@@ -24,7 +24,7 @@ from envloom._runner.plan import BatchSpec
 from envloom._util.errors import BadValue, EnvError, UsageError
 from envloom._util.frozen import Frozen, freeze_result, thaw
 
-_STEP, _RESET = (f"/{route}?tagged=true&fields={FIELDS}" for route in ("step", "reset"))
+_STEP, _RESET = (f"/{route}?tagged=true&fields={QUERY_FIELDS}" for route in ("step", "reset"))
 
 
 class RemoteBackend:
@@ -38,6 +38,7 @@ class RemoteBackend:
     """
 
     name = "remote"
+    has_runners = False
     interruptible = True
 
     def __init__(self, transport: Transport, spec: BatchSpec, num_envs: int, etag: str) -> None:

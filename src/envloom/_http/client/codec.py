@@ -17,10 +17,10 @@ from envloom._util.frozen import freeze_result, thaw
 
 # The fields that `Rows` needs. The client knows the env ids, its own actions and the previous
 # observations, except when it has just attached.
-FIELDS = (
+QUERY_FIELDS = (
     "flags,reward64,episode_return,episode_length,level,next_level,obs,final_obs,info,final_info"
 )
-FIELDS_TO_ATTACH = f"{FIELDS},prev_obs,action"
+ATTACH_QUERY_FIELDS = f"{QUERY_FIELDS},prev_obs,action"
 
 _Leaves = list[tuple[str, np.dtype[Any]]]  # the name and dtype of each leaf of a field
 

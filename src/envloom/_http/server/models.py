@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from envloom._data.step import FIELDS
+from envloom._data.step import DICT_KEYS, FIELDS
 from envloom._http.server.config import MAX_NAME, RETURNS_KEPT
 from envloom._http.wire.messages import Reply, to_json
 
@@ -20,6 +20,7 @@ from envloom._http.wire.messages import Reply, to_json
 # all flags in one byte, the reward before it is rounded, and the level of `obs`.
 EXTRA_FIELDS = {"flags": "flags", "reward64": "reward", "next_level": "level"}
 ALL_FIELDS = (*FIELDS, *EXTRA_FIELDS)
+DEFAULT_FIELDS = tuple(name for name in DICT_KEYS if name != "prev_obs")  # the client has had that
 PICTURE_TYPES = {"png": "image/png", "rgb": "application/octet-stream", "text": "text/plain"}
 SCHEMA_REF = "#/components/schemas/{name}"
 
@@ -59,7 +60,7 @@ EnvOptions = Annotated[
 ]
 Fields = Annotated[
     Annotated[list[Literal[ALL_FIELDS]], Meta(min_length=1, max_length=250)] | None,  # type: ignore[valid-type]
-    _about(f"Some of {', '.join(ALL_FIELDS)}. By default, all but prev_obs and the last three."),
+    _about(f"Some of {', '.join(ALL_FIELDS)}. By default, {', '.join(DEFAULT_FIELDS)}."),
 ]
 Seq = Annotated[
     Annotated[int, Meta(ge=1, le=2**63 - 1)] | None,

@@ -12,8 +12,7 @@ from envloom._data.infos import thaw_info
 from envloom._data.layout import Array
 from envloom._data.reader import Reader, since_reset
 from envloom._data.rows import DONE, Rows
-from envloom._data.step import FIELDS
-from envloom._http.server.models import EXTRA_FIELDS, PICTURE_TYPES, RenderQuery
+from envloom._http.server.models import DEFAULT_FIELDS, EXTRA_FIELDS, PICTURE_TYPES, RenderQuery
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS, Reply, to_json
 from envloom._http.wire.spaces import leaf_names
@@ -22,7 +21,6 @@ from envloom._render.terminal import to_text
 from envloom._render.video import png
 from envloom._util.frozen import thaw
 
-_DEFAULT_FIELDS = tuple(name for name in FIELDS if name != "prev_obs")  # the client has had that
 # The fields that can be sent straight from a column of Rows, unless a row opens an episode.
 _COLUMNS = EXTRA_FIELDS | {name: name for name in ("env_id", "episode_return", "episode_length")}
 
@@ -36,7 +34,7 @@ class ReplyFormat(msgspec.Struct):
 
     @staticmethod
     def of(fields: list[str] | None, accept: str, tagged: bool | None) -> ReplyFormat:
-        distinct = tuple(dict.fromkeys(fields)) if fields else _DEFAULT_FIELDS
+        distinct = tuple(dict.fromkeys(fields)) if fields else DEFAULT_FIELDS
         return ReplyFormat(distinct, TENSORS in accept, bool(tagged))
 
 
