@@ -193,9 +193,7 @@ def well_formed() -> Iterator[None]:
 
 def _unless_refused(results: Sequence[_T | Refusal], verb: str) -> list[_T]:
     """The results, one for each env. Raises ``CheckpointError`` at the first refusal."""
-    exact = []
     for env_id, result in enumerate(results):
         if isinstance(result, Refusal):
             raise CheckpointError(f"env {env_id} cannot be {verb}: {result.reason}")
-        exact.append(result)
-    return exact
+    return [result for result in results if not isinstance(result, Refusal)]

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import re
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -20,10 +20,11 @@ import numpy as np
 
 from envloom._state.fingerprint import quick_fingerprint
 from envloom._state.set_order import was_popped
-from envloom._state.walk import NO_STATE, SCALARS, Node, Path, is_space, walk
+from envloom._state.walk import NO_STATE, SCALARS, Node, Path, is_space, layer_paths, walk
 from envloom._util import plain
 from envloom._util.pickling import GENERATORS, is_global_generator
 from envloom._util.shared_memory import is_shared
+from envloom._util.value_types import as_base_generator
 
 _LARGE = 2**16  # bytes of one attribute, above which it is captured only once it has changed
 
@@ -113,23 +114,20 @@ def capture(stack: Sequence[Any], baseline: Baseline | None = None) -> Attribute
     """With no ``baseline``, the instance is taken to be as its constructor left it."""
     baseline, nodes = baseline or Baseline(), walk(stack)
     captured = Attributes(kinds={node.path: type(node.value).__name__ for node in nodes})
-    _capture_values(captured, nodes, baseline, layer_indices(stack))
+    _capture_values(captured, nodes, baseline, layer_paths(stack))
     _capture_sharing(captured, [x for x in nodes if type(x.value) not in SCALARS], baseline)
     baseline.taken = True
     return captured
 
 
 def _capture_values(
-    captured: Attributes, nodes: list[Node], baseline: Baseline, layers: dict[int, int]
+    captured: Attributes, nodes: list[Node], baseline: Baseline, layers: dict[int, Path]
 ) -> None:
     def unchanged(path: Path, value: Any) -> bool:
         if not baseline.taken:
             baseline.digests[path] = quick_fingerprint(value, layers)
             return True
         return baseline.digests.get(path, False) == quick_fingerprint(value, layers)
-
-    def may_be_constant(node: Node) -> bool:
-        return node.path in baseline.digests if baseline.taken else _is_large(node)
 
     for node in nodes:
         path, value = node.path, node.value
@@ -139,7 +137,7 @@ def _capture_values(
             if looks_like_handle(path[-1], value):
                 if unchanged(path, value):
                     captured.likely_handles.add(path)
-            elif may_be_constant(node) and unchanged(path, value):
+            elif _may_be_constant(node, baseline) and unchanged(path, value):
                 captured.constants[path] = baseline.digests[path]
                 continue
             captured.values[path] = encoded(value)
@@ -167,13 +165,13 @@ def _capture_sharing(captured: Attributes, nodes: list[Node], baseline: Baseline
     captured.originals = {place for place, own in ids.items() if baseline.ids.get(place) == own}
 
 
-def layer_indices(stack: Sequence[Any]) -> dict[int, int]:
-    """The index of each layer by its id, so that a fingerprint does not go back into the env."""
-    return {id(layer): index for index, layer in enumerate(stack)}
+def _may_be_constant(node: Node, baseline: Baseline) -> bool:
+    """Whether the attribute was large after the constructor.
 
-
-def _is_large(node: Node) -> bool:
-    """A space's bounds count as large, since they may be a picture's size and seldom change."""
+    A space's bounds count as large, since they may be a picture's size and seldom change.
+    """
+    if baseline.taken:
+        return node.path in baseline.digests
     if is_space(node.owner):
         return bool(node.path[-1] != "_np_random")
     try:
@@ -200,7 +198,7 @@ def encoded(value: Any, limit: float = math.inf) -> bytes:
     """An attribute as bytes. Raises ``plain.NotPlain``, also if a copy would act differently."""
     if type(value) in SCALARS:
         return plain.dumps(value, limit)
-    data = plain.dumps(plain.as_base_generator(value), limit)
+    data = plain.dumps(as_base_generator(value), limit)
     for _, item in _mutables(value):
         if is_global_generator(item) or is_shared(item):
             raise plain.NotPlain("an object that belongs to the whole process, or to several")
@@ -271,12 +269,10 @@ def _homes(nodes: list[Node], plain_paths: Container[Path]) -> dict[Path, Place]
 
 def _views(arrays: list[Node]) -> set[Path]:
     """The arrays that share memory with another of them, or with a simulator."""
-    memories = [id(x.value if x.value.base is None else x.value.base) for x in arrays]
-    users: dict[int, set[int]] = {}
-    for node, memory in zip(arrays, memories, strict=True):
-        users.setdefault(memory, set()).add(id(node.value))
+    memories = {id(x.value): id(x.value if x.value.base is None else x.value.base) for x in arrays}
+    users = Counter(memories.values())
     return {
         node.path
-        for node, memory in zip(arrays, memories, strict=True)
-        if len(users[memory]) > 1 or not isinstance(node.value.base, np.ndarray | None)
+        for node in arrays
+        if users[memories[id(node.value)]] > 1 or not isinstance(node.value.base, np.ndarray | None)
     }

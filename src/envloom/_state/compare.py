@@ -7,22 +7,14 @@ captured (``differences``), and by fingerprint for the rest (``mismatches``, ``c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from envloom._state.attributes import (
-    Attributes,
-    Baseline,
-    capture,
-    holds,
-    is_mutable,
-    layer_indices,
-    mutables_in,
-)
+from envloom._state.attributes import Attributes, Baseline, capture, holds, is_mutable, mutables_in
 from envloom._state.fingerprint import fingerprint, quick_fingerprint
-from envloom._state.walk import NO_STATE, Node, Path, values_by_path, walk
+from envloom._state.walk import NO_STATE, Node, Path, layer_paths, values_by_path, walk
 
 _VIEWS = "<views>"  # ends the path under which `_overlaps` describes an attribute's views
 
@@ -46,28 +38,19 @@ def digests(stack: Sequence[Any], captured: Attributes) -> dict[Path, bytes]:
     """A fingerprint of each attribute that was not captured, if it can be looked into."""
     if captured.spaces is not None:
         return {path: captured.kinds[path].encode() for path in captured.spaces}
-    nodes = walk(stack)
-    names = _names(stack, nodes)
-    others = (node for node in nodes if not captured.covers(node.path))
-    own = {node.path: digest for node in others if (digest := _digest(node, names)) is not None}
-    return own | _overlaps([node for node in nodes if node.path in captured.values])
+    return _digests(stack, lambda path: not captured.covers(path), captured.values)
 
 
 def mismatches(expected: dict[Path, bytes], stack: Sequence[Any]) -> list[Path]:
     """The attributes whose fingerprints differ from another instance's ``digests``."""
-    nodes = {node.path: node for node in walk(stack)} if expected else {}
-    names = _names(stack, list(nodes.values()))
-    overlaps = _overlaps([node for path, node in nodes.items() if (*path, _VIEWS) in expected])
-    return [
-        path
-        for path, digest in expected.items()
-        if digest != (_digest(nodes[path], names) if path in nodes else overlaps.get(path))
-    ]
+    with_views = {path[:-1] for path in expected if path[-1] == _VIEWS}
+    own = _digests(stack, lambda path: path in expected, with_views) if expected else {}
+    return [path for path, digest in expected.items() if own.get(path) != digest]
 
 
 def changed_constants(saved: Attributes, stack: Sequence[Any]) -> list[Path]:
     """The attributes that ``saved`` leaves to the constructor, but which differ here."""
-    values, layers = values_by_path(stack), layer_indices(stack)
+    values, layers = values_by_path(stack), layer_paths(stack)
     return [
         path
         for path, digest in saved.constants.items()
@@ -100,6 +83,18 @@ def differences(stack: Sequence[Any], baseline: Baseline, wanted: Attributes) ->
     return changed | relinked | extra
 
 
+def _digests(
+    stack: Sequence[Any], is_wanted: Callable[[Path], bool], with_views: Container[Path]
+) -> dict[Path, bytes]:
+    """Fingerprints of the wanted attributes, and the ``_overlaps`` among ``with_views``."""
+    nodes = walk(stack)
+    # An object that is compared by itself is hashed as its path wherever another refers to it.
+    names = {id(x.value): x.path for x in reversed(nodes) if x.expanded or is_mutable(x.value)}
+    names |= layer_paths(stack)
+    own = {x.path: digest for x in nodes if is_wanted(x.path) and (digest := _digest(x, names))}
+    return own | _overlaps([node for node in nodes if node.path in with_views])
+
+
 def _overlaps(nodes: Sequence[Node]) -> dict[Path, bytes]:
     """For each attribute that holds a view of a captured array, or its base: which views which.
 
@@ -113,12 +108,6 @@ def _overlaps(nodes: Sequence[Node]) -> dict[Path, bytes]:
             for own in {(*path, _VIEWS), (*base[0], _VIEWS)}:
                 overlaps[own] = overlaps.get(own, b"") + repr((path, keys, base)).encode()
     return overlaps
-
-
-def _names(stack: Sequence[Any], nodes: Sequence[Node]) -> dict[int, Path]:
-    """The path of each object that is compared by itself. Fingerprints use it for a reference."""
-    own = [node for node in reversed(nodes) if node.expanded or is_mutable(node.value)]
-    return {id(x.value): x.path for x in own} | {id(x): (i,) for i, x in enumerate(stack)}
 
 
 def _digest(node: Node, names: dict[int, Path]) -> bytes | None:

@@ -28,6 +28,7 @@ import numpy as np
 from envloom._state.set_order import pop_state, was_popped
 from envloom._state.walk import GENERATORS, SCALARS, has_no_state, parts
 from envloom._util import plain
+from envloom._util.value_types import as_base_generator
 
 _HASHED_BY_REPR = (bool, int, float, complex, str, bytes, np.generic)
 _VALUES_PER_OBJECT = 1000  # with a limited effort, this many values of an array count as one object
@@ -94,9 +95,8 @@ def quick_fingerprint(value: Any, known: Mapping[int, Any]) -> bytes | None:
     if kind in SCALARS:
         return _sha256(repr(value).encode(errors="replace"))
     if kind is np.ndarray and value.flags.c_contiguous and value.dtype.kind in "biuf":
-        return f"{value.dtype.str}{value.shape}".encode() + _sha256(
-            value.data if value.size else b""
-        )
+        content = _sha256(value.data if value.size else b"")
+        return f"{value.dtype.str}{value.shape}".encode() + content
     if isinstance(value, np.dtype):
         return value.str.encode()
     try:
@@ -171,8 +171,8 @@ def _split_data(item: Any, most_values: float) -> _Split | None:
         return len(item), item
     if isinstance(item, enum.Enum):
         return item.name, ()
-    if isinstance(item, GENERATORS) and (data := _plain_bytes(plain.as_base_generator(item))):
-        return hashlib.sha256(data).hexdigest(), ()
+    if isinstance(item, GENERATORS):
+        return _sha256(_plain_bytes(as_base_generator(item))).hex(), ()
     if kind is memoryview:
         return "", [item.tobytes()]
     if isinstance(item, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
@@ -202,8 +202,7 @@ def _split_array(item: Any, most_values: float) -> _Split:
         array = array.flat[:: int(array.size // most_values)]
     if array.dtype.hasobject:
         return label, [*array.ravel().tolist(), *more]
-    content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return (label, content.hexdigest()), more
+    return (label, _sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)), more
 
 
 def _position(file: Any) -> Any:
@@ -248,7 +247,7 @@ def _split_simulator(item: Any) -> _Split | None:
     if name == "ALEInterface":
         return "", [bytes(item.cloneState(include_rng=True).serialize())]
     if name == "MjModel":
-        return hashlib.sha256(pickle.dumps(item)).hexdigest(), ()
+        return _sha256(pickle.dumps(item)).hex(), ()
     if name == "MjData":  # its pickle also holds timers and scratch memory
         inputs = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied")
         return "", [getattr(item, n) for n in (*inputs, "mocap_pos", "mocap_quat", "userdata")]

@@ -68,19 +68,12 @@ def find_handles(new_player: NewPlayer, saved: Attributes) -> Handles:
             return Handles(shared="its factory gives the same object again, not a second instance")
         ours, theirs = capture(first.stack).values, capture(second.stack).values
         values = values_by_path(first.stack)
-        varying = [
-            path
-            for path, value in values.items()
-            if ours.get(path) != theirs.get(path) and _could_be_handle(value)
-        ]
+        differing = (path for path in values if ours.get(path) != theirs.get(path))
+        varying = [path for path in differing if _could_be_handle(values[path])]
         likely = {path for path in varying if _is_likely_handle(path[-1], values[path])}
         # A file that the constructor picks and only reads, such as a level, is state.
-        picked_files = {
-            path
-            for path, value in values.items()
-            if path in varying or saved.values.get(path) not in (None, ours.get(path))
-            if _is_users_file(value)
-        }
+        unlike_live = [path for path, data in saved.values.items() if data != ours.get(path)]
+        picked_files = {path for path in varying + unlike_live if _is_users_file(values.get(path))}
         with contextlib.suppress(Exception):  # an action may be illegal
             list(first.play())
         picked_files -= {node.path for node in walk(first.stack) if not _is_users_file(node.value)}

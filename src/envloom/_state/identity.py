@@ -76,11 +76,8 @@ def _difference(name: str, saved: Any, ours: Any) -> str | None:
 
 
 def _space(space: Space) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "kind": type(space).__name__,
-        "shape": space.shape,
-        "dtype": str(space.dtype),
-    }
+    found: dict[str, Any] = {"kind": type(space).__name__}
+    found |= {"shape": space.shape, "dtype": str(space.dtype)}
     found |= {name: getattr(space, name) for name in _BOUNDS if hasattr(space, name)}
     for name in _INNER:
         inner = getattr(space, name, None)
@@ -88,8 +85,7 @@ def _space(space: Space) -> dict[str, Any]:
             found[name] = {key: _space(one) for key, one in inner.items()}
         elif inner is not None:
             found[name] = list(map(_space, inner)) if name == "spaces" else _space(inner)
-    described: dict[str, Any] = _described(found)
-    return described
+    return dict(_described(found))
 
 
 def _described(value: Any, depth: int = 0) -> Any:

@@ -23,9 +23,8 @@ def offers_state(layer: Any) -> bool:
     The class is asked, since an old Gym wrapper would pass on its env's methods as its own.
     MuJoCo's ``set_state`` takes two arguments, and so does not count.
     """
-    if type(layer) in _MISLEADING:
-        return False
-    if not (hasattr(type(layer), "get_state") and hasattr(type(layer), "set_state")):
+    kind = type(layer)
+    if kind in _MISLEADING or not (hasattr(kind, "get_state") and hasattr(kind, "set_state")):
         return False
     try:
         inspect.signature(layer.set_state).bind(b"")

@@ -26,6 +26,7 @@ from envloom._util import plain
 from envloom._util.imports import module_of
 from envloom._util.pickling import GENERATORS, is_global_generator
 from envloom._util.shared_memory import is_shared
+from envloom._util.value_types import as_base_generator
 
 _MISSING = object()
 
@@ -44,7 +45,12 @@ def restore(
         baseline: This instance's. Without it, only generators and views are changed in place.
         foreign: The ids of objects that belong to the caller, and are to be left alone.
     """
-    _Restorer(stack, saved, baseline or Baseline(), foreign).run()
+    restorer = _Restorer(stack, saved, baseline or Baseline(), foreign)
+    restorer.pick_from_homes()
+    nodes = restorer.copy_shared_owners()
+    restorer.delete(nodes)
+    restorer.set_values(nodes)
+    restorer.link()
 
 
 class _Restorer:
@@ -55,14 +61,7 @@ class _Restorer:
         self._layers = dict(roots(stack))
         self._parts: dict[Path, dict[str, Any] | None] = {}  # a cache of `parts`
 
-    def run(self) -> None:
-        self._pick_from_homes()
-        nodes = self._copy_shared_owners()
-        self._delete(nodes)
-        self._set_values(nodes)
-        self._link()
-
-    def _pick_from_homes(self) -> None:
+    def pick_from_homes(self) -> None:
         """Repeats assignments such as ``self.task = self.tasks[3]``."""
         for path, (holder, keys) in self._saved.homes.items():
             with contextlib.suppress(LookupError, TypeError):  # this instance lacks that place
@@ -71,7 +70,7 @@ class _Restorer:
                 if fits and self._may_set(path):
                     self._assign(path, item)
 
-    def _copy_shared_owners(self) -> list[Node]:
+    def copy_shared_owners(self) -> list[Node]:
         """Replaces by a copy each object that must not be written into. Returns the final walk."""
         nodes = walk(self._stack)
         owners = {path[:end] for path in self._saved.values for end in range(2, len(path))}
@@ -105,7 +104,7 @@ class _Restorer:
         imported = [names for names in modules if names and names["__name__"] != "__main__"]
         return References([*kinds, *imported], self._stack)
 
-    def _delete(self, nodes: list[Node]) -> None:
+    def delete(self, nodes: list[Node]) -> None:
         """Deletes the attributes that the saved instance did not have."""
         saved = self._saved
         for path, owner, value, _, _ in nodes:
@@ -117,10 +116,10 @@ class _Restorer:
                     saved.deleted.add(path)
         self._parts.clear()
 
-    def _set_values(self, nodes: list[Node]) -> None:
+    def set_values(self, nodes: list[Node]) -> None:
         saved = self._saved
         leaves = (x for x in nodes if x.path in saved.values and not (x.expanded or x.alias))
-        linked = links(x for x in leaves if plain.is_plain(plain.as_base_generator(x.value)))
+        linked = links(x for x in leaves if plain.is_plain(as_base_generator(x.value)))
         # These share an object here, but did not in the saved instance. Each gets its own.
         to_separate = {place[0] for place in linked if place not in saved.links}
         for path, data in saved.values.items():
@@ -132,7 +131,7 @@ class _Restorer:
             elif not holds(old, data):
                 self._assign(path, self._merged(old, plain.loads(data), (path, ())))
 
-    def _link(self) -> None:
+    def link(self) -> None:
         """Makes the places that held one object in the saved instance hold one object here."""
         for (path, keys), (first, first_keys) in self._saved.links.items():
             with contextlib.suppress(LookupError, TypeError):  # this instance lacks one of them

@@ -107,9 +107,8 @@ class _Shadows:
         @functools.wraps(original)
         def routed(*args: Any, **kwargs: Any) -> Any:
             own = list(args)
-            for path in own[position : position + 1]:
-                if _is_path(path):
-                    own[position] = self._route(path, True, True)
+            if len(own) > position and _is_path(own[position]):
+                own[position] = self._route(own[position], True, True)
             return original(*own, **kwargs)
 
         setattr(module, name, routed)

@@ -82,7 +82,7 @@ def walk(stack: Sequence[Any]) -> list[Node]:
     An object is expanded under its shortest path, and of those the first by name. So two instances
     give the same paths, in whatever order their attributes were set.
     """
-    seen: dict[int, Path] = {id(layer): (index,) for index, layer in enumerate(stack)}
+    seen = layer_paths(stack)
     todo = [(path, layer, parts(layer) or {}) for path, layer in roots(stack)]
     nodes = []
     for path, owner, own in todo:
@@ -105,6 +105,11 @@ def walk(stack: Sequence[Any]) -> list[Node]:
 
 def values_by_path(stack: Sequence[Any]) -> dict[Path, Any]:
     return {node.path: node.value for node in walk(stack)}
+
+
+def layer_paths(stack: Sequence[Any]) -> dict[int, Path]:
+    """The path of each layer by its id. Walks and fingerprints stop where they meet a layer."""
+    return {id(layer): (index,) for index, layer in enumerate(stack)}
 
 
 def roots(stack: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
@@ -215,15 +220,21 @@ def _parts(owner: Any) -> dict[str, Any] | None:
         keyed = inner.items() if isinstance(inner, Mapping) else enumerate(inner)
         return found | {f"[{key}]": space for key, space in keyed}
     # What a decorator such as numba.njit returns holds only a function and its caches.
-    if (callable(owner) and "__wrapped__" in found) or value_types.taken_apart(owner, False):
+    if (callable(owner) and "__wrapped__" in found) or value_types.taken_apart(owner):
         return None
     return found if found or kind is types.SimpleNamespace or _is_pure_python(kind) else None
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
-    """As ``vars``, with slots."""
+    """As ``vars``, with slots. A wrapper's ``__getattr__`` is not consulted."""
     kind: type = type(owner)
-    return {**_read(owner, ("__dict__",)).get("__dict__", {}), **_read(owner, _slots(kind))}
+    found = {}
+    for name in ("__dict__", *_slots(kind)):
+        try:
+            found[name] = object.__getattribute__(owner, name)
+        except AttributeError:
+            continue
+    return {**found.pop("__dict__", {}), **found}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -235,17 +246,6 @@ def _slots(kind: type) -> list[str]:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
-
-
-def _read(owner: Any, names: Sequence[str]) -> dict[str, Any]:
-    """Those of these attributes that it has. A wrapper's ``__getattr__`` is not consulted."""
-    found = {}
-    for name in names:
-        try:
-            found[name] = object.__getattribute__(owner, name)
-        except AttributeError:
-            continue
-    return found
 
 
 def spelled(stack: Sequence[Any], path: Path) -> str:

@@ -18,7 +18,6 @@ import io
 import linecache
 import marshal
 import pickle
-import platform
 import random
 import sys
 import types
@@ -70,10 +69,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(obj, type):
                 _complete.add(obj)
                 return _with_single_fill(super().reducer_override(obj))
-        elif isinstance(obj, GENERATORS):
-            for index, shared in enumerate(global_generators()):
-                if obj is shared:  # reached through `from random import random`, say
-                    return _global_generator, (index,)
+        elif isinstance(obj, GENERATORS) and is_global_generator(obj):
+            # It was reached through `from random import random`, say.
+            return _global_generator, (global_generators().index(obj),)
         elif isinstance(obj, types.CodeType):
             numbers = {line for code in nested_code(obj) for *_, line in code.co_lines() if line}
             lines = {number: linecache.getline(obj.co_filename, number) for number in numbers}
@@ -195,7 +193,7 @@ def global_generators() -> tuple[Any, Any]:
     found = getattr(random.random, "__self__", None), getattr(np.random.rand, "__self__", None)
     if not all(isinstance(generator, GENERATORS) for generator in found):
         raise RuntimeError(
-            f"envloom cannot find the global generators of Python {platform.python_version()} and "
+            f"envloom cannot find the global generators of Python {sys.version.split()[0]} and "
             f"NumPy {np.__version__}: random.random or np.random.rand is not a generator's method"
         )
     return found

@@ -1,4 +1,6 @@
-"""Small objects that ``plain`` stores as data: paths, decimals, enums, dataclasses and the like.
+"""The types that ``plain`` can store, and how each is taken apart and put together again.
+
+To add a type, give it a row in ``_VALUES``. Checkpoints hold the tags, so never change one.
 
 A class of the user's own is stored by its name, and is looked up among the classes that this
 process has already loaded. Nothing is imported for it, and its constructor is not called.
@@ -9,33 +11,38 @@ from __future__ import annotations
 import argparse
 import array
 import dataclasses
-import datetime
 import decimal
 import enum
 import fractions
 import importlib
 import pathlib
+import random
 import sys
 import types
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date, datetime, time, timedelta, timezone
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from gymnasium.spaces import GraphInstance
 
 from envloom._util.imports import module_of
 
-# Each of these is made again from its own text.
-_FROM_TEXT: dict[str, type] = {
-    "Decimal": decimal.Decimal,
-    "Fraction": fractions.Fraction,
-    "UUID": uuid.UUID,
-    "Path": type(pathlib.Path()),
-    "PurePosixPath": pathlib.PurePosixPath,
-    "PureWindowsPath": pathlib.PureWindowsPath,
-}
-_TAGS = {kind: tag for tag, kind in _FROM_TEXT.items()}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+
+_Parts: TypeAlias = Iterable[Any] | None  # None if this value cannot be stored, though its type can
+
+
+class Scope(enum.IntEnum):
+    """Which types count as plain. Each scope includes those before it."""
+
+    BASIC = 0  # those of format version 1
+    VALUES = 1  # also value types, such as a Path or the member of an Enum
+    RECORDS = 2  # also dataclasses and namespaces, for data in which identity does not matter
 
 
 class Deferred(NamedTuple):
@@ -52,40 +59,46 @@ class Deferred(NamedTuple):
         return _instance, tuple(self)
 
 
-def taken_apart(value: Any, records: bool) -> tuple[str, Any] | None:
-    """A tag of ``JOINERS`` and its arguments, or ``None`` for a type that is not here.
-
-    Args:
-        records: Whether to accept dataclasses and namespaces. They are mutable, so a copy can
-            stand in for one only where its identity does not matter.
-    """
+def taken_apart(value: Any, scope: Scope = Scope.VALUES) -> tuple[str, Iterable[Any]] | None:
+    """A tag of ``JOINERS`` and its arguments, or ``None`` if the value is not in this scope."""
     kind = type(value)
-    if kind in _TAGS:
-        return _TAGS[kind], (str(value),)
-    if kind is array.array:
-        return "array.array", (value.typecode, value.tobytes())
-    if kind is slice:
-        return "slice", (value.start, value.stop, value.step)
-    if kind is datetime.time and has_fixed_zone(value):
-        return "time", (value.isoformat(),)
+    if (row := _BY_CLASS.get(id(kind))) is not None:
+        tag, split, least_scope = row
+        parts = split(value) if scope >= least_scope else None
+        return None if parts is None else (tag, parts)
+    if (torch := sys.modules.get("torch")) and kind is torch.Tensor and value.is_cpu:
+        try:
+            return "Tensor", (value.numpy(),)
+        except (TypeError, RuntimeError):  # it has gradients, or a type that NumPy lacks
+            return None
+    if scope is Scope.BASIC:
+        return None
     if isinstance(value, np.dtype) and value.kind != "V":
         return "dtype", (value.str,)
     if pandas := sys.modules.get("pandas"):
         if kind is pandas.Timestamp:
             zone = value.tzinfo and getattr(value.tzinfo, "key", None)
-            if zone or has_fixed_zone(value):
+            if zone or _has_fixed_zone(value):
                 return "Timestamp", (value.asm8, zone or value.utcoffset())
         if kind is pandas.Timedelta:
             return "Timedelta", (value.asm8,)
-    if kind is Deferred:
-        return "instance", value
-    content = _content(value, records)
+    content = _content(value, scope is Scope.RECORDS)
     return None if content is None else ("instance", (module_of(kind), kind.__name__, content))
 
 
-def has_fixed_zone(moment: datetime.time | datetime.datetime) -> bool:
-    """Whether its ISO text says all about its time zone: it has none, or a constant offset."""
-    return isinstance(moment.tzinfo, datetime.timezone | None)
+def as_base_generator(value: Any) -> Any:
+    """Converts a generator of a subclass, such as old Gym's, to its base class, which is plain.
+
+    Any other value is returned as it is.
+    """
+    kind = type(value)
+    if issubclass(kind, np.random.Generator) and kind is not np.random.Generator:
+        return np.random.Generator(value.bit_generator)
+    if issubclass(kind, np.random.RandomState) and kind is not np.random.RandomState:
+        return _random_state(value.get_state(legacy=False))
+    if issubclass(kind, random.Random) and kind not in (random.Random, random.SystemRandom):
+        return _python_random(*_split_python_random(value))
+    return value
 
 
 def _content(value: Any, records: bool) -> Any:
@@ -150,22 +163,123 @@ def loaded_classes() -> Iterator[type]:
                 yield child
 
 
-def _timestamp(moment: np.datetime64, zone: str | datetime.timedelta | None) -> Any:
+def _has_fixed_zone(moment: Any) -> bool:
+    """Whether its ISO text says all about its time zone: it has none, or a constant offset."""
+    return isinstance(getattr(moment, "tzinfo", None), timezone | None)
+
+
+def _iso_text(moment: Any) -> _Parts:
+    return (moment.isoformat(),) if _has_fixed_zone(moment) else None
+
+
+def _timestamp(moment: np.datetime64, zone: str | timedelta | None) -> Any:
     stamp = importlib.import_module("pandas").Timestamp(moment)
     if zone is None:
         return stamp
-    return stamp.tz_localize("UTC").tz_convert(
-        zone if isinstance(zone, str) else datetime.timezone(zone)
-    )
+    return stamp.tz_localize("UTC").tz_convert(zone if isinstance(zone, str) else timezone(zone))
 
+
+def _split_defaultdict(value: Any) -> _Parts:
+    factory = value.default_factory
+    return (factory.__name__, dict(value)) if factory in _FACTORIES.values() else None
+
+
+def _split_generator(generator: Any) -> _Parts:
+    bits = generator.bit_generator
+    if type(bits).__name__ not in _BIT_GENERATORS:
+        return None
+    seeds = bits.seed_seq  # from which `spawn` makes others
+    return bits.state, seeds.state if type(seeds) is np.random.SeedSequence else None
+
+
+def _bits(state: dict[str, Any], spawns: dict[str, Any] | None = None) -> Any:
+    # The name comes from a file. `index` raises ValueError unless it is one of ours.
+    name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
+    bits = getattr(np.random, name)(np.random.SeedSequence(**spawns or {"entropy": 0}))
+    bits.state = state
+    return bits
+
+
+def _random_state(state: dict[str, Any]) -> Any:
+    generator = np.random.RandomState(_bits(state))
+    generator.set_state(state)
+    return generator
+
+
+def _split_python_random(generator: random.Random) -> tuple[Any, ...]:
+    version, words, gauss = generator.getstate()
+    return version, np.array(words, np.uint32), gauss
+
+
+def _python_random(version: int, words: Any, gauss: float | None) -> Any:
+    generator = random.Random(0)
+    generator.setstate((version, tuple(words.tolist()), gauss))
+    return generator
+
+
+# A class, the function that takes an instance apart, and the one that takes those parts as its
+# arguments and makes the instance again.
+_Row: TypeAlias = tuple[type, Callable[[Any], _Parts], Callable[..., Any]]
+
+
+def _set_row(kind: type) -> _Row:
+    return kind, lambda x: sorted(x, key=repr), lambda *items: kind(items)
+
+
+def _dict_row(kind: type) -> _Row:
+    def join(*flat: Any) -> Any:
+        return kind(dict(zip(flat[::2], flat[1::2], strict=True)))
+
+    return kind, lambda x: (part for pair in x.items() for part in pair), join
+
+
+def _text_row(kind: type) -> _Row:
+    return kind, lambda x: (str(x),), kind
+
+
+_BASIC: dict[str, _Row] = {
+    "tuple": (tuple, tuple, lambda *items: items),
+    "set": _set_row(set),
+    "frozenset": _set_row(frozenset),
+    "dict": _dict_row(dict),
+    "OrderedDict": _dict_row(OrderedDict),
+    "Counter": _dict_row(Counter),
+    "defaultdict": (defaultdict, _split_defaultdict, lambda f, x: defaultdict(_FACTORIES[f], x)),
+    "deque": (deque, lambda x: (list(x), x.maxlen), deque),
+    "float": _text_row(float),  # only NaN and the infinities get here
+    "complex": (complex, lambda x: (x.real, x.imag), complex),
+    "range": (range, lambda x: (x.start, x.stop, x.step), range),
+    "date": (date, _iso_text, date.fromisoformat),
+    "datetime": (datetime, _iso_text, datetime.fromisoformat),
+    "timedelta": (timedelta, lambda x: (x.days, x.seconds, x.microseconds), timedelta),
+    "GraphInstance": (GraphInstance, tuple, GraphInstance),
+    "Generator": (np.random.Generator, _split_generator, lambda *x: np.random.Generator(_bits(*x))),
+    "RandomState": (np.random.RandomState, lambda x: (x.get_state(legacy=False),), _random_state),
+    "Random": (random.Random, _split_python_random, _python_random),
+}
+_VALUES: dict[str, _Row] = {
+    "Decimal": _text_row(decimal.Decimal),
+    "Fraction": _text_row(fractions.Fraction),
+    "UUID": _text_row(uuid.UUID),
+    "Path": _text_row(type(pathlib.Path())),
+    "PurePosixPath": _text_row(pathlib.PurePosixPath),
+    "PureWindowsPath": _text_row(pathlib.PureWindowsPath),
+    "array.array": (array.array, lambda x: (x.typecode, x.tobytes()), array.array),
+    "slice": (slice, lambda x: (x.start, x.stop, x.step), slice),
+    "time": (time, _iso_text, time.fromisoformat),
+    "instance": (Deferred, tuple, _instance),
+}
+_BY_CLASS = {  # by its id, since a metaclass can make a class unhashable
+    id(kind): (tag, split, Scope.BASIC if tag in _BASIC else Scope.VALUES)
+    for tag, (kind, split, _) in (_BASIC | _VALUES).items()
+}
 
 JOINERS: dict[str, Callable[..., Any]] = {
-    **_FROM_TEXT,
-    "array.array": array.array,
-    "slice": slice,
-    "time": datetime.time.fromisoformat,
+    **{tag: join for tag, (_, _, join) in (_BASIC | _VALUES).items()},
+    # These have no row, as they have no single class, or one that may not have been imported.
+    "objects": lambda shape, items: np.fromiter(items, object, len(items)).reshape(shape),
     "dtype": np.dtype,
+    "Tensor": lambda data: importlib.import_module("torch").from_numpy(data),
     "Timestamp": _timestamp,
     "Timedelta": lambda span: importlib.import_module("pandas").Timedelta(span),
-    "instance": _instance,
 }
