@@ -10,7 +10,7 @@ from envloom._state import journal
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
-pytest.register_assert_rewrite("conformance", "oracle")
+pytest.register_assert_rewrite("conformance", "oracle", "originals")
 
 hypothesis.settings.register_profile(
     "seeded",

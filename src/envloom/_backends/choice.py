@@ -13,6 +13,7 @@ from envloom._backends.ray.options import checked_options
 from envloom._backends.serial import SerialBackend
 from envloom._data.seeds import for_constructors
 from envloom._envs.recipe import Recipe
+from envloom._kernels import families
 from envloom._runner.plan import Plan
 from envloom._state.global_generators import GlobalGenerators
 from envloom._util.arguments import one_of, positive
@@ -67,6 +68,8 @@ class Choice:
         if self._name == "process":
             from envloom._backends.process.backend import ProcessBackend  # POSIX only
 
+            if plan.kernels and plan.start != "fresh":
+                families.prepare(self._recipes[0])
             return ProcessBackend(self._recipes, plan, seeds, self._workers)
         assert self._ray is not None, f"the back end {self._name} has no branch here"
         from envloom._backends.ray.backend import RayBackend  # imports Ray

@@ -16,6 +16,7 @@ from envloom._data.layout import Array
 from envloom._data.rows import Rows
 from envloom._data.table import Table
 from envloom._envs.recipe import Recipe, recipes_of
+from envloom._kernels.runner import KernelRunner
 from envloom._runner.building import initialise
 from envloom._runner.operations import Lost, Operation
 from envloom._runner.plan import BatchSpec, Plan
@@ -34,7 +35,7 @@ class SerialBackend:
     def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:
         ids, mark = range(plan.num_envs), new_mark()
         open_trials = functools.partial(_open_trials, recipes, plan)
-        self._runner = runner = Runner(ids, recipes_of(recipes, ids), plan, mark, open_trials)
+        self._runner = runner = KernelRunner(ids, recipes_of(recipes, ids), plan, mark, open_trials)
         self._finalizer = weakref.finalize(self, _shut_down, runner, Watchdog([mark]), os.getpid())
         try:
             initialise(recipes[0], 0)

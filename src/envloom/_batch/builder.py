@@ -60,6 +60,7 @@ class Arguments:
     worker_init: Any
     start: Any
     isolate_random: Any
+    kernels: Any
 
 
 class Builder:
@@ -81,6 +82,7 @@ class Builder:
             memory=available_memory(),
             restart=one_of(given.on_fault, "on_fault", ("raise", "restart")) == "restart",
             start=cast(Start, one_of(given.start, "start", get_args(Start))),
+            kernels=flag(given.kernels, "kernels"),
         )
         self._max_restarts = positive(given.max_restarts, "max_restarts", least=0)
         require_memory(count, _LEAST_PER_ENV, plan.memory)

@@ -43,6 +43,7 @@ def make_vec(
     worker_init: Callable[[], object] | None = None,
     start: Start = "auto",
     isolate_random: bool = False,
+    kernels: bool = True,
 ) -> VecEnv:
     """Builds a batch: several envs that step together.
 
@@ -95,6 +96,8 @@ def make_vec(
         isolate_random: If true, each env has its own state of `random`, `np.random` and torch's
             CPU generator, which follows from its seed. An env that draws from those can then be
             saved and restarted, and gives the same results with any number of workers.
+        kernels: If false, an env that has a built-in compiled step runs its Python step instead.
+            The results are the same.
 
     Returns:
         The batch. Call `reset` before the first `step`, and `close` at the end, or use `with`.
@@ -133,6 +136,7 @@ def make_vec(
         worker_init=worker_init,
         start=start,
         isolate_random=isolate_random,
+        kernels=kernels,
     )
     return Builder(arguments).build()
 
@@ -158,6 +162,7 @@ def make(
     worker_init: Callable[[], object] | None = None,
     start: Start = "auto",
     isolate_random: bool = False,
+    kernels: bool = True,
 ) -> Env:
     """Builds one env, with no batch axis and no automatic reset.
 
@@ -184,6 +189,7 @@ def make(
         worker_init: A function that the worker runs before it builds the env.
         start: How the worker is started: `"auto"`, `"fork"` or `"fresh"`.
         isolate_random: If true, the env has its own state of the global random generators.
+        kernels: If false, the env runs its Python step, even if it has a compiled one.
 
     Returns:
         The env. Call `reset` before each episode, and `close` at the end, or use `with`.
@@ -221,5 +227,6 @@ def make(
             worker_init=worker_init,
             start=start,
             isolate_random=isolate_random,
+            kernels=kernels,
         )
     )

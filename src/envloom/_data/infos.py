@@ -7,12 +7,19 @@ Pickle is too slow for this: it needs 2.5 us for a NumPy scalar and 6 us for an 
 info is a copy that holds only Python's own types. In it, a tuple that starts with a tag stands for
 a NumPy value, a list or a tuple. An info with any other object in it is pickled whole.
 
+A kernel writes its info as a record of numbers. That is frozen as a pair: the text of
+``record_format``, and the record's bytes.
+
 Pickles of a ``Step`` hold frozen infos, so a tag may be added but never changed.
 """
 
 from __future__ import annotations
 
+import functools
+import json
 import marshal
+import math
+import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -23,7 +30,7 @@ from envloom._data.values import is_nothing
 from envloom._util.errors import BadValue
 from envloom._util.frozen import Frozen, freeze_result, thaw
 
-FrozenInfo: TypeAlias = dict[Any, Any] | Frozen
+FrozenInfo: TypeAlias = dict[Any, Any] | tuple[str, bytes] | Frozen
 
 # What one call to a shard gives besides the table: for each object column, frozen values by env id.
 ObjectCells: TypeAlias = list[dict[int, Any]]
@@ -59,7 +66,47 @@ def thaw_info(cell: FrozenInfo | _Scalars, env_id: int) -> Any:
         return _thawed_dict(cell)
     if cell is None:
         return {}
+    if isinstance(cell, tuple):
+        keys, casts, unpack_record = _record_reader(cell[0])
+        return dict(zip(keys, map(operator.call, casts, unpack_record(cell[1])), strict=True))
     return cell.info(env_id) if isinstance(cell, _Scalars) else thaw(cell)
+
+
+def record_format(dtype: np.dtype[Any], examples: Mapping[str, Any]) -> str:
+    """Says how to read these keys from a record, each in the type of its example.
+
+    The keys must be in the record's order. With no keys, the text is empty.
+    """
+    entries = []
+    fields: Any = dtype.fields
+    for key, example in examples.items():
+        stored, offset = fields[key][:2]
+        kind = "array" if stored.shape else np.asarray(example).dtype.name
+        kind = f"python {kind}" if type(example) in _IMMUTABLE else kind
+        entries.append([key, kind, stored.base.char, stored.shape, offset])
+    return json.dumps(entries, separators=(",", ":")) if entries else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _record_reader(text: str) -> tuple[list[str], list[Callable[[Any], Any]], Any]:
+    keys, casts, codes = [], [], "<"
+    for key, kind, code, shape, offset in json.loads(text):
+        stored = np.dtype(code)
+        codes += f"{offset - struct.calcsize(codes)}x"
+        if kind == "array":
+            codes += f"{math.prod(shape) * stored.itemsize}s"
+            cast: Any = functools.partial(_array_from, tuple(shape), stored)
+        else:
+            codes += {"l": "q", "L": "Q"}.get(code, code) if stored.itemsize == 8 else code
+            number = _NUMBERS[kind.removeprefix("python ")]
+            cast = _AS_PYTHON[number][1] if kind.startswith("python ") else number
+        keys.append(key)
+        casts.append(cast)
+    return keys, casts, struct.Struct(codes).unpack_from
+
+
+def _array_from(shape: tuple[int, ...], dtype: np.dtype[Any], data: bytes) -> Any:
+    return _ARRAY(shape, dtype, data).copy()
 
 
 def pack(cells: ObjectCells | None) -> bytes:

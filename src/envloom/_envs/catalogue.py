@@ -174,6 +174,16 @@ def _recipe_without_kwargs(env: Any) -> Recipe:
     return Recipe(name_of(env), env)
 
 
+def is_gymnasium_id(recipe: Recipe) -> bool:
+    """Whether the user named a Gymnasium id, and gave no function or spec of their own."""
+    factory = recipe.factory
+    call: Any = (gymnasium.make, (recipe.name,), {})
+    return (
+        type(factory) is functools.partial
+        and (factory.func, factory.args, factory.keywords) == call
+    )
+
+
 def name_of(function: Any) -> str:
     function = getattr(function, "func", function)  # of a functools.partial
     return str(getattr(function, "__name__", type(function).__name__))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
@@ -45,7 +46,9 @@ def owner(env: Any, name: str, *, to_set: bool = False) -> Any:
     raise AttributeError(f"{type(stack[-1]).__name__} and its wrappers have no {kind} {name!r}")
 
 
-def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
+def past_stock_wrappers(
+    env: Any, elapsed: int, also: Callable[[Any], bool] = lambda _: False
+) -> tuple[Any, Any]:
     """The outermost layer that must see each step, and the ``TimeLimit`` outside it, if any.
 
     ``gymnasium.make`` adds three wrappers, which cost a seventh of a CartPole step. Two of them
@@ -61,7 +64,7 @@ def past_stock_wrappers(env: Any, elapsed: int) -> tuple[Any, Any]:
             stepped = getattr(env, "checked_step", False)
             if not (stepped and getattr(env, "checked_data_reuse", True)):
                 return env, limit
-        elif not (type(env) is OrderEnforcing and env.has_reset):
+        elif not ((type(env) is OrderEnforcing and env.has_reset) or also(env)):
             return env, limit
         env = env.env
 

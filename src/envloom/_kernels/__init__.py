@@ -1,6 +1,7 @@
-"""Kernels: envs whose ``reset`` and ``step`` Numba compiles into a loop over a whole batch.
+"""Kernels: env steps that Numba compiles into a loop over a whole batch.
 
-``kernel`` declares one, and ``classic`` has the built-in ones. ``jit`` compiles ``loop`` around a
-kernel, and ``state_arrays`` holds the envs and calls that loop. ``bindings`` copies state between a
-compiled env and a Gymnasium env. Only ``jit`` and ``numba_internals`` import Numba.
+``kernel`` declares one. ``jit`` compiles ``loop`` around it, and ``state_arrays`` holds the envs
+and calls that loop. A built-in kernel is a ``stock.Stock``, which stands in for a real env's step.
+``families`` finds it, ``probe`` tries it, and ``runner`` uses it in the step loop of any back end.
+Only ``jit`` and ``numba_internals`` import Numba.
 """

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import copy
-import functools
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._data.layout import Array
-from envloom._envs.layers import get_time_limit, layers, set_elapsed_steps
+from envloom._envs.layers import layers, set_elapsed_steps
 from envloom._envs.recipe import GymEnv, Recipe, own_kwargs
-from envloom._kernels.classic.stock import Stock
-from envloom._kernels.gymnasium_internals import get_generator
-from envloom._kernels.kernel import NO_LIMIT, Kernel, Unsupported
+from envloom._kernels.classic.base import Classic
+from envloom._kernels.families import require_plain
+from envloom._kernels.gymnasium_internals import time_limit_of
+from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._util.errors import summary
 
 
@@ -45,12 +43,7 @@ class Binding:
             Unsupported: The env is in a state in which the kernel would behave differently.
         """
         for layer in layers(env):
-            kind: type = type(layer)
-            if replaced := _methods(kind) & vars(layer).keys():
-                raise Unsupported(f"its method {min(replaced)} has been replaced")
-        generator, _ = get_generator(env.unwrapped)
-        if generator is not None and type(generator) is not np.random.Generator:
-            raise Unsupported(f"np_random must be a numpy Generator, got {generator!r:.80}")
+            require_plain(layer)
         record = self.kernel.new_record()
         if base is not None:
             record[:] = base
@@ -78,7 +71,7 @@ class Binding:
 class StockBinding(Binding):
     """The binding of a built-in kernel to what ``gymnasium.make`` returns, with its wrappers."""
 
-    def __init__(self, stock: Stock, recipe: Recipe) -> None:
+    def __init__(self, stock: Classic, recipe: Recipe) -> None:
         self.stock = stock
         self._spec = copy.deepcopy(gymnasium.spec(recipe.name))  # the registry may change later
         super().__init__(stock.kernel, recipe)
@@ -112,22 +105,7 @@ class StockBinding(Binding):
             raise Unsupported(f"it has render_mode={inner.render_mode!r}")
         for layer in wrappers:
             if type(layer) is TimeLimit:
-                record["_elapsed_steps"], record["_max_episode_steps"] = _time_limit(layer)
+                record["_elapsed_steps"], record["_max_episode_steps"] = time_limit_of(layer)
             elif type(layer) not in (OrderEnforcing, PassiveEnvChecker):
                 raise Unsupported(f"it has the wrapper {type(layer).__name__}")
         self.stock.read(inner, record[0])
-
-
-def _time_limit(wrapper: Any) -> list[int]:
-    """The elapsed steps and the limit of a ``TimeLimit``, as ints that fit a record."""
-    elapsed, limit = get_time_limit(wrapper)
-    counts = 0 if elapsed is None else elapsed, limit  # elapsed is None before the first reset
-    if not all(isinstance(count, int | np.integer) and count >= -NO_LIMIT for count in counts):
-        names = f"_elapsed_steps and _max_episode_steps of Gymnasium {gymnasium.__version__}"
-        raise Unsupported(f"{names} must be ints, got {elapsed!r:.80} and {limit!r:.80}")
-    return [min(int(count), NO_LIMIT) for count in counts]
-
-
-@functools.lru_cache(maxsize=64)
-def _methods(kind: type) -> frozenset[str]:
-    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))

@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envloom._kernels.kernel import Unsupported
+from envloom._envs.layers import get_time_limit
+from envloom._kernels.kernel import NO_LIMIT, Unsupported
 
 
 def private(env: Any, name: str) -> Any:
@@ -31,3 +32,13 @@ def get_generator(env: Any) -> tuple[Any, int | None]:
 
 def set_generator(env: Any, generator: np.random.Generator | None, seed: int | None) -> None:
     env._np_random, env._np_random_seed = generator, seed  # noqa: SLF001 (see get_generator)
+
+
+def time_limit_of(wrapper: Any) -> list[int]:
+    """The elapsed steps and the limit of a ``TimeLimit``, as ints that fit a record."""
+    elapsed, limit = get_time_limit(wrapper)
+    counts = 0 if elapsed is None else elapsed, limit  # elapsed is None before the first reset
+    if not all(isinstance(count, int | np.integer) and count >= -NO_LIMIT for count in counts):
+        names = f"_elapsed_steps and _max_episode_steps of Gymnasium {gymnasium.__version__}"
+        raise Unsupported(f"{names} must be ints, got {elapsed!r:.80} and {limit!r:.80}")
+    return [min(int(count), NO_LIMIT) for count in counts]

@@ -30,6 +30,11 @@ def generator_at(address: int) -> Any:
     _compiled_only()
 
 
+def call_python(address: int) -> None:
+    """Calls the Python object with this ``id``, with no arguments. Its exception passes through."""
+    _compiled_only()
+
+
 def load(cells: Array, index: int) -> Any:
     """An atomic read of an int64."""
     _compiled_only()

@@ -8,8 +8,8 @@ all the code and every constant that the loop can reach, and Numba names its cac
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ import numpy as np
 from numba.extending import is_jitted
 
 from envloom._kernels import loop, numba_internals
-from envloom._kernels.kernel import Kernel, row_bytes, row_shape
+from envloom._kernels.kernel import Kernel, row_bytes, row_dtype, row_shape
 from envloom._util.errors import UsageError
 
 # Numba has its own implementation of what it supports from these, so they are not followed.
@@ -38,17 +38,39 @@ _kept_alive: list[Any] = []  # the arrays whose addresses are in that code
 
 def compile_loop(kernel: Kernel) -> Callable[..., None]:
     """Returns ``loop.run`` for this kernel. The result does not check its arguments' types."""
+    if (kernel.step.__module__ or "").startswith("envloom."):
+        return _compile_built_in(kernel)
+    return _compile(kernel)
+
+
+def compile_function(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """Compiles one of envloom's functions for arguments of exactly these types."""
+    return _link_and_compile(function, None, tuple(map(numba.typeof, arguments)))
+
+
+def _compile(kernel: Kernel) -> Callable[..., None]:
+    return _link_and_compile(loop.run, kernel, _signature(kernel))
+
+
+_compile_built_in = functools.cache(_compile)  # their constants never change, unlike a user's
+
+
+def _link_and_compile(
+    function: Callable[..., Any], kernel: Kernel | None, signature: tuple[Any, ...]
+) -> Callable[..., Any]:
     with _lock:
-        linker = _Linker(_as_module(kernel))
-        run = linker.link(loop.run)
+        linker = _Linker(None if kernel is None else _as_module(kernel))
+        run = linker.link(function)
+        linker.link(signature)
         digest = linker.finish()
         if linker.complete and digest in _compiled:
             return _compiled[digest]
         cached = linker.complete and not linker.by_address
         try:
-            _compiled[digest] = numba_internals.entry_point(run.py_func, _signature(kernel), cached)
+            _compiled[digest] = numba_internals.entry_point(run.py_func, signature, cached)
         except Exception as error:
-            message = f"Numba {numba.__version__} cannot compile {kernel.name}: {_cause(error)}"
+            name = function.__name__ if kernel is None else kernel.name
+            message = f"Numba {numba.__version__} cannot compile {name}: {_cause(error)}"
             raise UsageError(message) from error
         _kept_alive.extend(linker.by_address)
         return _compiled[digest]
@@ -69,25 +91,32 @@ def _as_module(kernel: Kernel) -> ModuleType:
     """The value of ``loop.kernel``. Numba takes a module's attributes as constants."""
     module = ModuleType("kernel")
     for prefix, space in (("OBS", kernel.observation_space), ("ACTION", kernel.action_space)):
-        shape = row_shape(space)
-        vars(module)[prefix] = np.dtype(space.dtype)
+        shape, dtype = row_shape(space), row_dtype(space)
+        vars(module)[prefix] = dtype
         vars(module)[f"{prefix}_SHAPE"] = shape or (1,)
-        vars(module)[f"{prefix}_SIZE"] = math.prod(shape)
         vars(module)[f"{prefix}_BYTES"] = row_bytes(space)
+        # The loop copies and clears a Dict's row as bytes, and any other as its own numbers.
+        vars(module)[f"{prefix}_ITEM"] = item = np.dtype(np.uint8) if dtype.names else dtype
+        vars(module)[f"{prefix}_SIZE"] = row_bytes(space) // item.itemsize
+    record: Any = kernel.new_record().dtype
     vars(module).update(
-        ENV=kernel.new_record().dtype,
+        ENV=record,
+        ENV_BYTES=record.itemsize,
+        INFO_BYTES=kernel.info_dtype().itemsize,
+        INFO_OFFSET=record.fields["info"][1] if kernel.info else 0,
         OPTIONS=kernel.options_record(None).dtype,
         reset=kernel.reset,
         step=kernel.step,
         action_at=loop.array_action if kernel.action_space.shape else loop.scalar_action,
+        obs_at=loop.dict_obs if module.OBS.names else loop.array_obs,
     )
     return module
 
 
 def _signature(kernel: Kernel) -> tuple[Any, ...]:
     def batch(space: Any) -> Any:
-        item = numba.from_dtype(np.dtype(space.dtype))
-        return numba.types.Array(item, 1 + len(space.shape), "C", readonly=True)
+        item = numba.from_dtype(row_dtype(space))
+        return numba.types.Array(item, 1 + len(row_shape(space)), "C", readonly=True)
 
     ints, octets = numba.int64[::1], numba.uint8[::1]
     actions, obs = batch(kernel.action_space), batch(kernel.observation_space)
@@ -106,7 +135,7 @@ class _Linker:
             code cannot be cached on disk.
     """
 
-    def __init__(self, kernel: ModuleType) -> None:
+    def __init__(self, kernel: ModuleType | None) -> None:
         self.complete = True
         self.by_address: list[Any] = []
         self._kernel = kernel

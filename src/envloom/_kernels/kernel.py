@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from envloom._data.layout import Array, Space
 from envloom._data.values import fit
@@ -45,11 +46,19 @@ class Kernel:
     max_episode_steps: int | None = None
     render: Callable[[Any], Array] | None = None
     render_fps: float = 30
+    # An example of each value of a step's info, which gives its type. The kernel's functions fill
+    # them in as `env.info.<key>`.
+    info: Mapping[str, Any] = field(default_factory=dict)
+    reset_info: Mapping[str, Any] | None = None  # if a reset gives fewer keys, or other types
 
     def new_record(self) -> Array:
         """The record of an env that has not been reset."""
         limit = self.max_episode_steps or NO_LIMIT
-        return _record({**_COUNTERS, "_max_episode_steps": limit, **self.state, **self.params})
+        values = {**_COUNTERS, "_max_episode_steps": limit, **self.state, **self.params}
+        return _record({**values, "info": _record(self.info)[0]} if self.info else values)
+
+    def info_dtype(self) -> np.dtype[Any]:
+        return _record(self.info).dtype
 
     def options_record(self, given: Mapping[str, Any] | None) -> Array:
         """A record of reset options: those in ``given``, and the defaults for the others."""
@@ -83,8 +92,16 @@ def row_shape(space: Space) -> tuple[int, ...]:
     return tuple(map(int, space.shape or ()))
 
 
+def row_dtype(space: Space) -> np.dtype[Any]:
+    """For a Dict, a structured dtype with a field for each key."""
+    if isinstance(space, spaces.Dict):
+        fields = [(key, row_dtype(part), row_shape(part)) for key, part in space.items()]
+        return np.dtype(fields, align=True)
+    return np.dtype(np.dtype(space.dtype).name)
+
+
 def row_bytes(space: Space) -> int:
-    return math.prod(row_shape(space)) * np.dtype(space.dtype).itemsize
+    return math.prod(row_shape(space)) * row_dtype(space).itemsize
 
 
 @functools.cache

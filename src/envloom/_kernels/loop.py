@@ -33,13 +33,16 @@ kernel: Any = None
 # The bits of a job's mode. STEP steps each env and writes its row. With AUTORESET, the row of an
 # episode's end gets the flag FIRST. RESET then resets each env whose row has that flag, whether
 # this job wrote the row or not. So Python can do its own work between a step and its resets.
-STEP, AUTORESET, RESET = 1, 2, 4
+# UNCHECKED lets any reward through.
+STEP, AUTORESET, RESET, UNCHECKED = 1, 2, 4, 8
 
 # Indices into the control block. What one thread writes often has a LINE to itself, which is two
 # cache lines, so that it does not slow the other threads.
 LINE = 16
 # Set once for the batch, or by the thread pool.
 RECORDS, OPTIONS, GENERATORS, NUM_ENVS, CHECK_NAN, THREADS, SPIN_NS, STOP = range(8)
+# The address of the first thread's mark, and the id that it shows for the first env.
+MARK, FIRST_ID = 8, 9
 # The arguments of the current job.
 MODE, COUNT, IDS, ACTIONS, OBS, FLAGS, REWARD, PACKED = range(LINE, LINE + 8)
 JOB_NUMBER, PARTS_LEFT = 2 * LINE, 3 * LINE
@@ -72,7 +75,8 @@ def run(
 
     Args:
         packed: Bytes for the columns that are read less often: the episode returns, the episode
-            lengths, the actions and ``final_obs``. Each starts at a multiple of 8.
+            lengths, the actions, the infos of the step and of the reset, and ``final_obs``. Each
+            starts at a multiple of 8.
     """
     if thread <= LEADER:
         control[MODE], control[COUNT], control[IDS] = mode, len(ids), ids.ctypes.data
@@ -95,7 +99,7 @@ def run(
             part = (section * PARTS_PER_THREAD + offset) % parts
             cell = _unclaimed(part)
             if thread == ALONE or (load(control, cell) and swap(control, cell, 0)):
-                count, mark = control[COUNT], SECTIONS + section * SECTION_SIZE
+                count, mark = control[COUNT], control[MARK] + 8 * section * SECTION_SIZE
                 _advance(control, mark, count * part // parts, count * (part + 1) // parts)
                 add(control, PARTS_LEFT, -1)
         if thread == ALONE:
@@ -118,7 +122,7 @@ def _unclaimed(part: int) -> int:
     return SECTIONS + part // PARTS_PER_THREAD * SECTION_SIZE + (1 + part % PARTS_PER_THREAD) * LINE
 
 
-def _advance(control: Array, mark: int, start: int, stop: int) -> None:
+def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
     """Does the job's rows from ``start`` to ``stop``. This is the counterpart of ``StepLoop``."""
     mode, count, check_nan = control[MODE], control[COUNT], control[CHECK_NAN]
     records = array_at(control[RECORDS], (control[NUM_ENVS],), kernel.ENV)
@@ -130,17 +134,22 @@ def _advance(control: Array, mark: int, start: int, stop: int) -> None:
     returns = array_at(control[PACKED], (count,), np.float64)
     lengths = array_at(control[PACKED] + 8 * count, (count,), np.int64)
     actions_at, obs_at, copies_at = control[ACTIONS], control[OBS], control[PACKED] + 16 * count
-    final_at = copies_at + (count * kernel.ACTION_BYTES + 7) // 8 * 8
-    control[mark + 1] += 1
+    infos_at = copies_at + (count * kernel.ACTION_BYTES + 7) // 8 * 8
+    infos_size = (count * kernel.INFO_BYTES + 7) // 8 * 8
+    final_at = infos_at + 2 * infos_size
+    mark, first_id = array_at(mark_at, (2,), np.int64), control[FIRST_ID]
+    mark[1] += 1
     # The indices are unsigned, so that Numba adds no test for a negative one.
     for row in range(np.uint64(start), np.uint64(stop)):
         i = np.uint64(ids[row])
         env = records[i]
         place = obs_at + np.int64(row) * kernel.OBS_BYTES
-        obs = array_at(place, kernel.OBS_SHAPE, kernel.OBS)
-        flat_obs = array_at(place, (kernel.OBS_SIZE,), kernel.OBS)
+        obs = kernel.obs_at(place)
+        flat_obs = array_at(place, (kernel.OBS_SIZE,), kernel.OBS_ITEM)
+        info = _info_at(control[RECORDS] + ids[row] * kernel.ENV_BYTES + kernel.INFO_OFFSET)
+        info_place = infos_at + np.int64(row) * kernel.INFO_BYTES
         if mode & STEP:
-            control[mark] = ids[row] * PHASES + _STEPPING
+            mark[0] = (first_id + ids[row]) * PHASES + _STEPPING
             offset = np.int64(row) * kernel.ACTION_BYTES
             given = array_at(actions_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION)
             _copy(given, array_at(copies_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION))
@@ -149,7 +158,8 @@ def _advance(control: Array, mark: int, start: int, stop: int) -> None:
             # The generator is made in the call, so a step that draws nothing never loads it.
             reward, terminated = kernel.step(env, action, generator_at(generators[i]), obs)
             rewards[row] = reward
-            if not abs(rewards[row]) <= REWARD_LIMIT:
+            _copy(info, _info_at(info_place))
+            if not (abs(rewards[row]) <= REWARD_LIMIT or mode & UNCHECKED):
                 if abs(rewards[row]) < np.inf:
                     raise BadValue("reward overflows float32")
                 if check_nan and rewards[row] != rewards[row]:
@@ -164,14 +174,25 @@ def _advance(control: Array, mark: int, start: int, stop: int) -> None:
         else:
             flag = flags[row]
         if flag & FIRST and mode & RESET:
-            control[mark] = ids[row] * PHASES + _RESETTING
-            _copy(flat_obs, array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS))
+            mark[0] = (first_id + ids[row]) * PHASES + _RESETTING
+            final = array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS_ITEM)
+            _copy(flat_obs, final)
             _clear(flat_obs)
             env["_return"], env["_length"], env["_elapsed_steps"] = 0.0, 0, 0
             kernel.reset(env, options[i], generator_at(generators[i]), obs)
+            _copy(info, _info_at(info_place + infos_size))
             if check_nan and _has_nan(flat_obs):
                 raise BadValue("obs must not hold NaN")
-    control[mark] = _IDLE
+    mark[0] = first_id * PHASES + _IDLE
+
+
+def truncate(env: Any) -> None:
+    """For the ``step`` of an env with a time limit of its own: this step is the last."""
+    env["_max_episode_steps"] = 0
+
+
+def _info_at(address: int) -> Any:
+    return array_at(address, (kernel.INFO_BYTES,), np.uint8)
 
 
 # These are plain loops, since a slice assignment adds seconds to the time that compiling takes.
@@ -192,6 +213,17 @@ def _has_nan(values: Array) -> bool:
     for index in range(len(values)):
         found |= values[index] != values[index]
     return found
+
+
+# `kernel.obs_at` is one of these two, as the observation space is a Dict or not.
+
+
+def dict_obs(address: int) -> Any:
+    return array_at(address, (1,), kernel.OBS)[0]
+
+
+def array_obs(address: int) -> Any:
+    return array_at(address, kernel.OBS_SHAPE, kernel.OBS)
 
 
 # `kernel.action_at` is one of these two, as the action space has a shape or not.

@@ -153,6 +153,22 @@ def _generator_at(typing, address):
     return kind(types.intp), emit
 
 
+@intrinsic
+def _call_python(typing, address):
+    def emit(context, builder, signature, arguments):
+        python = context.get_python_api(builder)
+        lock = python.gil_ensure()
+        result = python.call_function_objargs(builder.inttoptr(arguments[0], python.pyobj), [])
+        failed = cgutils.is_null(builder, result)
+        python.decref(result)  # which allows a null
+        python.gil_release(lock)
+        with cgutils.if_unlikely(builder, failed):
+            context.call_conv.return_exc(builder)
+        return context.get_dummy_value()
+
+    return types.none(types.intp), emit
+
+
 def _cell(context, builder, signature, arguments):
     cells = context.make_array(signature.args[0])(context, builder, arguments[0])
     return builder.gep(cells.data, [arguments[1]])
@@ -264,6 +280,7 @@ REPLACEMENTS: dict[Any, Any] = {
     intrinsics.array_at: _array_at,
     intrinsics.read_only: _read_only,
     intrinsics.generator_at: _generator_at,
+    intrinsics.call_python: _call_python,
     intrinsics.load: _load,
     intrinsics.swap: _atomic("xchg"),
     intrinsics.add: _atomic("add"),

@@ -1,77 +1,113 @@
-"""Checks a built-in kernel against the installed Gymnasium before a batch may use it.
+"""Checks a built-in kernel against the installed original before a batch may use it.
 
-Another version of Gymnasium, NumPy or the C library may compute other numbers. So once in each
+Another version of the env, NumPy or the C library may compute other numbers. So once in each
 process, the kernel and the real env play a few short episodes, and must agree in every bit.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import sys
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
-from envloom._data.rows import TERMINATED, Rows
-from envloom._kernels import loop
-from envloom._kernels.classic.stock import Stock
+from envloom._data.infos import thaw_info
+from envloom._kernels.families import family_of
 from envloom._kernels.kernel import Unsupported
+from envloom._kernels.single_step import SingleStep
 from envloom._kernels.state_arrays import StateArrays
+from envloom._kernels.stock import Stock
 
-_STEPS = 12  # of each trial
-
-
-def require_equal(stock: Stock, kind: type) -> None:
-    """Raises ``Unsupported`` if Gymnasium's class ``kind`` is patched, or gives other results."""
-    module = sys.modules[kind.__module__]
-    helpers = [value for name, value in vars(module).items() if name in stock.helpers]
-    functions = [*helpers, *(f for f in vars(kind).values() if callable(f))]
-    for function in functions:
-        if not inspect.isfunction(function) or function.__code__.co_filename != module.__file__:
-            raise Unsupported(f"{kind.__name__} has been patched with {function!r:.80}")
-    try:
-        _play_trials(stock, kind, *functions)
-    except (AttributeError, TypeError) as error:
-        message = f"this version of {kind.__name__} has other attributes ({error})"
-        raise Unsupported(message) from None
+_verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
-@functools.cache
-def _play_trials(stock: Stock, kind: type, *functions: Any) -> None:
-    """``functions`` is only part of the cache's key, so that reloaded code is tried again."""
-    kernel, rng = stock.kernel, np.random.default_rng(0)
-    arrays = StateArrays(kernel, kernel.new_record(), 1, check_nan=False)
-    record = arrays.records[0]  # a view
-    for seed, trial in enumerate(({}, *stock.trials)):
-        env = kind()
-        # Round parameters would hide a change in the order of operations.
-        for name in stock.numbers if seed % 2 else ():
-            setattr(env, name, getattr(env, name) * rng.uniform(0.99, 1.01))
-        stock.read(env, record)
-        arrays.set_generator(0, np.random.default_rng(seed))
-        _require_same(stock, env, env.reset(seed=seed)[0], record, arrays.reset(arrays.all_ids))
-        for name, value in trial.items():
-            setattr(env, name, copy.copy(value))
-        stock.read(env, record)
-        env.action_space.seed(seed)
-        for _ in range(_STEPS):
-            action = env.action_space.sample()
-            action = action * 1.5 if env.action_space.shape else action  # some beyond the bounds
-            obs, *outcome = env.step(action)
-            rows = arrays.step(loop.STEP, None, np.array([action]))
-            _require_same(stock, env, obs, record, rows)
-            terminated = rows.flagged(TERMINATED).item()
-            if outcome != [rows.reward[0], terminated, False, {}]:
-                message = f"this version of {kind.__name__} has other rewards, flags or infos"
-                raise Unsupported(message)
-            if terminated:
-                break
+def once(
+    play: Callable[..., None], *arguments: Any, unpatched: Iterable[Any], key: Hashable = None
+) -> None:
+    """Runs ``play(*arguments)``, or repeats its verdict if this process has run it already.
+
+    Args:
+        unpatched: The classes and functions whose work the kernel does. None may be patched.
+        key: What tells one trial from another, if the arguments do not.
+    """
+    functions = [function for owner in unpatched for function in _own_functions(owner)]
+    trial = (play, arguments if key is None else key, *functions)
+    if trial not in _verdicts:
+        try:
+            play(*arguments)
+            _verdicts[trial] = None
+        except Unsupported as why:
+            _verdicts[trial] = str(why)
+        except (AttributeError, TypeError) as error:
+            _verdicts[trial] = f"this version of the env has other attributes ({error})"
+    if (verdict := _verdicts[trial]) is not None:
+        raise Unsupported(verdict)
 
 
-def _require_same(stock: Stock, env: Any, obs: Any, record: Any, rows: Rows) -> None:
-    state = [record[name] for name in stock.coordinates]
-    if obs.tobytes() != rows.obs[0][0].tobytes() or list(env.state) != state:
+def require_same_steps(
+    stock: Stock, env: Any, twin: Any, steps: int, seed: int, attributes: Iterable[str] = ()
+) -> None:
+    """Steps an unwrapped env by its own code, and an equal ``twin`` by the kernel.
+
+    Args:
+        attributes: Names whose values must be equal after each step, besides the results.
+    """
+    step, space, name = SingleStep(stock), copy.deepcopy(env.action_space), type(env).__name__
+    space.seed(seed)
+    for _ in range(steps):
+        action = space.sample()
+        action = action * 1.5 if space.shape else action  # some beyond the bounds
+        theirs, ours = env.step(copy.copy(action)), step(twin, action)
+        states = ([np.asarray(getattr(x, name)) for name in attributes] for x in (env, twin))
+        if not (same(theirs[0], ours[0]) and same(*states)):
+            raise Unsupported(f"{name} gives other numbers with the libraries installed here")
+        if not (same(float(theirs[1]), float(ours[1])) and same(theirs[2:], ours[2:])):
+            raise Unsupported(f"this version of {name} has other rewards, flags or infos")
+        if theirs[2] or theirs[3]:
+            return
+
+
+def require_same_reset(stock: Stock, env: Any, seed: int) -> None:
+    """Resets an unwrapped env, and compares the result with that of the kernel's own ``reset``."""
+    assert stock.kernel is not None
+    arrays = StateArrays(stock.kernel, stock.kernel.new_record(), 1, check_nan=False)
+    record, expected = arrays.records[0], stock.kernel.new_record()
+    stock.read(env, record)
+    arrays.set_generator(0, np.random.default_rng(seed))
+    rows, theirs = arrays.reset(arrays.all_ids), env.reset(seed=seed)
+    ours = stock.observation(rows.block[0], env), thaw_info(rows.info[0], 0)
+    expected[0] = record
+    stock.read(env, expected[0])
+    if not same(theirs, ours) or expected.tobytes() != arrays.records.tobytes():
         name = type(env).__name__
         raise Unsupported(f"{name} gives other numbers with the libraries installed here")
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two results have the same keys, dtypes, shapes and bits."""
+    if isinstance(a, dict):
+        return isinstance(b, dict) and list(a) == list(b) and all(map(same, a.values(), b.values()))
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(same, a, b))
+    a, b = np.asarray(a), np.asarray(b)
+    if a.dtype.hasobject:
+        return bool(a.tolist() == b.tolist())
+    return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
+def _own_functions(owner: Any) -> list[Any]:
+    """A function, or a class's own. Raises ``Unsupported`` if one comes from another file."""
+    members = list(vars(owner).values()) if isinstance(owner, type) else [owner]
+    members = [x.fget if isinstance(x, property) else getattr(x, "__func__", x) for x in members]
+    functions = [x for x in members if callable(x) and not isinstance(x, type)]
+    module = sys.modules.get(owner.__module__)
+    for function in functions:
+        is_own = inspect.isfunction(function) and function.__globals__ is getattr(
+            module, "__dict__", None
+        )
+        if not is_own or (owner is function and not family_of(owner.__module__)):
+            raise Unsupported(f"{owner.__name__} has been patched with {function!r:.80}")
+    return functions

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from envloom._data.infos import FrozenInfo, record_format
 from envloom._data.layout import OBJECT, Array
 from envloom._data.rows import FIRST, Lazy, LazyRows, patched
 from envloom._kernels import loop
-from envloom._kernels.kernel import Kernel, row_bytes, row_shape
+from envloom._kernels.kernel import Kernel, row_bytes, row_dtype, row_shape
 from envloom._kernels.thread_pool import ThreadPool
 
 _U8, _F64, _I64 = np.dtype(np.uint8), np.dtype(np.float64), np.dtype(np.int64)
@@ -49,29 +50,42 @@ class StateArrays:
         control[loop.OPTIONS] = self.options.ctypes.data
         control[loop.GENERATORS] = addresses.ctypes.data
         control[loop.NUM_ENVS], control[loop.CHECK_NAN] = count, check_nan
+        control[loop.MARK] = control[loop.SECTIONS :].ctypes.data
         self._no_actions = np.zeros((0, *form.action_shape), form.action)
         no_obs = np.zeros((0, *form.obs_shape), form.obs)
         empty = [np.zeros(0, dtype) for dtype in (_U8, _F64, _U8)]
         no_job = (0, self.all_ids[:0], self._no_actions, no_obs, *empty)
         self.pool = ThreadPool(self._run, control, threads, no_job)
 
+    def show_on(self, mark: memoryview, first_id: int) -> None:
+        """Makes a loop of one thread write to this mark, with ids that start at ``first_id``."""
+        self._mark = np.frombuffer(mark, _I64)
+        self._control[loop.MARK], self._control[loop.FIRST_ID] = self._mark.ctypes.data, first_id
+
     def set_generator(self, env_id: int, generator: np.random.Generator) -> None:
         address = _capsule_address(generator.bit_generator.capsule, b"BitGenerator")
         self.generators[env_id], self._generator_addresses[env_id] = generator, address
 
-    def reset(self, ids: Array) -> KernelRows:
+    def blank_rows(self, ids: Array) -> KernelRows:
         shape, size = self._form.sizes(len(ids))
         obs, packed = np.zeros(shape, self._form.obs), np.zeros(size, _U8)
-        flags, reward = np.empty(len(ids), _U8), np.zeros(len(ids))
-        flags.fill(FIRST)
-        rows = KernelRows(self._form, np.ascontiguousarray(ids, _I64), obs, flags, reward, packed)
+        flags, reward = np.zeros(len(ids), _U8), np.zeros(len(ids))
+        return KernelRows(self._form, np.ascontiguousarray(ids, _I64), obs, flags, reward, packed)
+
+    def run(self, mode: int, rows: KernelRows, actions: Array) -> None:
+        """Runs the loop on this thread, and writes these rows. ``actions`` must be contiguous."""
+        columns = rows.block, rows.flags, rows.reward, rows.packed
+        self._run(self._control, loop.ALONE, mode, rows.env_id, actions, *columns)
+
+    def reset(self, ids: Array) -> KernelRows:
+        rows = self.blank_rows(ids)
+        rows.flags.fill(FIRST)
         self.reset_flagged(rows)
         return rows
 
     def reset_flagged(self, rows: KernelRows) -> None:
         """Resets each env whose row has the flag ``FIRST``, and updates that row in place."""
-        columns = rows.obs[0], rows.flags, rows.reward, rows.packed
-        self._run(self._control, loop.ALONE, loop.RESET, rows.env_id, self._no_actions, *columns)
+        self.run(loop.RESET, rows, self._no_actions)
 
     def step(self, mode: int, ids: Array | None, actions: Array) -> KernelRows:
         """Runs the loop in a mode that has ``loop.STEP``. ``ids=None`` means every env.
@@ -102,15 +116,29 @@ class _RowFormat:
 
     def __init__(self, kernel: Kernel, count: int) -> None:
         obs, action = kernel.observation_space, kernel.action_space
-        self.obs, self.obs_shape = np.dtype(np.dtype(obs.dtype).name), row_shape(obs)
-        self.action, self.action_shape = np.dtype(np.dtype(action.dtype).name), row_shape(action)
+        self.obs, self.obs_shape = row_dtype(obs), row_shape(obs)
+        self.action, self.action_shape = row_dtype(action), row_shape(action)
         self._obs_bytes, self._action_bytes = row_bytes(obs), row_bytes(action)
         self.no_levels, self.no_infos = np.full(count, -1, _I64), np.full(count, None, OBJECT)
+        info = kernel.info_dtype()
+        self.info = np.dtype((np.void, info.itemsize))
+        self.step_format = record_format(info, kernel.info)
+        reset_info = kernel.info if kernel.reset_info is None else kernel.reset_info
+        self.reset_format = record_format(info, reset_info)
 
     def sizes(self, count: int) -> tuple[tuple[int, ...], int]:
         """The shape of ``obs`` and the length of ``packed``, for this many rows."""
-        actions = (count * self._action_bytes + 7) // 8 * 8
-        return (count, *self.obs_shape), 16 * count + actions + count * self._obs_bytes
+        return (count, *self.obs_shape), self.infos_at(count, 2) + count * self._obs_bytes
+
+    def infos_at(self, count: int, index: int) -> int:
+        """Where in ``packed`` the steps' infos start (0), or the resets' (1), or what follows."""
+        actions, infos = (
+            (count * n + 7) // 8 * 8 for n in (self._action_bytes, self.info.itemsize)
+        )
+        return 16 * count + actions + index * infos
+
+    def leaves(self, block: Array) -> list[Array]:
+        return [block[name] for name in self.obs.names] if self.obs.names else [block]
 
 
 def _action(rows: KernelRows) -> list[Array]:
@@ -127,26 +155,49 @@ class KernelRows(LazyRows):
 
     The columns that are read less often share one allocation, ``packed``. Each becomes an array
     only when it is first used.
+
+    Attributes:
+        block: The observations as the loop wrote them, which for a Dict is a structured array.
     """
 
     def __init__(
         self, form: _RowFormat, ids: Array, obs: Array, flags: Array, reward: Array, packed: Array
     ) -> None:
-        self.env_id, self.flags, self.reward = ids, flags, reward
-        self.obs = self.prev_obs = [obs]
+        self.env_id, self.flags, self.reward, self.block = ids, flags, reward, obs
+        self.obs = self.prev_obs = form.leaves(obs) if form.obs.names else [obs]
         self.form, self.packed, self.opening = form, packed, False
 
     episode_return = _totals(0, _F64)
     episode_length = _totals(1, _I64)
     action: Any = Lazy(_action)
-    final_obs: Any = Lazy(lambda rows: [rows.last_obs()])
+    final_obs: Any = Lazy(lambda rows: rows.form.leaves(rows.last_obs()))
     level: Any = Lazy(lambda rows: rows.form.no_levels[: len(rows.flags)])
     final_level: Any = Lazy(lambda rows: rows.level)
-    info: Any = Lazy(lambda rows: rows.form.no_infos[: len(rows.flags)])
-    final_info: Any = Lazy(lambda rows: rows.info)
+    info: Any = Lazy(lambda rows: rows.info_column(rows.flagged(FIRST)))
+    final_info: Any = Lazy(lambda rows: rows.info_column(rows.just_reset()))
+    _step_records: Any = Lazy(lambda rows: rows.info_records(0))
 
     def last_obs(self) -> Array:
-        [obs] = self.obs
+        obs = self.block
         # The loop fills only the rows that restarted. The others are uninitialised memory.
         finals = np.ndarray(obs.shape, obs.dtype, self.packed, len(self.packed) - obs.nbytes)
         return patched(obs, self.restarted().nonzero()[0], finals)
+
+    def info_records(self, index: int) -> Array:
+        count = len(self.flags)
+        return np.ndarray(count, self.form.info, self.packed, self.form.infos_at(count, index))
+
+    def step_infos(self) -> list[FrozenInfo]:
+        """The info of each row's step."""
+        if not (text := self.form.step_format):
+            return [None] * len(self.flags)
+        return [(text, data) for data in self._step_records.tolist()]
+
+    def info_column(self, of_reset: Array) -> Array:
+        """The steps' infos, but the resets' where this mask is true."""
+        if not self.form.info.itemsize:
+            return self.form.no_infos[: len(self.flags)]
+        cells, text, records = self.step_infos(), self.form.reset_format, self.info_records(1)
+        for row in of_reset.nonzero()[0].tolist():
+            cells[row] = (text, records.item(row)) if text else None
+        return np.fromiter(cells, OBJECT, len(cells))

@@ -119,6 +119,7 @@ class EnvState(StepFields):
         draws: Draws its levels, if the batch has any.
         begun: It has been reset, and ``first_seed`` is the seed that it got then.
         fault: Why its last row is marked as a fault, until the caller has asked.
+        on_release: Set while a kernel stands in for the env's own code: see ``release_kernel``.
     """
 
     def __init__(
@@ -135,6 +136,7 @@ class EnvState(StepFields):
         self.first_seed: int | None = None
         self.recorder: Recorder | None = None
         self.fault: EnvError | None = None
+        self.on_release: Callable[[], None] | None = None
         self._has_default_options = _has_default_options(*map(type, layers(env)))
         self._time_limit: Any = None
         self.sync_wrappers()
@@ -181,12 +183,19 @@ class EnvState(StepFields):
 
     def sync_wrappers(self) -> None:
         """Ends the skipping, and brings the wrappers up to date. Call it before using ``env``."""
+        self.release_kernel()
         if self._time_limit is not None:
             set_elapsed_steps(self._time_limit, self.length)
         self.target = self._isolated(self.env)
         if self.recorder is not None:
             self.target = _Recorded(self.target, self.env, self.recorder)
         self.limit, self._time_limit = _NO_LIMIT, None
+
+    def release_kernel(self) -> None:
+        """Gives the env its state and its own methods back, if a kernel has them."""
+        if (release := self.on_release) is not None:
+            self.on_release = None
+            release()
 
     def _isolated(self, layer: Any) -> Any:
         if self.generators is None:

@@ -29,6 +29,7 @@ class Plan:
     restart: bool = False  # on_fault="restart": a fault is reported in the results, and not raised
     record: Record | None = None
     start: Start = "auto"
+    kernels: bool = True
     build_seeds: Mapping[int, int] | None = None  # with isolate_random: each constructor's seed
 
 

@@ -29,6 +29,7 @@ _SKETCH_PATIENCE = 0.5  # as a share of the patience for a restore point
 
 def first(state: EnvState) -> RestorePoint:
     """The point with which a new journal starts. The env's next move is a reset."""
+    state.release_kernel()
     tracking = state.tracking
     # Only a point that sees the next reset can check what a used env carries over, so ask for one.
     tracking.request = Position(-state.length, 0) if state.begun else None
@@ -75,6 +76,7 @@ def request(state: EnvState, position: Position, level: int, patience: int) -> N
 def around_reset(state: EnvState, automatic: bool) -> Iterator[None]:
     """Takes the restore point or the sketch that was requested."""
     tracking, start = state.tracking, time.thread_time()
+    state.release_kernel()
     assert tracking.request is not None
     position = Position(tracking.request.steps + state.length, tracking.request.events)
     tracking.request = point = None

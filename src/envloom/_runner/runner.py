@@ -78,7 +78,7 @@ class Runner:
     def attach(self, spec: BatchSpec, table: Table) -> None:
         """Takes the table, which can be made only once every runner has reported its spaces."""
         self._spec, self.table = spec, table
-        self.loop = StepLoop(self.ids, self.plan, table, self.mark)
+        self.loop = self._new_loop(spec, table)
         for state in self._states or [EnvState(i, AbsentEnv(), self.plan) for i in self.ids]:
             self.loop.adopt(state, -1)
         self._states = self.loop.states
@@ -165,6 +165,9 @@ class Runner:
             close_envs(states, self.mark)
         finally:
             enter(self.mark, self.ids.start, Phase.EXIT)
+
+    def _new_loop(self, spec: BatchSpec, table: Table) -> StepLoop:
+        return StepLoop(self.ids, self.plan, table, self.mark)
 
     def _show_progress(self) -> None:
         self.mark[1] += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import weakref
@@ -71,7 +72,8 @@ class CompiledBackend:
         first = binding.read(env)
         rows = OBS_COPIES * (row_bytes(kernel.observation_space) + row_bytes(kernel.action_space))
         require_memory(plan.num_envs, first.nbytes + rows + _GENERATOR_BYTES, plan.memory)
-        self.spec = BatchSpec(0, env.observation_space, env.action_space, settings(env))
+        described = {**settings(env), "kernel": kernel.name, "kernel_reason": None}
+        self.spec = BatchSpec(0, env.observation_space, env.action_space, described)
         self._arrays = arrays = StateArrays(kernel, first, plan.num_envs, plan.check_nan, threads)
         self._resets = Resets(binding, arrays, plan)
         self._envs = ReferenceEnvs(binding, arrays, self._resets, plan)
@@ -259,7 +261,10 @@ class CompiledBackend:
         _log.warning("%s; this batch goes on serially", self._cannot_follow(env_id, why))
         recorders = self._recorders.hand_over()
         self._finalizer()
-        serial = SerialBackend([Recipe(self._binding.recipe.name, self._binding.build)], self._plan)
+        serial = SerialBackend(
+            [Recipe(self._binding.recipe.name, self._binding.build)],
+            dataclasses.replace(self._plan, kernels=False),
+        )
         close_states(serial.loop.states)
         for state, level in states:
             serial.loop.adopt(state, level)

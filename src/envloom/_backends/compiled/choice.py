@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from envloom._backends.protocol import Backend
+from envloom._envs.catalogue import is_gymnasium_id
 from envloom._envs.recipe import Recipe
 from envloom._kernels.classic import STOCK
 from envloom._kernels.kernel import Unsupported, why_no_numba
@@ -54,6 +55,8 @@ def choose(
 def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
     """Why these arguments of ``make_vec`` rule a kernel out, if they do."""
     recipe = recipes[0]
+    if not plan.kernels:
+        return "kernels=False was given"
     if str(recipe.kwargs.get("render_mode")) == "human":
         return 'render_mode="human" draws in Python at every step'
     if not all(map(_is_stock, recipes)) and not all(map(_kernel_of, recipes)):
@@ -76,12 +79,7 @@ def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
 
 def _is_stock(recipe: Recipe) -> bool:
     """Whether the user named a built-in kernel's id, and gave no function or spec of their own."""
-    factory = recipe.factory
-    return (
-        recipe.name in STOCK
-        and isinstance(factory, functools.partial)
-        and (factory.func, factory.args, factory.keywords) == (gymnasium.make, (recipe.name,), {})
-    )
+    return recipe.name in STOCK and is_gymnasium_id(recipe)
 
 
 def _kernel_of(recipe: Recipe) -> Any:
@@ -91,7 +89,6 @@ def _kernel_of(recipe: Recipe) -> Any:
 
 def _bind(recipe: Recipe, demanded: bool) -> Binding | str:
     """Builds one env and checks the kernel against it. Returns why it fails, if it does."""
-    from envloom._kernels import probe
     from envloom._kernels.bindings import Binding, StockBinding
 
     stock = STOCK[recipe.name] if _is_stock(recipe) else None
@@ -110,7 +107,7 @@ def _bind(recipe: Recipe, demanded: bool) -> Binding | str:
         if why := why_no_numba():
             return why
         if stock is not None:
-            probe.require_equal(stock, type(binding.template.unwrapped))
+            stock.verify(binding.template.unwrapped)
     except Unsupported as why_not:
         return str(why_not)
     except Exception as error:  # with an unknown Gymnasium or Numba, "auto" must still work

@@ -27,6 +27,7 @@ from envloom._data.layout import Array
 from envloom._data.seeds import reseed_fork, seed_globals
 from envloom._data.table import Table
 from envloom._envs.recipe import Recipe, recipes_of
+from envloom._kernels.runner import KernelRunner
 from envloom._runner.building import initialise
 from envloom._runner.loop import StepLoop
 from envloom._runner.operations import Failure, Operation
@@ -168,7 +169,7 @@ class Commands:
 
         for_trials = BuildOrder(ids, order.plan, sources=self._sources)
         trials = functools.partial(self._open_trials, launcher, for_trials)
-        self._runner = Runner(ids, recipes, order.plan, self._mark, trials, before_each)
+        self._runner = KernelRunner(ids, recipes, order.plan, self._mark, trials, before_each)
         self._runner.drawn_from = self._global_draws
         if order.seeds is None:
             return b""

@@ -1,15 +1,18 @@
-"""The built-in kernels: Gymnasium's classic control envs.
+"""Kernels for Gymnasium's classic control envs.
 
 Each keeps the original's dtypes and order of operations, so that the results agree in every bit.
-To add one, write a subclass of ``Stock`` and list it here.
+To add one, write a subclass of ``Classic`` and list it here.
 """
 
 from __future__ import annotations
 
-from envloom._kernels.classic import acrobot, cartpole, mountain_car, pendulum
-from envloom._kernels.classic.stock import Stock
+from typing import Any
 
-STOCK: dict[str, Stock] = {
+from envloom._kernels.classic import acrobot, cartpole, mountain_car, pendulum
+from envloom._kernels.classic.base import Classic
+from envloom._kernels.kernel import Unsupported
+
+STOCK: dict[str, Classic] = {
     stock.kernel.name: stock
     for stock in (
         cartpole.CartPole(),
@@ -19,3 +22,11 @@ STOCK: dict[str, Stock] = {
         acrobot.Acrobot(),
     )
 }
+
+
+def kernel_for(env: Any, wrappers: list[Any]) -> Classic:
+    kind = type(env)
+    for stock in STOCK.values():
+        if stock.entry_point == f"{kind.__module__}:{kind.__name__}":
+            return stock
+    raise Unsupported(f"{kind.__name__} is a subclass, which may have another step")

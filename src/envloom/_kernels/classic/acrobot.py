@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from envloom._kernels.classic.stock import Stock, box, equals, floats, number
+from envloom._kernels.classic.base import Classic, box, equals, floats
 from envloom._kernels.exact import clip, cos, cos32, sin, sin32, square
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._kernels.stock import number
 
 _Four: TypeAlias = tuple[float, float, float, float]
 _GRAVITY = 9.8
@@ -80,7 +81,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     return (0.0 if above else -1.0), above
 
 
-class Acrobot(Stock):
+class Acrobot(Classic):
     entry_point = "gymnasium.envs.classic_control.acrobot:AcrobotEnv"
     coordinates = ("shoulder", "elbow", "shoulder_spin", "elbow_spin")
     numbers = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from envloom._kernels.classic.stock import Stock, box, equals, floats
+from envloom._kernels.classic.base import Classic, box, equals, floats
 from envloom._kernels.exact import sin_cos
 from envloom._kernels.gymnasium_internals import private
 from envloom._kernels.kernel import Kernel, Unsupported
@@ -39,7 +39,8 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     return (-1.0 if env.sutton_barto else 1.0 if env.falls == 1 else 0.0), True
 
 
-class CartPole(Stock):
+class CartPole(Classic):
+    pays_alone = False
     entry_point = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
     coordinates = ("x", "speed", "angle", "spin")
     numbers = (

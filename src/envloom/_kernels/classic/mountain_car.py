@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envloom._kernels.classic.stock import Stock, box, floats, is_numpy, number
+from envloom._kernels.classic.base import Classic, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._kernels.stock import PYTHON_NUMBERS, number
 
 _TRACK = ("min_position", "max_position", "max_speed", "goal_position", "goal_velocity")
 _OPTIONS = {"low": -0.6, "high": -0.4}
@@ -75,7 +76,8 @@ def step_continuous(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, b
     return (100.0 if arrived else 0.0) - asked * asked * 0.1, arrived
 
 
-class MountainCar(Stock):
+class MountainCar(Classic):
+    pays_alone = False
     entry_point = "gymnasium.envs.classic_control.mountain_car:MountainCarEnv"
     coordinates = ("x", "speed")
     numbers = (*_TRACK, "force", "gravity")
@@ -98,7 +100,8 @@ class MountainCar(Stock):
             env.state = (record["x"], 0 if stopped else record["speed"])
 
 
-class MountainCarContinuous(Stock):
+class MountainCarContinuous(Classic):
+    pays_alone = False
     entry_point = "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv"
     coordinates = ("x", "speed")
     numbers = (*_TRACK, "min_action", "max_action", "power")
@@ -121,7 +124,7 @@ class MountainCarContinuous(Stock):
     def read(self, env: Any, record: Any) -> None:
         super().read(env, record)
         for name in self.numbers[:-1]:  # the step tracks the kind of no parameter but the last
-            number(getattr(env, name), name, numpy_too=False)
+            number(getattr(env, name), name, PYTHON_NUMBERS)
         record["power_kind"] = _FLOAT64 if is_numpy(env.power) else _PYTHON
         state = getattr(env, "state", None)
         if type(state) is np.ndarray:

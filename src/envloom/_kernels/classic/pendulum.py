@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from envloom._kernels.classic.stock import PYTHON_NUMBERS, Stock, box, floats, is_numpy
+from envloom._kernels.classic.base import Classic, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos, modulo, sin, square, square32
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._kernels.stock import PYTHON_NUMBERS
 
 
 def _observe(env: Any, obs: Any) -> None:
@@ -53,7 +54,8 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     return -cost, False
 
 
-class Pendulum(Stock):
+class Pendulum(Classic):
+    pays_alone = False
     entry_point = "gymnasium.envs.classic_control.pendulum:PendulumEnv"
     coordinates = ("angle", "spin")
     numbers = ("g", "m", "l", "dt", "max_speed", "max_torque")

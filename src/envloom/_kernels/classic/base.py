@@ -1,34 +1,30 @@
-"""The base class of the built-in kernels, which copies state to and from Gymnasium's envs."""
+"""The base class of the classic control kernels, whose envs keep a few numbers in ``state``."""
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
-
-# NumPy computes in float32 if a float32 meets a Python number, and in float64 if it meets one of
-# its own 64-bit scalars. So a parameter's type is part of the equations.
-PYTHON_NUMBERS = (float, int, bool)
-_LARGEST = 1e30  # beyond it, Python's `**` and `math` may raise where compiled code goes on
-_LARGEST_INT = 2**17  # so that a product of three is exact as a float too
+from envloom._kernels.stock import NUMPY_NUMBERS, Stock, number
 
 
-class Stock:
-    """A kernel that stands in for one of Gymnasium's env classes.
-
-    In the methods, ``env`` is an unwrapped env of that class, and ``record`` is a scalar record.
+class Classic(Stock):
+    """It has a compiled ``reset`` too, so a batch can run with no real envs at all.
 
     Attributes:
         entry_point: The class, as Gymnasium's registry spells it.
         coordinates: The fields that make up ``env.state``, in order.
         numbers: The env's attributes that are copied to fields of the same name.
-        helpers: The functions of the class's module that its ``step`` calls. ``probe`` checks that
+        helpers: The functions of the class's module that its ``step`` calls. ``verify`` checks that
             nobody has patched them.
-        trials: Attributes that ``probe`` sets after a reset, so as to reach the rarer branches.
+        trials: Attributes that ``verify`` sets after a reset, so as to reach the rarer branches.
         state_dtypes: The dtypes that ``env.state`` may have.
     """
 
@@ -40,8 +36,27 @@ class Stock:
     trials: tuple[Mapping[str, Any], ...]
     state_dtypes: tuple[type, ...] = (np.float64,)
 
+    def __init__(self) -> None:
+        self.name = self.kernel.name
+
+    def verify(self, env: Any) -> None:
+        kind = type(env)
+        helpers = [getattr(sys.modules[kind.__module__], name) for name in self.helpers]
+        probe.once(self._play_trials, kind, unpatched=[kind, *helpers])
+
+    def _play_trials(self, kind: type) -> None:
+        rng = np.random.default_rng(0)
+        for seed, trial in enumerate(({}, *self.trials)):
+            env = kind()
+            # Round parameters would hide a change in the order of operations.
+            for name in self.numbers if seed % 2 else ():
+                setattr(env, name, getattr(env, name) * rng.uniform(0.99, 1.01))
+            probe.require_same_reset(self, env, seed)
+            for name, value in trial.items():
+                setattr(env, name, copy.copy(value))
+            probe.require_same_steps(self, env, copy.deepcopy(env), 12, seed, ["state"])
+
     def read(self, env: Any, record: Any) -> None:
-        """Copies the env's state and parameters to the record. Raises ``Unsupported``."""
         for name in self.numbers:
             record[name] = number(getattr(env, name), name)
         state = getattr(env, "state", None)
@@ -59,24 +74,12 @@ class Stock:
                 record[name] = number(value, "state")
 
     def write(self, record: Any, env: Any) -> None:
-        """Copies the record's state to the env, in the types that the env's own code leaves."""
         env.state = np.array([record[name] for name in self.coordinates])
-
-
-def number(value: Any, name: str, numpy_too: bool = True) -> float:
-    """Returns a parameter as a float, if the kernel computes with it exactly as Python does."""
-    if type(value) not in PYTHON_NUMBERS and not (numpy_too and is_numpy(value)):
-        raise Unsupported(
-            f"{name} must be a Python float, got the {type(value).__name__} {value!r:.80}"
-        )
-    if not abs(value) <= (_LARGEST if isinstance(value, float) else _LARGEST_INT):
-        raise Unsupported(f"{name} is out of the kernel's range: {value!r:.80}")
-    return float(value)
 
 
 def is_numpy(value: Any) -> bool:
     """Whether a parameter is a NumPy scalar, which widens a float32 that it meets."""
-    return type(value) in (np.float64, np.int64)
+    return type(value) in NUMPY_NUMBERS
 
 
 def equals(value: Any, text: str, name: str) -> bool:

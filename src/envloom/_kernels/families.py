@@ -1,0 +1,98 @@
+"""Finds the built-in kernel for a real env. A new family of kernels gets a line here."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+from collections.abc import Container
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envloom._envs.catalogue import is_gymnasium_id
+from envloom._envs.layers import layers
+from envloom._envs.recipe import Recipe
+from envloom._kernels.gymnasium_internals import get_generator
+from envloom._kernels.kernel import Unsupported, why_no_numba
+from envloom._kernels.stock import Stock
+from envloom._util.errors import summary
+
+# For the package of an env's class or of one of its bases, a module that has the function
+# `kernel_for(env, wrappers) -> Stock`. It is imported on first use, and raises `Unsupported`.
+FAMILIES = {
+    "gymnasium.envs.classic_control.": "envloom._kernels.classic",
+    "gymnasium.envs.mujoco.": "envloom._kernels.mujoco",
+    "gymnasium.envs.toy_text.": "envloom._kernels.toy_text",
+    "minigrid.": "envloom._kernels.minigrid",
+}
+# The wrapper classes that some kernel can do the work of.
+_FOLDED = {"minigrid.wrappers.ImgObsWrapper"}
+
+
+def family_of(module: str) -> str | None:
+    """The family that has kernels for some of the envs in a module."""
+    return next((family for start, family in FAMILIES.items() if module.startswith(start)), None)
+
+
+def find(env: Any, folding: bool = False) -> Stock:
+    """Returns a kernel that has been tried against the original. Raises ``Unsupported``.
+
+    Args:
+        env: With its wrappers.
+        folding: The kernel will step a whole batch, so it may do the work of some wrappers too.
+    """
+    *wrappers, inner = layers(env)
+    family = next(filter(None, (family_of(k.__module__ or "") for k in type(inner).__mro__)), None)
+    if family is None:
+        raise Unsupported(f"there is no kernel for {type(inner).__name__}")
+    if inner.render_mode == "human":
+        raise Unsupported('render_mode="human" draws in Python at every step')
+    require_plain(inner)
+    try:
+        stock: Stock = importlib.import_module(family).kernel_for(inner, wrappers * folding)
+        if not (folding or stock.pays_alone or stock.methods(inner)):
+            raise Unsupported("under wrappers or from a factory, its Python step is as fast")
+        if why := why_no_numba():
+            raise Unsupported(why)
+        stock.verify(inner)
+    except Unsupported:
+        raise
+    except Exception as error:  # with an unknown version of the env, the Python step must still run
+        raise Unsupported(f"trying the kernel raised {summary(error)}") from error
+    return stock
+
+
+def is_private(recipe: Recipe) -> bool:
+    """Whether no code of the user's can keep a reference to the envs that this builds."""
+    names = (f"{w.__module__}.{w.__name__}" if isinstance(w, type) else "" for w in recipe.wrappers)
+    return is_gymnasium_id(recipe) and _FOLDED.issuperset(names)
+
+
+def prepare(recipe: Recipe) -> None:
+    """Compiles and tries the kernel of a stock id now, so that forked workers need not each."""
+    with contextlib.suppress(Exception):  # a worker will meet the same obstacle, and report it
+        if is_gymnasium_id(recipe) and family_of(str(gymnasium.spec(recipe.name).entry_point)):
+            folding = is_private(recipe)
+            with (recipe if folding else dataclasses.replace(recipe, wrappers=())).build() as env:
+                find(env, folding)
+
+
+def require_plain(layer: Any, ours: Container[str] = ()) -> None:
+    """Raises ``Unsupported`` if this instance has a method of its own, or an unusual generator."""
+    kind: type = type(layer)
+    for name in _methods(kind) & vars(layer).keys():
+        if name not in ours:
+            raise Unsupported(f"its method {name} has been replaced")
+    if layer.unwrapped is layer:
+        generator, _ = get_generator(layer)
+        if generator is not None and type(generator) is not np.random.Generator:
+            raise Unsupported(f"np_random must be a numpy Generator, got {generator!r:.80}")
+
+
+@functools.lru_cache(maxsize=64)
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))

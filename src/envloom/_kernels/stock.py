@@ -1,0 +1,99 @@
+"""The base class of the built-in kernels, each of which stands in for a real env's ``step``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from envloom._kernels.kernel import Kernel, Unsupported
+
+# NumPy computes in float32 if a float32 meets a Python number, and in float64 if it meets one of
+# its own 64-bit scalars. So a parameter's type is part of the equations.
+PYTHON_NUMBERS = (float, int, bool)
+NUMPY_NUMBERS = (np.float64, np.int64)
+_LARGEST = 1e30  # beyond it, Python's `**` and `math` may raise where compiled code goes on
+_LARGEST_INT = 2**17  # so that a product of three is exact as a float too
+
+
+class Stock:
+    """A kernel for some real envs, with the code that copies state between the two.
+
+    The real env stays the owner: its own ``reset`` makes each episode, and calls, pictures and
+    checkpoints all use it. One instance serves all envs with the same sizes, so it keeps no state.
+    In the methods, ``env`` is unwrapped and ``record`` is a scalar record.
+
+    The kernel's ``step`` may raise ``Unsupported`` if it has not changed anything yet. The real env
+    then takes that step.
+
+    Attributes:
+        name: What ``describe()`` gives as ``kernel``.
+        kernel: ``None`` if only some ``methods`` are compiled, and not the whole step. Its
+            observation space lacks the shapeless leaves.
+        pays_alone: Copying the state in and out takes less time than the env's own step. If not,
+            the kernel is of no use under wrappers.
+    """
+
+    name: str
+    kernel: Kernel | None
+    pays_alone = True
+
+    def verify(self, env: Any) -> None:
+        """Tries the kernel against the installed original, with the help of ``probe``.
+
+        It raises ``Unsupported`` at any difference, and leaves ``env`` as it is. It is called for
+        each env, which may not have been reset yet, so it should play only once in a process.
+        """
+        raise NotImplementedError
+
+    def read(self, env: Any, record: Any) -> None:
+        """Copies the env's state and parameters to the record. Raises ``Unsupported``."""
+        raise NotImplementedError
+
+    def read_episode(self, env: Any, record: Any) -> None:
+        """As ``read``, when only the env's own ``reset`` has run since the last ``write``."""
+        self.read(env, record)
+
+    def write(self, record: Any, env: Any) -> None:
+        """Copies the record's state to the env, in the types that the env's own code leaves."""
+        raise NotImplementedError
+
+    def observation(self, row: Any, env: Any) -> Any:
+        """A new observation as the env would return it, from a row that the kernel has filled."""
+        return row.copy()
+
+    def reward(self, value: float, record: Any) -> Any:
+        """The last reward in the type that the env would give it, which a wrapper may depend on."""
+        return value
+
+    def texts(self, env: Any) -> list[Any]:
+        """The shapeless leaves of the observation, which only a reset may change."""
+        return []
+
+    def folds(self, wrapper: Any) -> bool:
+        """Whether the kernel's observation already is what this wrapper makes of the env's."""
+        return False
+
+    def methods(self, env: Any) -> dict[str, Callable[..., Any]]:
+        """Faster versions of the env's methods, for a wrapper or the env's own code to call.
+
+        Each takes the env first, and must work on any env of its class, such as a deep copy. It
+        reads the env anew at each call. A ``step`` is added to these if the kernel ``pays_alone``.
+        """
+        return {}
+
+
+def no_reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
+    """The ``reset`` of a kernel that leaves every reset to the real env. It is never called."""
+
+
+def number(value: Any, name: str, kinds: Iterable[type] = PYTHON_NUMBERS + NUMPY_NUMBERS) -> float:
+    """Returns a parameter as a float, if the kernel computes with it exactly as Python does."""
+    if type(value) not in kinds:
+        raise Unsupported(
+            f"{name} must be a Python float, got the {type(value).__name__} {value!r:.80}"
+        )
+    if not abs(value) <= (_LARGEST if isinstance(value, float) else _LARGEST_INT):
+        raise Unsupported(f"{name} is out of the kernel's range: {value!r:.80}")
+    return float(value)

@@ -1,0 +1,185 @@
+"""A built-in kernel inside the step loop: on every back end, under wrappers, and beside Python."""
+
+import copy
+import logging
+import pickle
+
+import gymnasium
+import numpy as np
+import originals
+import pytest
+from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, PendulumEnv
+from originals import Originals, calls_of
+
+import envloom
+from envloom._kernels.classic import STOCK
+
+SHORT = {"max_episode_steps": 17}
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_a_held_batch_equals_the_originals(name):
+    assert originals.check(name, 60, env_kwargs=SHORT) >= 6
+
+
+def test_workers_keep_the_kernel(short_journal):
+    originals.check_killed_worker("CartPole-v1", 40, env_kwargs=SHORT)
+
+
+def test_a_checkpoint_moves_between_kernel_and_python(short_journal):
+    originals.check_checkpoints("Pendulum-v1", 25, env_kwargs=SHORT)
+
+
+def test_some_envs_step_while_others_wait(batch):
+    envs, real = batch("CartPole-v1", 5, env_kwargs=SHORT), Originals("CartPole-v1", 5, SHORT)
+    real.reset(envs)
+    rng = np.random.default_rng(0)
+    for _ in range(80):
+        real.play(envs, 1, env_ids=rng.permutation(5)[: rng.integers(1, 6)].tolist())
+    assert real.episodes > 10
+
+
+@pytest.mark.parametrize("arguments", [{"levels": range(9)}, {"autoreset": False}])
+def test_levels_and_manual_resets_give_the_rows_of_the_python_env(build, arguments):
+    runs = []
+    for kernels in (True, False):
+        envs = build("CartPole-v1", 3, backend="serial", seed=1, kernels=kernels, **arguments)
+        steps = [envs.reset()]
+        for _ in range(100):
+            steps.append(envs.step(envs.sample_actions()))
+            if len(finished := steps[-1].env_id[steps[-1].done & ~steps[-1].first]):
+                steps.append(envs.reset(env_ids=finished))
+        runs.append(envloom.Step.concat(steps).as_dict())
+    assert runs[0]["done"].sum() > 5
+    np.testing.assert_equal(*runs)
+
+
+def test_attributes_are_read_and_set_between_kernel_steps(build):
+    envs, real = build("CartPole-v1", 2, backend="serial"), Originals("CartPole-v1", 2)
+    real.reset(envs)
+    for gravity in (3.0, 20.0, 9.8):
+        real.play(envs, 12)
+        for name in ("state", "_elapsed_steps"):
+            theirs = [env.get_wrapper_attr(name) for env in real.envs]
+            np.testing.assert_equal(envs.get_attr(name), theirs)
+        real.set_attr(envs, "gravity", gravity)
+    real.set_attr(envs, "_max_episode_steps", 3)
+    real.play(envs, 12)
+    with calls_of(CartPoleEnv.step) as calls:
+        envs.step([0, 1])
+    assert not calls
+
+
+def test_a_state_that_was_set_is_kept_as_it_is_until_its_env_moves(build):
+    envs, real = build("Pendulum-v1", 2, backend="serial"), Originals("Pendulum-v1", 2)
+    real.reset(envs)
+    real.play(envs, 20)
+    real.set_attr(envs, "state", [0.3, 0.1])
+    real.play(envs, 5, env_ids=[0])
+    assert envs.get_attr("state", env_ids=[1]) == [[0.3, 0.1]]
+    real.play(envs, 5)
+
+
+def test_an_env_that_the_kernel_cannot_follow_steps_in_python_beside_the_others(build, caplog):
+    envs, real = build("CartPole-v1", 3, backend="serial"), Originals("CartPole-v1", 3)
+    real.reset(envs)
+    real.play(envs, 20)
+    envs.set_attr("gravity", np.float32(9.1), env_ids=[1])
+    real.envs[1].unwrapped.gravity = np.float32(9.1)
+    with caplog.at_level(logging.WARNING, "envloom"):
+        real.play(envs, 300)
+    assert ["env 1 steps in Python" in text and "gravity" in text for text in caplog.messages] == [
+        True
+    ]
+    with calls_of(CartPoleEnv.step) as calls:
+        envs.step([0, 1, 0])
+    assert len(calls) == 1
+
+
+def test_a_bad_value_from_a_kernel_is_the_fault_of_that_env_alone(build):
+    runs = []
+    for kernels in (True, False):
+        envs = build("Pendulum-v1", 4, workers=1, seed=0, on_fault="restart", kernels=kernels)
+        envs.reset()
+        steps = [envs.step(envs.sample_actions()) for _ in range(20)]
+        envs.set_attr("state", np.array([0.0, 1e25]), env_ids=[1])  # its cost overflows float32
+        steps += [envs.step(envs.sample_actions()) for _ in range(20)]
+        runs.append(envloom.Step.concat(steps))
+    assert runs[0].env_id[runs[0].fault].tolist() == [1]
+    for name in ("fault", "reward", "obs"):
+        np.testing.assert_equal(*(getattr(run[run.env_id != 1], name) for run in runs))
+
+
+def test_a_fault_names_the_env_by_its_id_in_the_batch(build):
+    envs = build("Pendulum-v1", 4, backend="process")
+    envs.reset()
+    for _ in range(20):
+        envs.step(envs.sample_actions())
+    envs.set_attr("state", np.array([0.0, 1e25]), env_ids=[3])
+    with pytest.raises(envloom.EnvError, match=r"env 3 .* step.*reward overflows"):
+        envs.step(envs.sample_actions())
+
+
+class Planner(gymnasium.Wrapper):
+    """Changes a parameter at each step, and looks ahead on copies of the env."""
+
+    def step(self, action):
+        self.unwrapped.LINK_MASS_1 = 1.0 + self.np_random.random()
+        ahead = [copy.deepcopy(self.env), pickle.loads(pickle.dumps(self.env))]
+        guesses = [env.step(action)[0] for env in ahead]
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        return obs, reward, terminated, truncated, {"guesses": np.array(guesses)}
+
+
+def test_a_wrapper_may_change_and_copy_the_env_under_it(build):
+    envs = build("Acrobot-v1", 2, backend="serial", wrappers=[Planner], env_kwargs=SHORT)
+    real = Originals("Acrobot-v1", 2, SHORT, [Planner])
+    real.reset(envs)
+    real.play(envs, 40)
+    with calls_of(AcrobotEnv.step) as calls:
+        envs.step([0, 1])
+    assert len(calls) == 4  # of the copies alone
+
+
+def test_the_env_of_a_factory_stays_up_to_date(build):
+    mine = gymnasium.make("Acrobot-v1")
+    envs, real = build(lambda: mine, 1, backend="serial"), Originals("Acrobot-v1", 1)
+    real.reset(envs)
+    real.play(envs, 20)
+    np.testing.assert_equal(mine.unwrapped.state, real.envs[0].unwrapped.state)
+    mine.unwrapped.dt = real.envs[0].unwrapped.dt = 0.1
+    real.play(envs, 20)
+
+
+class Heavier(PendulumEnv):
+    def step(self, action):
+        return super().step(action / 2)
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments", "reason"),
+    [
+        ("CartPole-v1", {"kernels": False}, "kernels=False"),
+        ("LunarLander-v3", {}, "no kernel for LunarLander"),
+        (Heavier, {}, "subclass"),
+        (lambda: gymnasium.make("CartPole-v1"), {}, "as fast"),
+    ],
+)
+def test_describe_says_why_there_is_no_kernel(batch, env, arguments, reason):
+    described = batch(env, 2, **arguments).describe()
+    assert described["kernel"] is None
+    assert reason in described["kernel_reason"]
+
+
+def test_a_patched_class_gets_no_kernel(build, monkeypatch):
+    step = CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", lambda env, action: step(env, 1 - action))
+    envs, real = build("CartPole-v1", 2, backend="serial"), Originals("CartPole-v1", 2)
+    assert "patched" in envs.describe()["kernel_reason"]
+    real.reset(envs)
+    real.play(envs, 30)
+
+
+def test_the_compiled_back_end_cannot_be_had_without_kernels():
+    with pytest.raises(envloom.UsageError, match="kernels=False"):
+        envloom.make_vec("CartPole-v1", 2, backend="compiled", kernels=False)
