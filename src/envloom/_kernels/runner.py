@@ -203,9 +203,11 @@ class KernelLoop(StepLoop):
             inner = layers(state.env)[-1]
             methods: dict[str, Any] = {}
             try:
-                stock = families.find(state.env, self._may_hold)
+                # A user's subclass may hand out references to its instances, even if it has an id.
+                may_hold = self._may_hold and bool(families.family_of(type(inner).__module__))
+                stock = families.find(state.env, may_hold)
                 methods = stock.methods(inner)
-                if self._may_hold:
+                if may_hold:
                     self._try_to_hold(state, stock)
                 else:
                     methods |= _step_method(stock, inner, {*methods, "step"})
