@@ -7,6 +7,7 @@ all the code and every constant that the loop can reach, and Numba names its cac
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -22,7 +23,7 @@ import numpy as np
 from numba.extending import is_jitted
 
 from envloom._kernels import loop, numba_internals
-from envloom._kernels.kernel import Kernel, row_bytes, row_dtype, row_shape
+from envloom._kernels.kernel import Kernel, row_dtype, row_item, row_shape
 from envloom._util.errors import UsageError
 
 # Numba has its own implementation of what it supports from these, so they are not followed.
@@ -94,15 +95,15 @@ def _as_module(kernel: Kernel) -> ModuleType:
         shape, dtype = row_shape(space), row_dtype(space)
         vars(module)[prefix] = dtype
         vars(module)[f"{prefix}_SHAPE"] = shape or (1,)
-        vars(module)[f"{prefix}_BYTES"] = row_bytes(space)
-        # The loop copies and clears a Dict's row as bytes, and any other as its own numbers.
-        vars(module)[f"{prefix}_ITEM"] = item = np.dtype(np.uint8) if dtype.names else dtype
-        vars(module)[f"{prefix}_SIZE"] = row_bytes(space) // item.itemsize
+        vars(module)[f"{prefix}_ITEM"] = item = row_item(space)
+        vars(module)[f"{prefix}_ITEM_BYTES"] = item.itemsize
+    if kernel.any_size:
+        kernel = dataclasses.replace(kernel, info={"first": 0.0})
     record: Any = kernel.new_record().dtype
     vars(module).update(
         ENV=record,
-        ENV_BYTES=record.itemsize,
-        INFO_BYTES=kernel.info_dtype().itemsize,
+        SIZES=kernel.sizes(),
+        sizes=loop.fixed_sizes,
         INFO_OFFSET=record.fields["info"][1] if kernel.info else 0,
         OPTIONS=kernel.options_record(None).dtype,
         reset=kernel.reset,
@@ -110,6 +111,10 @@ def _as_module(kernel: Kernel) -> ModuleType:
         action_at=loop.array_action if kernel.action_space.shape else loop.scalar_action,
         obs_at=loop.dict_obs if module.OBS.names else loop.array_obs,
     )
+    if kernel.any_size:
+        vars(module).update(
+            sizes=loop.given_sizes, action_at=loop.sized_action, obs_at=loop.sized_obs
+        )
     return module
 
 

@@ -50,6 +50,9 @@ class Kernel:
     # them in as `env.info.<key>`.
     info: Mapping[str, Any] = field(default_factory=dict)
     reset_info: Mapping[str, Any] | None = None  # if a reset gives fewer keys, or other types
+    # The loop reads `sizes` when it runs, so all kernels that differ only in those and in `info`
+    # share one compiled loop. Both spaces must be vectors, and `env.info` is the info's first word.
+    any_size: bool = False
 
     def new_record(self) -> Array:
         """The record of an env that has not been reset."""
@@ -59,6 +62,14 @@ class Kernel:
 
     def info_dtype(self) -> np.dtype[Any]:
         return _record(self.info).dtype
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The bytes of a record and of its info, and the items of an action and an observation."""
+        action, obs = (
+            row_bytes(space) // row_item(space).itemsize
+            for space in (self.action_space, self.observation_space)
+        )
+        return self.new_record().itemsize, self.info_dtype().itemsize, action, obs
 
     def options_record(self, given: Mapping[str, Any] | None) -> Array:
         """A record of reset options: those in ``given``, and the defaults for the others."""
@@ -98,6 +109,12 @@ def row_dtype(space: Space) -> np.dtype[Any]:
         fields = [(key, row_dtype(part), row_shape(part)) for key, part in space.items()]
         return np.dtype(fields, align=True)
     return np.dtype(np.dtype(space.dtype).name)
+
+
+def row_item(space: Space) -> np.dtype[Any]:
+    """The loop copies and clears a Dict's row as bytes, and any other as its own numbers."""
+    dtype = row_dtype(space)
+    return np.dtype(np.uint8) if dtype.names else dtype
 
 
 def row_bytes(space: Space) -> int:

@@ -43,6 +43,8 @@ LINE = 16
 RECORDS, OPTIONS, GENERATORS, NUM_ENVS, CHECK_NAN, THREADS, SPIN_NS, STOP = range(8)
 # The address of the first thread's mark, and the id that it shows for the first env.
 MARK, FIRST_ID = 8, 9
+# The first of the four numbers of `Kernel.sizes`.
+SIZES = 10
 # The arguments of the current job.
 MODE, COUNT, IDS, ACTIONS, OBS, FLAGS, REWARD, PACKED = range(LINE, LINE + 8)
 JOB_NUMBER, PARTS_LEFT = 2 * LINE, 3 * LINE
@@ -125,7 +127,12 @@ def _unclaimed(part: int) -> int:
 def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
     """Does the job's rows from ``start`` to ``stop``. This is the counterpart of ``StepLoop``."""
     mode, count, check_nan = control[MODE], control[COUNT], control[CHECK_NAN]
-    records = array_at(control[RECORDS], (control[NUM_ENVS],), kernel.ENV)
+    env_bytes, info_bytes, action_size, obs_size = kernel.sizes(control)
+    action_bytes, obs_bytes = (
+        action_size * kernel.ACTION_ITEM_BYTES,
+        obs_size * kernel.OBS_ITEM_BYTES,
+    )
+    records_at = control[RECORDS]
     options = array_at(control[OPTIONS], (control[NUM_ENVS],), kernel.OPTIONS)
     generators = array_at(control[GENERATORS], (control[NUM_ENVS],), np.int64)
     ids = array_at(control[IDS], (count,), np.int64)
@@ -134,31 +141,32 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
     returns = array_at(control[PACKED], (count,), np.float64)
     lengths = array_at(control[PACKED] + 8 * count, (count,), np.int64)
     actions_at, obs_at, copies_at = control[ACTIONS], control[OBS], control[PACKED] + 16 * count
-    infos_at = copies_at + (count * kernel.ACTION_BYTES + 7) // 8 * 8
-    infos_size = (count * kernel.INFO_BYTES + 7) // 8 * 8
+    infos_at = copies_at + (count * action_bytes + 7) // 8 * 8
+    infos_size = (count * info_bytes + 7) // 8 * 8
     final_at = infos_at + 2 * infos_size
     mark, first_id = array_at(mark_at, (2,), np.int64), control[FIRST_ID]
     mark[1] += 1
     # The indices are unsigned, so that Numba adds no test for a negative one.
     for row in range(np.uint64(start), np.uint64(stop)):
         i = np.uint64(ids[row])
-        env = records[i]
-        place = obs_at + np.int64(row) * kernel.OBS_BYTES
-        obs = kernel.obs_at(place)
-        flat_obs = array_at(place, (kernel.OBS_SIZE,), kernel.OBS_ITEM)
-        info = _info_at(control[RECORDS] + ids[row] * kernel.ENV_BYTES + kernel.INFO_OFFSET)
-        info_place = infos_at + np.int64(row) * kernel.INFO_BYTES
+        env_at = records_at + ids[row] * env_bytes
+        env = array_at(env_at, (1,), kernel.ENV)[0]
+        place = obs_at + np.int64(row) * obs_bytes
+        flat_obs = array_at(place, (obs_size,), kernel.OBS_ITEM)
+        obs = kernel.obs_at(place, obs_size)
+        info = array_at(env_at + kernel.INFO_OFFSET, (info_bytes,), np.uint8)
+        info_place = infos_at + np.int64(row) * info_bytes
         if mode & STEP:
             mark[0] = (first_id + ids[row]) * PHASES + _STEPPING
-            offset = np.int64(row) * kernel.ACTION_BYTES
-            given = array_at(actions_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION)
-            _copy(given, array_at(copies_at + offset, (kernel.ACTION_SIZE,), kernel.ACTION))
+            offset = np.int64(row) * action_bytes
+            given = array_at(actions_at + offset, (action_size,), kernel.ACTION)
+            _copy(given, array_at(copies_at + offset, (action_size,), kernel.ACTION))
             _clear(flat_obs)
-            action = kernel.action_at(actions_at + offset)
+            action = kernel.action_at(actions_at + offset, action_size)
             # The generator is made in the call, so a step that draws nothing never loads it.
             reward, terminated = kernel.step(env, action, generator_at(generators[i]), obs)
             rewards[row] = reward
-            _copy(info, _info_at(info_place))
+            _copy(info, array_at(info_place, (info_bytes,), np.uint8))
             if not (abs(rewards[row]) <= REWARD_LIMIT or mode & UNCHECKED):
                 if abs(rewards[row]) < np.inf:
                     raise BadValue("reward overflows float32")
@@ -175,12 +183,12 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
             flag = flags[row]
         if flag & FIRST and mode & RESET:
             mark[0] = (first_id + ids[row]) * PHASES + _RESETTING
-            final = array_at(final_at + place - obs_at, (kernel.OBS_SIZE,), kernel.OBS_ITEM)
+            final = array_at(final_at + place - obs_at, (obs_size,), kernel.OBS_ITEM)
             _copy(flat_obs, final)
             _clear(flat_obs)
             env["_return"], env["_length"], env["_elapsed_steps"] = 0.0, 0, 0
             kernel.reset(env, options[i], generator_at(generators[i]), obs)
-            _copy(info, _info_at(info_place + infos_size))
+            _copy(info, array_at(info_place + infos_size, (info_bytes,), np.uint8))
             if check_nan and _has_nan(flat_obs):
                 raise BadValue("obs must not hold NaN")
     mark[0] = first_id * PHASES + _IDLE
@@ -189,10 +197,6 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
 def truncate(env: Any) -> None:
     """For the ``step`` of an env with a time limit of its own: this step is the last."""
     env["_max_episode_steps"] = 0
-
-
-def _info_at(address: int) -> Any:
-    return array_at(address, (kernel.INFO_BYTES,), np.uint8)
 
 
 # These are plain loops, since a slice assignment adds seconds to the time that compiling takes.
@@ -215,23 +219,42 @@ def _has_nan(values: Array) -> bool:
     return found
 
 
-# `kernel.obs_at` is one of these two, as the observation space is a Dict or not.
+# `kernel.sizes` is one of these two, as the kernel has `any_size` or not.
 
 
-def dict_obs(address: int) -> Any:
+def given_sizes(control: Array) -> Any:
+    return control[SIZES], control[SIZES + 1], control[SIZES + 2], control[SIZES + 3]
+
+
+def fixed_sizes(control: Array) -> Any:
+    return kernel.SIZES
+
+
+# `kernel.obs_at` is one of these three: for `any_size`, for a Dict, and for any other space.
+
+
+def sized_obs(address: int, size: int) -> Any:
+    return array_at(address, (size,), kernel.OBS)
+
+
+def dict_obs(address: int, size: int) -> Any:
     return array_at(address, (1,), kernel.OBS)[0]
 
 
-def array_obs(address: int) -> Any:
+def array_obs(address: int, size: int) -> Any:
     return array_at(address, kernel.OBS_SHAPE, kernel.OBS)
 
 
-# `kernel.action_at` is one of these two, as the action space has a shape or not.
+# `kernel.action_at` is one of these three: for `any_size`, for a scalar, and for an array.
 
 
-def scalar_action(address: int) -> Any:
+def sized_action(address: int, size: int) -> Any:
+    return read_only(array_at(address, (size,), kernel.ACTION))
+
+
+def scalar_action(address: int, size: int) -> Any:
     return array_at(address, (1,), kernel.ACTION)[0]
 
 
-def array_action(address: int) -> Any:
+def array_action(address: int, size: int) -> Any:
     return read_only(array_at(address, kernel.ACTION_SHAPE, kernel.ACTION))

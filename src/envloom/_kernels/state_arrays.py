@@ -50,6 +50,7 @@ class StateArrays:
         control[loop.OPTIONS] = self.options.ctypes.data
         control[loop.GENERATORS] = addresses.ctypes.data
         control[loop.NUM_ENVS], control[loop.CHECK_NAN] = count, check_nan
+        control[loop.SIZES : loop.SIZES + 4] = kernel.sizes()
         control[loop.MARK] = control[loop.SECTIONS :].ctypes.data
         self._no_actions = np.zeros((0, *form.action_shape), form.action)
         no_obs = np.zeros((0, *form.obs_shape), form.obs)
