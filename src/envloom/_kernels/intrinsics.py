@@ -30,6 +30,11 @@ def generator_at(address: int) -> Any:
     _compiled_only()
 
 
+def next_uint32(bit_generator: Any) -> Any:
+    """One raw draw. A generator's ``integers`` takes seconds to compile, and allocates."""
+    _compiled_only()
+
+
 def call_python(address: int) -> None:
     """Calls the Python object with this ``id``, with no arguments. Its exception passes through."""
     _compiled_only()

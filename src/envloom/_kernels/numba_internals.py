@@ -22,7 +22,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, compiler, compiler_machinery, errors, typed_passes, types
 from numba.core.ir import SetAttr, SetItem, StaticSetItem
 from numba.extending import intrinsic
-from numba.np.random import generator_core  # noqa: F401 (registers the layout of a Generator)
+from numba.np.random import generator_core  # which also registers the layout of a Generator
 
 from envloom._kernels import exact, intrinsics
 
@@ -280,6 +280,7 @@ REPLACEMENTS: dict[Any, Any] = {
     intrinsics.array_at: _array_at,
     intrinsics.read_only: _read_only,
     intrinsics.generator_at: _generator_at,
+    intrinsics.next_uint32: generator_core.next_uint32,
     intrinsics.call_python: _call_python,
     intrinsics.load: _load,
     intrinsics.swap: _atomic("xchg"),
