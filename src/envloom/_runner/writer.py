@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from envloom._data.layout import OBJECT, Array, Layout, Leaf
+from envloom._data.layout import OBJECT, Array, Layout, Leaf, children
 from envloom._data.values import (
     any_numbers,
     arrays_within,
@@ -22,6 +23,7 @@ from envloom._util.frozen import Frozen, freeze_result
 
 REWARD_LIMIT = float(np.finfo(np.float32).max)
 _FEW = 256
+_COMPOUND = (spaces.OneOf, spaces.Sequence, spaces.Graph)  # any other shapeless leaf may be a str
 
 
 class ObsWriter:
@@ -46,6 +48,14 @@ class ObsWriter:
             (leaf, next(spare) if leaf.shapeless else column)
             for leaf, column in zip(layout.leaves, columns, strict=True)
         ]
+        # A Dict of leaves, such as MiniGrid's, is taken apart in a tenth of the time of `split`.
+        parts = children(layout.space) if type(layout.space) is spaces.Dict else None
+        self._keys = (
+            [k for k, _ in parts] if parts and all(children(x) is None for _, x in parts) else None
+        )
+        self._texts = {
+            x.name for x in layout.leaves if x.shapeless and not isinstance(x.space, _COMPOUND)
+        }
         self._floats = [p for p in self._pairs if check_nan and p[0].dtype.kind == "f"]
         vector = not layout.nested and len(layout.leaves[0].shape) == 1
         self.vectors: dict[int, Any] = {i: columns[0][i].data for i in ids} if vector else {}
@@ -62,13 +72,13 @@ class ObsWriter:
                 return
             except (TypeError, ValueError, NotImplementedError, BufferError):
                 pass
-        parts = self._layout.split(obs, loosely=True) if self._layout.nested else (obs,)
+        parts = self._split(obs) if self._layout.nested else (obs,)
         for (leaf, column), part in zip(self._pairs, parts, strict=False):
             if (
                 type(part) is np.ndarray
                 and part.shape == leaf.shape
                 and part.dtype == leaf.dtype != OBJECT
-            ):
+            ) or (type(part) is str and leaf.name in self._texts):
                 column[env_id] = part
             elif leaf.shapeless:
                 for array, _, name in arrays_within(leaf.space, part, leaf.name):
@@ -82,6 +92,14 @@ class ObsWriter:
                     raise BadValue(f"{leaf.name} must fit {leaf.dtype}, got {part}") from None
             else:
                 column[env_id] = fit_loosely(part, leaf.shape, leaf.dtype, leaf.name)
+
+    def _split(self, obs: Any) -> list[Any]:
+        if self._keys is not None and type(obs) is dict:
+            try:
+                return [obs[key] for key in self._keys]
+            except KeyError:
+                pass
+        return self._layout.split(obs, loosely=True)
 
     def any_nan(self) -> bool:
         """Whether any row of these envs holds NaN."""
