@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Container
 from typing import Any
 
 import gymnasium
@@ -81,12 +80,11 @@ def prepare(recipe: Recipe) -> None:
                 find(env, folding)
 
 
-def require_plain(layer: Any, ours: Container[str] = ()) -> None:
+def require_plain(layer: Any) -> None:
     """Raises ``Unsupported`` if this instance has a method of its own, or an unusual generator."""
     kind: type = type(layer)
-    for name in _methods(kind) & vars(layer).keys():
-        if name not in ours:
-            raise Unsupported(f"its method {name} has been replaced")
+    for name in methods_of(kind) & vars(layer).keys():
+        raise Unsupported(f"its method {name} has been replaced")
     if layer.unwrapped is layer:
         generator, _ = get_generator(layer)
         if generator is not None and type(generator) is not np.random.Generator:
@@ -94,5 +92,5 @@ def require_plain(layer: Any, ours: Container[str] = ()) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _methods(kind: type) -> frozenset[str]:
-    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+def methods_of(kind: type, but: frozenset[str] = frozenset()) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction)) - but

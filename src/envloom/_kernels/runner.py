@@ -11,6 +11,7 @@ They serve every back end that steps real envs. An env is in one of three states
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -19,6 +20,7 @@ from types import MethodType
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import PassiveEnvChecker
 
 from envloom._data.infos import ObjectCells, thaw_info
 from envloom._data.layout import Array, Layout
@@ -92,6 +94,7 @@ class KernelLoop(StepLoop):
         self._stock: Stock | None = None  # of the held envs
         self._held: dict[int, _Held] = {}
         self._released: set[int] = set()
+        self._shared_steps: dict[Stock, SingleStep] = {}
         self._steps = self._taken_at = self._wait = self._next_try = 0
         self._reasons: set[str] = set()  # that have been logged
         count = (len(self._objects) - 2) // 2
@@ -190,6 +193,13 @@ class KernelLoop(StepLoop):
             if state.id not in self._held:
                 state.release_kernel()
 
+    def _skip_wrappers(self) -> None:
+        """That releases an env, so it spares those that have nothing to gain."""
+        for state in self.states:
+            may_gain = self._is_holdable(state) or type(state.target) is PassiveEnvChecker
+            if state.id not in self._held and (may_gain or state.on_release is None):
+                state.skip_wrappers()
+
     def _take_back(self) -> None:
         """Holds or patches each released env, as far as its present state allows."""
         self._taken_at = self._steps
@@ -203,14 +213,14 @@ class KernelLoop(StepLoop):
             inner = layers(state.env)[-1]
             methods: dict[str, Any] = {}
             try:
-                # A user's subclass may hand out references to its instances, even if it has an id.
-                may_hold = self._may_hold and bool(families.family_of(type(inner).__module__))
+                may_hold = self._is_holdable(state)
                 stock = families.find(state.env, may_hold)
                 methods = stock.methods(inner)
                 if may_hold:
                     self._try_to_hold(state, stock)
-                else:
-                    methods |= _step_method(stock, inner, {*methods, "step"})
+                elif stock.kernel is not None and stock.pays_alone:
+                    ours = frozenset({*methods, "step"})
+                    methods = {**methods, "step": _step_method(self._single(stock), inner, ours)}
             except Unsupported as why:
                 self._log(env_id, why)
             if env_id not in self._held:
@@ -218,6 +228,19 @@ class KernelLoop(StepLoop):
             bound = {name: MethodType(method, inner) for name, method in methods.items()}
             vars(inner).update(bound)
             state.on_release = functools.partial(self._release, state, inner, bound)
+
+    def _is_holdable(self, state: EnvState) -> bool:
+        """A user's subclass may hand out references to its instances, even if it has an id."""
+        if not self._may_hold or state.absent:
+            return False
+        return bool(families.family_of(type(layers(state.env)[-1]).__module__))
+
+    def _single(self, stock: Stock) -> SingleStep:
+        if not stock.stateless:
+            return SingleStep(stock)
+        if stock not in self._shared_steps:
+            self._shared_steps[stock] = SingleStep(stock)
+        return copy.copy(self._shared_steps[stock])
 
     def _try_to_hold(self, state: EnvState, stock: Stock) -> None:
         """It fails until Gymnasium's checker has seen the env's first steps."""
@@ -298,19 +321,18 @@ def _copy_totals(record: Any, state: EnvState) -> None:
     state.total, state.length = float(record["_return"]), int(record["_length"])
 
 
-def _step_method(stock: Stock, env: Any, ours: set[str]) -> dict[str, Callable[..., Any]]:
-    """A ``step`` that runs the kernel, if that is worth it. ``ours`` names the methods we add."""
-    if stock.kernel is None or not stock.pays_alone:
-        return {}
-    single, kind = SingleStep(stock), type(env)
+def _step_method(single: SingleStep, env: Any, ours: frozenset[str]) -> Callable[..., Any]:
+    """A ``step`` that runs the kernel. ``ours`` names the methods that we add to the env."""
+    kind: type = type(env)
+    run, others = single.step, families.methods_of(kind, ours)
 
     def step(self: Any, action: Any) -> Any:
-        if self is env and type(self) is kind and self.render_mode != "human":
+        is_usual = self is env and self.render_mode != "human" and type(self) is kind
+        if is_usual and others.isdisjoint(self.__dict__):
             try:
-                families.require_plain(self, ours)
-                return single(self, action)
+                return run(self, action)
             except Unsupported:
                 pass
         return type(self).step(self, action)
 
-    return {"step": step}
+    return step

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -77,6 +79,11 @@ class StateArrays:
         """Runs the loop on this thread, and writes these rows. ``actions`` must be contiguous."""
         columns = rows.block, rows.flags, rows.reward, rows.packed
         self._run(self._control, loop.ALONE, mode, rows.env_id, actions, *columns)
+
+    def job(self, mode: int, rows: KernelRows, actions: Array) -> Callable[[], None]:
+        """``run`` with these arguments, for many calls. It must not outlive this object."""
+        columns = rows.env_id, actions, rows.block, rows.flags, rows.reward, rows.packed
+        return functools.partial(self._run, self._control, loop.ALONE, mode, *columns)
 
     def reset(self, ids: Array) -> KernelRows:
         rows = self.blank_rows(ids)

@@ -33,11 +33,13 @@ class Stock:
             observation space lacks the shapeless leaves.
         pays_alone: Copying the state in and out takes less time than the env's own step. If not,
             the kernel is of no use under wrappers.
+        stateless: The step draws nothing, and changes the env in place, so ``write`` does nothing.
     """
 
     name: str
     kernel: Kernel | None
     pays_alone = True
+    stateless = False
 
     def verify(self, env: Any) -> None:
         """Tries the kernel against the installed original, with the help of ``probe``.
@@ -54,6 +56,10 @@ class Stock:
     def read_episode(self, env: Any, record: Any) -> None:
         """As ``read``, when only the env's own ``reset`` has run since the last ``write``."""
         self.read(env, record)
+
+    def watch(self, env: Any) -> Callable[[Any], bool]:
+        """If ``stateless``, a quick test of whether ``read`` would still give what it just gave."""
+        raise NotImplementedError
 
     def write(self, record: Any, env: Any) -> None:
         """Copies the record's state to the env, in the types that the env's own code leaves."""

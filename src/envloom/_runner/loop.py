@@ -122,8 +122,7 @@ class StepLoop:
         mark[1] = count = mark[1] + 1
         if count >= self._next_skip:
             self._next_skip = count + min(count, _SKIP_EVERY)
-            for state in self.states:
-                state.skip_wrappers()
+            self._skip_wrappers()
         for state, action in zip(states, actions):  # noqa: B905 (strict= costs 0.4 us)
             try:
                 mark[0] = state.step_mark
@@ -187,6 +186,10 @@ class StepLoop:
     def mark_idle(self) -> None:
         """Shows on the mark that no call is under way."""
         self._mark[0] = self._idle
+
+    def _skip_wrappers(self) -> None:
+        for state in self.states:
+            state.skip_wrappers()
 
     def _end_episode(
         self, state: EnvState, obs: Any, terminated: Any, truncated: Any, info: Any
