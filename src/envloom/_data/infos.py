@@ -22,7 +22,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -44,6 +44,13 @@ _AS_PYTHON: dict[type, tuple[str, Callable[[Any], Any]]] = {
     kind: (name, type(kind(0).item())) for name, kind in _NUMBERS.items()
 }
 _FLOAT64, _ARRAY = np.float64, np.ndarray
+
+
+class FloatOrInt(NamedTuple):
+    """In a kernel's info, an ``np.float64`` that in some steps is a Python int instead."""
+
+    value: float = 0.0
+    is_int: float = 0.0
 
 
 def freeze_info(info: Any) -> FrozenInfo:
@@ -83,6 +90,7 @@ def record_format(dtype: np.dtype[Any], examples: Mapping[str, Any]) -> str:
         stored, offset = fields[key][:2]
         kind = "array" if stored.shape else np.asarray(example).dtype.name
         kind = f"python {kind}" if type(example) in _IMMUTABLE else kind
+        kind = "float or int" if type(example) is FloatOrInt else kind
         entries.append([key, kind, stored.base.char, stored.shape, offset])
     return json.dumps(entries, separators=(",", ":")) if entries else ""
 
@@ -96,6 +104,8 @@ def _record_reader(text: str) -> tuple[list[str], list[Callable[[Any], Any]], An
         if kind == "array":
             codes += f"{math.prod(shape) * stored.itemsize}s"
             cast: Any = functools.partial(_array_from, tuple(shape), stored)
+        elif kind == "float or int":
+            codes, cast = codes + "16s", _float_or_int
         else:
             codes += {"l": "q", "L": "Q"}.get(code, code) if stored.itemsize == 8 else code
             number = _NUMBERS[kind.removeprefix("python ")]
@@ -107,6 +117,11 @@ def _record_reader(text: str) -> tuple[list[str], list[Callable[[Any], Any]], An
 
 def _array_from(shape: tuple[int, ...], dtype: np.dtype[Any], data: bytes) -> Any:
     return _ARRAY(shape, dtype, data).copy()
+
+
+def _float_or_int(data: bytes) -> Any:
+    value, is_int = struct.unpack("<2d", data)
+    return int(value) if is_int else _FLOAT64(value)
 
 
 def pack(cells: ObjectCells | None) -> bytes:
