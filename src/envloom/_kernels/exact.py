@@ -9,13 +9,19 @@ not the C library's. So the functions here define the results, and compiled code
 
 from __future__ import annotations
 
+import functools
 import math
 import platform
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from envloom._kernels.intrinsics import fma
+from envloom._kernels.kernel import Unsupported
+
+STACK_SIZE = 64  # more levels than `pairwise_sum` can ever need
 
 
 def sin(x: float) -> float:
@@ -62,6 +68,76 @@ def clip(x: float, low: float, high: float) -> float:
     """As ``np.clip``: NaN stays, and ``high`` wins if the bounds cross."""
     x = low if x < low else x
     return high if x > high else x
+
+
+def rounded(x: float, narrow: bool) -> float:
+    """Rounds to float32 if ``narrow``. A sum or product of two float32s then has float32's bits."""
+    return np.float64(np.float32(x)) if narrow else x
+
+
+def pairwise_sum(values: Any, stack: Any, narrow: bool) -> float:
+    """``np.sum`` of contiguous values, in float32 if ``narrow``. ``stack`` is room to work in.
+
+    NumPy halves the values until at most 128 are left. Numba cannot cache a recursive function, so
+    this finds each such block from the top, and keeps the sums of left halves on the stack.
+    """
+    start, total = 0, 0.0
+    while start < len(values):
+        low, size, depth, rights = 0, len(values), 0, 0
+        while size > 128:
+            half, depth = size // 16 * 8, depth + 1
+            if start < low + half:
+                size, rights = half, 0
+            else:
+                low, size, rights = low + half, size - half, rights + 1
+        # A block is added up in eight lanes, which are joined in pairs. The rest comes last.
+        total, whole = 0.0, size // 8 * 8
+        if whole:
+            for lane in range(8):
+                stack[lane] = values[start + lane]
+            for index in range(8, whole):
+                stack[index % 8] = rounded(stack[index % 8] + values[start + index], narrow)
+            for pair in range(7):
+                stack[8 + pair] = total = rounded(stack[2 * pair] + stack[2 * pair + 1], narrow)
+        for index in range(whole, size):
+            total = rounded(total + values[start + index], narrow)
+        for level in range(rights):
+            total = rounded(stack[16 + depth - level] + total, narrow)
+        stack[16 + depth - rights] = total
+        start += size
+    return 0.0 + total
+
+
+def multiply_add(a: float, b: float, c: float, fused: int) -> float:
+    return fma(a, b, c) if fused else a * b + c
+
+
+@functools.cache
+def dot_is_fused() -> bool:
+    """For ``multiply_add``, to follow ``np.linalg.norm`` of two or three values. BLAS decides."""
+    return _is_fused("dot", np.dot, (2, 3))
+
+
+@functools.cache
+def einsum_is_fused() -> bool:
+    """For ``multiply_add``, to follow a weighted sum of the rows of three columns."""
+    return _is_fused(
+        "einsum", lambda a, b: np.einsum("i,ij->j", a, np.tile(b[:, None], 3))[0], (2, 14)
+    )
+
+
+def _is_fused(name: str, product: Callable[[Any, Any], Any], sizes: tuple[int, ...]) -> bool:
+    rng, fits = np.random.default_rng(0), {False, True}
+    for size in sizes * 16:
+        a, b = rng.normal(size=(2, size))
+        plain = fused = 0.0
+        for x, y in zip(a.tolist(), b.tolist(), strict=True):
+            plain, fused = x * y + plain, float(Fraction(x) * Fraction(y) + Fraction(fused))
+        result = product(a, b)
+        fits &= {way for way, total in ((False, plain), (True, fused)) if total == result}
+    if not fits:
+        raise Unsupported(f"the {name} of the NumPy installed here adds in an unknown order")
+    return fits.pop()
 
 
 def _fast_modulo(x: float, period: float) -> float:

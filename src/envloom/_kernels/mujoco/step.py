@@ -1,0 +1,222 @@
+"""The one compiled step of all the MuJoCo envs.
+
+It follows a *program*: a record with an env's parameters, and the addresses of the arrays in its
+own ``MjModel`` and ``MjData``. No state is copied, so an edit of either shows in the next step.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from envloom._kernels.exact import (
+    STACK_SIZE,
+    clip,
+    cos,
+    multiply_add,
+    pairwise_sum,
+    rounded,
+    sin,
+    square,
+)
+from envloom._kernels.intrinsics import array_at, call_python
+from envloom._kernels.kernel import Unsupported
+
+RUN, STAND, REACH, BALANCE, BALANCE_TWO = range(5)  # the kinds of reward
+COPY, CLIP, SINE, COSINE, MINUS, LENGTH = range(6)  # what a part does to its source
+FLOAT64, FLOAT32, INT64 = range(3)  # how a part is stored
+
+_LARGEST_ACTION = 1e15  # beyond it, NumPy may warn of an overflow in the action's cost
+
+
+def _fields(**names: str) -> list[tuple[str, str]]:
+    return [(name, code) for code, text in names.items() for name in text.split()]
+
+
+# A stretch of the observation or the info, which starts `target` bytes into it. Also a stretch of
+# the state that must lie strictly between `low` and `high` for the env to be healthy.
+PART = np.dtype(_fields(i8="source count operation other store target", f8="low high"))
+
+PROGRAM = np.dtype(
+    [
+        # Addresses, of which an unused one is 0, and the lengths of the arrays that they point to.
+        *_fields(i8="simulate find_forces timestep ctrl nu scratch forces force_count"),
+        *_fields(i8="obs_parts obs_count info_parts info_count limits limit_count"),
+        *_fields(i8="position masses bodies goal hand speeds"),
+        # Choices, which are all 0 by default.
+        *_fields(i8="task effort_after narrow_cost scores_first may_end fused_dot fused_einsum"),
+        # Parameters.
+        *_fields(f8="frame_skip forward_weight control_weight contact_weight if_healthy if_not"),
+        *_fields(f8="force_low force_high cost_low cost_high goal_weight hand_weight"),
+        # The terms of the last step, with the signs that they have in an info.
+        *_fields(f8="forward survive effort control to_goal to_hand distance spin"),
+        ("contact", "f8", (2,)),  # the term, and whether `cost_high` has replaced it
+        ("place", "f8", (2,)),
+        ("velocity", "f8", (2,)),
+    ]
+)
+
+
+def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
+    program = array_at(env.program[0], (1,), PROGRAM)[0]
+    for index in range(len(action)):
+        if not abs(action[index]) < _LARGEST_ACTION:
+            raise Unsupported("the action is out of the kernel's range")
+    ctrl = _floats(program.ctrl, len(action))
+    for index in range(len(action)):
+        ctrl[index] = action[index]
+    # Going round twice gives each helper one caller, which halves the time that compiling takes.
+    x = y = 0.0
+    for after in range(2):
+        if after:
+            # MuJoCo's Python binding turns a fatal error, or a callback's, into an exception. A
+            # call of the C function would end the process, and would save less than 1 us.
+            call_python(program.simulate)
+            call_python(program.find_forces)
+        if after == program.effort_after:
+            _charge_control(program)
+        if program.task == RUN:
+            x, y = program.place[0], program.place[1]
+            _locate(program)
+        elif program.task == REACH and after != program.scores_first:
+            _charge_distances(program)
+    reward, terminated = _score(program, x, y)
+    _gather(program, program.obs_parts, program.obs_count, obs.ctypes.data)
+    # The info's layout differs from env to env, so it is reached as what follows `env.program`.
+    _gather(program, program.info_parts, program.info_count, env.program.ctypes.data + 8)
+    return reward, terminated
+
+
+def _score(program: Any, x: float, y: float) -> tuple[float, bool]:
+    """``x`` and ``y`` are where a runner was before the step."""
+    timestep, healthy = _floats(program.timestep, 1)[0], _is_healthy(program)
+    if program.task == BALANCE_TWO:
+        tip, speeds = _floats(program.position, 3), _floats(program.speeds, 3)
+        program.distance = -(0.01 * square(tip[0]) + square(tip[2] - 2))
+        program.spin = -(0.001 * square(speeds[1]) + 0.005 * square(speeds[2]))
+        healthy = not tip[2] <= 1
+    program.survive = reward = program.if_healthy if healthy else program.if_not
+    if program.forces:
+        _charge_contact(program)
+    if program.task == RUN:
+        dt = timestep * program.frame_skip
+        program.velocity[0] = (program.place[0] - x) / dt
+        program.velocity[1] = (program.place[1] - y) / dt
+        program.forward = program.forward_weight * program.velocity[0]
+        costs = -program.control + -program.contact[0] if program.forces else -program.control
+        reward = program.forward + program.survive - costs
+    elif program.task == STAND:
+        program.forward = _floats(program.position, 1)[0] / timestep
+        reward = program.forward + program.control + program.contact[0] + 1
+    elif program.task == REACH:
+        reward = program.to_goal + program.control
+        reward = reward + program.to_hand if program.hand else reward
+    elif program.task == BALANCE_TWO:
+        reward = program.survive + program.distance + program.spin
+    return reward, program.may_end != 0 and not healthy
+
+
+def _locate(program: Any) -> None:
+    """Finds where a runner is: at two coordinates, or at the centre of mass of all its bodies."""
+    if not program.masses:
+        position = _floats(program.position, 2)
+        program.place[0], program.place[1] = position[0], position[1]
+        return
+    masses = _floats(program.masses, program.bodies)
+    centres = _floats(program.position, 3 * program.bodies)
+    total = pairwise_sum(masses, _floats(program.scratch, STACK_SIZE), False)
+    for axis in range(2):
+        moment = 0.0
+        for body in range(len(masses)):
+            centre = centres[3 * body + axis]
+            moment = multiply_add(masses[body], centre, moment, program.fused_einsum)
+        program.place[axis] = moment / total
+
+
+def _is_healthy(program: Any) -> bool:
+    healthy, limits = True, array_at(program.limits, (program.limit_count,), PART)
+    for number in range(len(limits)):
+        limit = limits[number]
+        values = _floats(limit.source, limit.count)
+        for index in range(len(values)):
+            healthy &= limit.low < values[index] < limit.high
+    return healthy
+
+
+def _charge_control(program: Any) -> None:
+    """Before the simulation this is the cost of the float32 action, and after it of ``ctrl``."""
+    narrow = not program.effort_after
+    effort = _sum_of_squares(program, program.ctrl, program.nu, -math.inf, math.inf, narrow)
+    narrow = program.narrow_cost != 0
+    program.effort = -effort
+    program.control = -rounded(rounded(program.control_weight, narrow) * effort, narrow)
+
+
+def _charge_contact(program: Any) -> None:
+    low, high = program.force_low, program.force_high
+    total = _sum_of_squares(program, program.forces, program.force_count, low, high, False)
+    cost = program.contact_weight * total
+    program.contact[0] = -clip(cost, program.cost_low, program.cost_high)
+    program.contact[1] = cost > program.cost_high
+
+
+def _charge_distances(program: Any) -> None:
+    here, offset = _floats(program.position, 3), _floats(program.scratch, 3)
+    for turn in range(2 if program.hand else 1):
+        there = _floats(program.hand if turn else program.goal, 3)
+        for axis in range(3):
+            offset[axis] = here[axis] - there[axis]
+        distance = _length(offset, program.fused_dot)
+        if turn:
+            program.to_hand = -distance * program.hand_weight
+        else:
+            program.to_goal = -distance * program.goal_weight
+
+
+def _sum_of_squares(
+    program: Any, address: int, count: int, low: float, high: float, narrow: bool
+) -> float:
+    values, squares = _floats(address, count), _floats(program.scratch + 8 * STACK_SIZE, count)
+    for index in range(count):
+        value = clip(values[index], low, high)
+        squares[index] = rounded(value * value, narrow)
+    return pairwise_sum(squares, _floats(program.scratch, STACK_SIZE), narrow)
+
+
+def _length(vector: Any, fused: int) -> float:
+    total = 0.0
+    for index in range(len(vector)):
+        total = multiply_add(vector[index], vector[index], total, fused)
+    return math.sqrt(total)
+
+
+def _gather(program: Any, parts_at: int, count: int, start: int) -> None:
+    """Writes the parts of an observation or an info, which begins at the address ``start``."""
+    parts = array_at(parts_at, (count,), PART)
+    for number in range(count):
+        part = parts[number]
+        source, target = _floats(part.source, part.count), np.int64(start) + part.target
+        for index in range(part.count):
+            value = source[index]
+            if part.operation == CLIP:
+                value = clip(value, part.low, part.high)
+            elif part.operation == SINE:
+                value = sin(value)
+            elif part.operation == COSINE:
+                value = cos(value)
+            elif part.operation == MINUS:
+                value -= _floats(part.other, part.count)[index]
+            elif part.operation == LENGTH:
+                value = _length(_floats(part.source, 2), program.fused_dot)
+            if part.store == FLOAT64:
+                _floats(target, part.count)[index] = value
+            elif part.store == FLOAT32:
+                array_at(target, (part.count,), np.float32)[index] = value
+            else:
+                array_at(target, (part.count,), np.int64)[index] = value
+
+
+def _floats(address: int, count: int) -> Any:
+    return array_at(address, (count,), np.float64)
