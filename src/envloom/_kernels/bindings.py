@@ -12,10 +12,10 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from envloom._data.layout import Array
 from envloom._envs.layers import layers, set_elapsed_steps
 from envloom._envs.recipe import GymEnv, Recipe, own_kwargs
-from envloom._kernels.classic.base import Classic
 from envloom._kernels.families import require_plain
 from envloom._kernels.gymnasium_internals import time_limit_of
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._kernels.resetting import Resetting
 from envloom._util.errors import summary
 
 
@@ -49,7 +49,7 @@ class Binding:
             record[:] = base
         try:
             self._read(env, record)
-        except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise Unsupported(summary(error)) from None
         return record
 
@@ -71,7 +71,7 @@ class Binding:
 class StockBinding(Binding):
     """The binding of a built-in kernel to what ``gymnasium.make`` returns, with its wrappers."""
 
-    def __init__(self, stock: Classic, recipe: Recipe) -> None:
+    def __init__(self, stock: Resetting, recipe: Recipe) -> None:
         self.stock = stock
         self._spec = copy.deepcopy(gymnasium.spec(recipe.name))  # the registry may change later
         super().__init__(stock.kernel, recipe)
@@ -101,7 +101,7 @@ class StockBinding(Binding):
         *wrappers, inner = layers(env)
         if type(inner) is not self._class or inner.action_space != self._action_space:
             raise Unsupported("its class or its action space has been replaced")
-        if inner.render_mode not in (None, "rgb_array"):
+        if inner.render_mode not in (None, "rgb_array", "ansi"):
             raise Unsupported(f"it has render_mode={inner.render_mode!r}")
         for layer in wrappers:
             if type(layer) is TimeLimit:

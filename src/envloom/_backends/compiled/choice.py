@@ -13,7 +13,7 @@ import gymnasium
 from envloom._backends.protocol import Backend
 from envloom._envs.catalogue import is_gymnasium_id
 from envloom._envs.recipe import Recipe
-from envloom._kernels.classic import STOCK
+from envloom._kernels import classic, toy_text
 from envloom._kernels.kernel import Unsupported, why_no_numba
 from envloom._runner.plan import Plan
 from envloom._runner.watchdog import Phase, fault, new_mark
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from envloom._kernels.bindings import Binding
 
 _log = logging.getLogger("envloom")
+
+STOCK = {**classic.STOCK, **toy_text.STOCK}
 
 
 def choose(
@@ -61,7 +63,7 @@ def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
         return 'render_mode="human" draws in Python at every step'
     if not all(map(_is_stock, recipes)) and not all(map(_kernel_of, recipes)):
         return (
-            f"kernels exist for the ids {', '.join(STOCK)}, and for names given to "
+            f"it takes the ids {', '.join(STOCK)}, and names given to "
             "envloom.compiled.register"
         )
     if any((r.name, _kernel_of(r)) != (recipe.name, _kernel_of(recipe)) for r in recipes):
@@ -103,6 +105,8 @@ def _bind(recipe: Recipe, demanded: bool) -> Binding | str:
             raise fault(new_mark(0, Phase.BUILD), error) from error
         return repr(error)  # the other back end will raise it
     try:
+        if stock is not None:
+            stock.require_alike({**spec.kwargs, **recipe.kwargs})
         binding.read(binding.template)
         if why := why_no_numba():
             return why

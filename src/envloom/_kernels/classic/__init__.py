@@ -10,7 +10,7 @@ from typing import Any
 
 from envloom._kernels.classic import acrobot, cartpole, mountain_car, pendulum
 from envloom._kernels.classic.base import Classic
-from envloom._kernels.kernel import Unsupported
+from envloom._kernels.resetting import Resetting, by_class
 
 STOCK: dict[str, Classic] = {
     stock.kernel.name: stock
@@ -24,9 +24,5 @@ STOCK: dict[str, Classic] = {
 }
 
 
-def kernel_for(env: Any, wrappers: list[Any]) -> Classic:
-    kind = type(env)
-    for stock in STOCK.values():
-        if stock.entry_point == f"{kind.__module__}:{kind.__name__}":
-            return stock
-    raise Unsupported(f"{kind.__name__} is a subclass, which may have another step")
+def kernel_for(env: Any, wrappers: list[Any]) -> Resetting:
+    return by_class(STOCK.values(), env)

@@ -11,15 +11,15 @@ import numpy as np
 from gymnasium import spaces
 
 from envloom._kernels import probe
-from envloom._kernels.kernel import Kernel, Unsupported
-from envloom._kernels.stock import NUMPY_NUMBERS, Stock, number
+from envloom._kernels.kernel import Unsupported
+from envloom._kernels.resetting import Resetting
+from envloom._kernels.stock import NUMPY_NUMBERS, number
 
 
-class Classic(Stock):
-    """It has a compiled ``reset`` too, so a batch can run with no real envs at all.
+class Classic(Resetting):
+    """A subclass declares its env's attributes, and this class copies and tries them.
 
     Attributes:
-        entry_point: The class, as Gymnasium's registry spells it.
         coordinates: The fields that make up ``env.state``, in order.
         numbers: The env's attributes that are copied to fields of the same name.
         helpers: The functions of the class's module that its ``step`` calls. ``verify`` checks that
@@ -28,16 +28,11 @@ class Classic(Stock):
         state_dtypes: The dtypes that ``env.state`` may have.
     """
 
-    kernel: Kernel
-    entry_point: str
     coordinates: tuple[str, ...]
     numbers: tuple[str, ...]
     helpers: tuple[str, ...] = ()
     trials: tuple[Mapping[str, Any], ...]
     state_dtypes: tuple[type, ...] = (np.float64,)
-
-    def __init__(self) -> None:
-        self.name = self.kernel.name
 
     def verify(self, env: Any) -> None:
         kind = type(env)
