@@ -3,6 +3,7 @@
 Most tests make the same calls on a compiled batch and on a serial one, and compare the results.
 """
 
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -17,10 +18,17 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv, pendulum
 from kernels import register_walk
 from oracle import same
+from originals import calls_of
 from scripts import output_of
 
 import envloom
 from envloom import CheckpointError, EnvError, UsageError
+from envloom._backends.compiled import resets
+from envloom._backends.compiled.levels import CompiledLevels
+from envloom._backends.compiled.reference_envs import ReferenceEnvs
+from envloom._data.levels import LevelDraws
+from envloom._data.rows import FIRST
+from envloom._util import plain
 from envloom._envs import catalogue
 from envloom._kernels import thread_pool
 from envloom._kernels.classic import STOCK
@@ -80,7 +88,7 @@ def agree(both, steps=25):
         {"wrappers": [gym.wrappers.FlattenObservation]},
         {"timeout": 5},
         {"on_fault": "restart"},
-        {"env": "FrozenLake-v1"},
+        {"env": "Blackjack-v1"},
         {"env": functools.partial(gym.make, "CartPole-v1")},
         {"env": ["MountainCar-v0", "CartPole-v1"]},
         {"env_kwargs": {"render_mode": "rgb_array_list"}},
@@ -257,6 +265,8 @@ def test_auto_turns_serial_after_an_unsupported_change(pair, caplog, name, value
         on_both(both, "set_attr", name, value, [3, 1])
     assert 'backend="process"' in caplog.text
     assert backend_of(both[0]) == "serial"
+    assert both[0].describe()["kernel"] is None
+    assert name in both[0].describe()["kernel_reason"]
     on_both(both, "recv")
     agree(both)
 
@@ -323,6 +333,54 @@ def test_levels(pair, monkeypatch, autoreset):
     agree(both)
 
 
+@pytest.mark.parametrize(
+    "levels",
+    [[7], [4, 2**40, 0, 4], range(3 * 2**30), range(2**32), range(2**63 - 2, 5, -(2**20) - 1)],
+    ids=str,
+)
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Taxi-v4"])
+def test_levels_are_drawn_and_seeded_in_compiled_code(pair, env_id, levels):
+    fickle = {"fickle_passenger": True, "fickle_probability": 1.0} if env_id == "Taxi-v4" else {}
+    both = pair(env_id, 3, levels=levels, env_kwargs={"max_episode_steps": 3, **fickle})
+    on_both(both, "reset")
+    on_both(both, "set_attr", "np_random", np.random.Generator(np.random.Philox(3)), [0])
+    agree(both, 13)
+    on_both(both, "get_attr", "np_random_seed")
+    ours, theirs = (envs.get_attr("np_random") for envs in both)
+    for a, b in zip(ours, theirs, strict=True):
+        assert plain.dumps(a) == plain.dumps(b)
+    for _ in range(4):
+        on_both(both, "step", [1, 0], [2, 0])
+    both[1].load_state_dict(both[0].state_dict())
+    both[0].load_state_dict(both[0].state_dict())
+    agree(both, 7)
+    with calls_of(LevelDraws.draw) as draws:
+        assert sum(both[0].step([0] * 3).done.sum() for _ in range(3)) == 3
+    assert not draws
+
+
+def test_a_stand_in_becomes_the_generator_that_numpy_would_have():
+    current, in_use = np.zeros((2, 1), np.int64)
+    compiled, draws = CompiledLevels([12], current, in_use), np.random.default_rng()
+    compiled.draw_with(0, draws)
+    assert compiled.real_generator(0) is None
+    compiled.begin(np.arange(1), np.full(1, FIRST, np.uint8))
+    state_at, _, next_uint32 = (ctypes.c_uint64 * 3).from_address(in_use.item())
+    draw = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_void_p)(next_uint32)
+    expected = np.random.default_rng(12)
+    for _ in range(3):  # an odd count leaves half of a 64-bit draw
+        assert draw(state_at) == expected.integers(2**32)
+    assert plain.dumps(compiled.real_generator(0)) == plain.dumps(expected)
+
+
+def test_with_an_unknown_numpy_levels_are_drawn_in_python(pair, monkeypatch, caplog):
+    monkeypatch.setattr(resets, "why_not", lambda: "an unknown layout")
+    both = pair(levels=range(50))
+    assert "an unknown layout" in caplog.text
+    on_both(both, "reset")
+    agree(both)
+
+
 def test_actions_in_any_memory_layout_and_steps_that_outlive_the_batch(pair):
     both = pair("Pendulum-v1")
     on_both(both, "reset")
@@ -372,6 +430,45 @@ def test_checkpoints_cross_back_ends(pair, env_id, steps, backwards):
     on_both(both, "get_attr", name)
     agree(both, 20)
     assert backend_of(both[0]) == "compiled"
+
+
+@pytest.mark.parametrize("steps", [0, 13])
+@pytest.mark.parametrize("env_id", [*STOCK, "FrozenLake-v1", "Taxi-v4"])
+def test_untouched_envs_are_saved_and_loaded_without_real_ones(pair, auto, env_id, steps):
+    both = pair(env_id, 5)
+    on_both(both, "reset", options=NARROW)
+    agree(both, steps)
+    on_both(both, "set_attr", "_max_episode_steps", 4, [3])
+    later = auto(env_id, 5, env_kwargs=SHORT)
+    later.reset()
+    later.set_attr("_max_episode_steps", 2)  # which the load must undo
+    with calls_of(ReferenceEnvs.build) as built:
+        later.load_state_dict(both[0].state_dict())
+        state = later.state_dict()
+    assert len(built) == 1  # for env 3
+    python = auto(env_id, 5, backend="serial", kernels=False, env_kwargs=SHORT)
+    python.load_state_dict(state)
+    core = gym.make(env_id).unwrapped
+    core.reset()
+    for name in vars(core).keys() - {"_np_random", "spec"}:
+        values = {repr(envs.get_attr(name)) for envs in (both[1], later, python)}
+        assert len(values) == 1, name
+    agree((later, both[1]), 12)
+    agree((python, both[0]), 12)
+    later.load_state_dict(python.state_dict())
+    agree((later, python), 12)
+
+
+def test_one_unsupported_env_takes_the_untouched_ones_of_its_checkpoint_along(pair):
+    both = pair(check_nan=False)
+    on_both(both, "reset")
+    with np.errstate(all="ignore"):
+        on_both(both, "set_attr", "total_mass", 0.0, [2])
+        on_both(both, "step", [0] * 4)
+        both[0].load_state_dict(both[0].state_dict())
+        assert backend_of(both[0]) == "serial"
+        for _ in range(12):
+            on_both(both, "step", [0, 1, 1], [0, 1, 3])
 
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Walk-v0"])

@@ -81,7 +81,7 @@ def pair(request, build, monkeypatch):
 
 
 @pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("env_id", STOCK)
+@pytest.mark.parametrize("env_id", [*STOCK, "FrozenLake8x8-v1", "Taxi-v4"])
 def test_stock_kernels(pair, env_id, autoreset):
     envs, plain_loop = pair(env_id, N, 30, autoreset, seed=7)
     assert play(envs, plain_loop(), 7, 70) >= 2 * N

@@ -77,13 +77,13 @@ def assert_same_attributes(envs, real):
 @both_ways
 @pytest.mark.parametrize(("name", "kwargs"), CASES)
 def test_a_batch_equals_the_originals(build, backend, name, kwargs):
-    envs, real = started(build, name, backend, **kwargs)
+    envs, real = started(build, name, backend, max_episode_steps=45, **kwargs)
     policy = driver()
     for _ in range(8):
         real.play(envs, 13, policy)
         assert_same_attributes(envs, real)
     real.play(envs, 5, env_ids=[2, 0])
-    assert real.episodes >= 2
+    assert real.episodes >= 6
     assert python_steps(envs, real) == 0
 
 

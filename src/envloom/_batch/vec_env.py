@@ -463,7 +463,10 @@ class VecEnv:
             >>> settings["backend"], settings["time_limit"]
             ('serial', 500)
         """
-        return copy.deepcopy(self._core.description) | {"backend": self._session.backend.name}
+        backend = self._session.backend
+        # A compiled batch that has had to go on serially has lost its kernel too.
+        now = {key: value for key, value in backend.spec.settings.items() if "kernel" in key}
+        return copy.deepcopy(self._core.description) | {"backend": backend.name, **now}
 
     def close(self) -> None:
         """Closes every env and ends the workers. A second call does nothing."""

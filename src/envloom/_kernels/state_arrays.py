@@ -32,6 +32,7 @@ class StateArrays:
         options: For each env, the record of options that its next reset reads.
         generators: The NumPy generator from which each env draws. An env must get one from
             ``set_generator`` before its first reset.
+        generator_addresses: What the loop really draws from: the ``bitgen_t`` of each.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class StateArrays:
         self.options = _repeat(kernel.options_record(None), count)
         self.generators: list[np.random.Generator | None] = [None] * count
         self.all_ids = np.arange(count, dtype=_I64)
-        self._generator_addresses = addresses = np.zeros(count, _I64)
+        self.generator_addresses = addresses = np.zeros(count, _I64)
         self._form = form = _RowFormat(kernel, count)
         self._sizes_for_all = form.sizes(count)
         self._control = control = np.zeros(loop.SECTIONS + threads * loop.SECTION_SIZE, _I64)
@@ -66,8 +67,8 @@ class StateArrays:
         self._control[loop.MARK], self._control[loop.FIRST_ID] = self._mark.ctypes.data, first_id
 
     def set_generator(self, env_id: int, generator: np.random.Generator) -> None:
-        address = _capsule_address(generator.bit_generator.capsule, b"BitGenerator")
-        self.generators[env_id], self._generator_addresses[env_id] = generator, address
+        self.generators[env_id] = generator
+        self.generator_addresses[env_id] = generator_address(generator)
 
     def blank_rows(self, ids: Array) -> KernelRows:
         shape, size = self._form.sizes(len(ids))
@@ -113,6 +114,11 @@ class StateArrays:
         else:
             self.pool.step(mode, ids, actions, obs, flags, reward, packed)
         return KernelRows(form, ids, obs, flags, reward, packed)
+
+
+def generator_address(generator: np.random.Generator) -> int:
+    """The address of its ``bitgen_t``, through which compiled code draws."""
+    return int(_capsule_address(generator.bit_generator.capsule, b"BitGenerator"))
 
 
 def _repeat(record: Array, count: int) -> Array:

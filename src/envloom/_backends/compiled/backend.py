@@ -14,7 +14,8 @@ import numpy as np
 from envloom._backends.compiled.recording import Recorders
 from envloom._backends.compiled.reference_envs import ReferenceEnvs, close_states
 from envloom._backends.compiled.resets import Resets
-from envloom._backends.compiled.saving import Loader, snapshot
+from envloom._backends.compiled.saving import Loader, history_at, snapshot
+from envloom._backends.compiled.untouched import Untouched
 from envloom._backends.protocol import Loss
 from envloom._backends.serial import SerialBackend
 from envloom._data.layout import Array
@@ -33,6 +34,7 @@ from envloom._runner.operations import (
     Failure,
     Operation,
     PinLevel,
+    Render,
     SetAttr,
     SetAutoreset,
     SetOptions,
@@ -78,7 +80,10 @@ class CompiledBackend:
         self._resets = Resets(binding, arrays, plan)
         self._envs = ReferenceEnvs(binding, arrays, self._resets, plan)
         self._recorders = Recorders(self._envs, plan, env)
-        self._loader = Loader(binding, self._envs, plan, self.spec)
+        self._untouched = None
+        if isinstance(binding, StockBinding):
+            self._untouched = Untouched(binding, arrays, self._resets, plan)
+        self._loader = Loader(binding, self._envs, self._untouched, plan, self.spec)
         self._serial: SerialBackend | None = None
         self._sent: list[tuple[Array, Array]] = []
         self._choose_mode()
@@ -157,7 +162,7 @@ class CompiledBackend:
                 self._resets.autoreset = autoreset
             case PinLevel():
                 for env_id, operation in zip(ids.tolist(), batch, strict=True):
-                    self._resets.draws[env_id].pinned = operation.level
+                    self._resets.pin(env_id, operation.level)
             case _:
                 return self._apply_to_reference_envs(ids, batch)
         self._choose_mode()
@@ -190,14 +195,12 @@ class CompiledBackend:
     def _step_in_two_passes(self, ids: Array | None, actions: Array) -> Rows:
         """Lets Python record frames and draw levels between a step and its automatic resets."""
         rows = self._arrays.step(self._mode, ids, actions)
-        rows.level = rows.final_level = self._resets.levels.take(rows.env_id)
-        self._recorders.add_frames(rows)
-        restarting = rows.env_id[rows.restarted()]
-        if len(restarting):
-            self._resets.prepare(restarting, [None] * len(restarting))
-            self._arrays.reset_flagged(rows)
-            rows.level = self._resets.levels.take(rows.env_id)
-            self._recorders.start(restarting.tolist())
+        if is_recorded := self._plan.record is not None:
+            self._recorders.add_frames(rows)
+        self._resets.prepare_restarts(rows)
+        self._arrays.reset_flagged(rows)
+        if is_recorded:
+            self._recorders.start(rows.env_id[rows.restarted()].tolist())
         return rows
 
     def _fail(self, error: Exception) -> NoReturn:
@@ -210,6 +213,8 @@ class CompiledBackend:
         for env_id, operation in zip(ids.tolist(), operations, strict=True):
             state = self._envs.get(env_id)
             undo = _undoer(state) if isinstance(operation, SetAttr) and self._demanded else None
+            if isinstance(operation, Change | Render):
+                self._envs.touched.add(env_id)
             results.append(operation.apply(state))
             if not isinstance(operation, Change):
                 self._envs.copy_back_generator(state)
@@ -228,6 +233,9 @@ class CompiledBackend:
     def _history(self, env_id: int) -> History | Refusal:
         if (error := self._resets.option_errors.get(env_id)) is not None:
             return Refusal(f"a reset with its options raises {summary(error)}")
+        is_plain = env_id in self._resets.first_seeds and env_id not in self._envs.touched
+        if is_plain and self._untouched is not None:
+            return history_at(self._untouched.point(env_id), self.spec)
         state = self._envs.get(env_id)
         history = snapshot(state, self._resets.levels.item(env_id), self.spec)
         self._envs.copy_back_generator(state)
@@ -246,9 +254,12 @@ class CompiledBackend:
             self._recorders.close()  # a load begins new files
             self._turn_serial(staged, *self._loader.unsupported)
             return
+        parsed, self._loader.parsed = self._loader.parsed, {}
         for state, level in staged:
             self._envs.adopt(state, level)
-        self._recorders.start(state.id for state, _ in staged if state.begun)
+        for env_id, one in parsed.items():
+            self._envs.adopt_parsed(env_id, one)
+        self._recorders.start([*parsed, *(state.id for state, _ in staged if state.begun)])
 
     def _cannot_follow(self, env_id: int, why: Exception) -> str:
         return (
@@ -275,6 +286,8 @@ class CompiledBackend:
             serial.send(ids, [actions])
         self._serial, self._sent = serial, []
         self.name, self.interruptible = serial.name, serial.interruptible
+        reason = f"it could not follow a change to env {env_id}: {why}"
+        self.spec.settings.update(kernel=None, kernel_reason=reason)
 
     def _with_snapshots(
         self, serial: SerialBackend, ids: Array, operations: Sequence[Operation[Any]]

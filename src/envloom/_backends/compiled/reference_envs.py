@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from gymnasium.utils import seeding
 
 from envloom._backends.compiled.resets import Resets
+from envloom._backends.compiled.untouched import Parsed
 from envloom._kernels.bindings import Binding
 from envloom._kernels.gymnasium_internals import get_generator, set_generator
 from envloom._kernels.state_arrays import StateArrays
@@ -21,12 +22,17 @@ from envloom._runner.watchdog import Phase, new_mark
 
 
 class ReferenceEnvs:
-    """Each is held in an ``EnvState``, so that the runner's operations work on it unchanged."""
+    """Each is held in an ``EnvState``, so that the runner's operations work on it unchanged.
+
+    Attributes:
+        touched: The ids of those that may hold state of which the kernel knows nothing.
+    """
 
     def __init__(self, binding: Binding, arrays: StateArrays, resets: Resets, plan: Plan) -> None:
         self._binding, self._arrays, self._resets, self._plan = binding, arrays, resets, plan
         self._states: dict[int, EnvState] = {}
         self._synced: dict[int, bytes] = {}  # each env's record, when the two last agreed
+        self.touched = set(plan.record.env_ids if plan.record else ())
 
     def build(self, env_id: int) -> EnvState:
         """A new instance, which belongs to the caller."""
@@ -46,7 +52,7 @@ class ReferenceEnvs:
         if state.begun and self._synced.get(env_id) != record.tobytes():
             self._binding.write(record, state.env)
             self._synced[env_id] = record.tobytes()
-        set_generator(state.env.unwrapped, self._arrays.generators[env_id], resets.seeds[env_id])
+        set_generator(state.env.unwrapped, *resets.generator(env_id))
         state.total, state.length = record[["_return", "_length"]].item()
         state.settings.options, state.settings.autoreset = resets.options[env_id], resets.autoreset
         state.draws = None if self._plan.levels is None else resets.draws[env_id]
@@ -68,23 +74,40 @@ class ReferenceEnvs:
             generator, seed = seeding.np_random()
             set_generator(state.env.unwrapped, generator, seed)
         if generator is not None:
-            self._resets.seeds[state.id] = seed
-            self._arrays.set_generator(state.id, generator)
+            self._resets.set_generator(state.id, generator, seed)
 
     def adopt(self, state: EnvState, level: int) -> None:
         """Takes a loaded env in place of the one with its id. The kernel must support its state."""
         env_id, resets = state.id, self._resets
-        if env_id in self._states:
-            close_states([self._states[env_id]])
+        self._forget(env_id)
         self._states[env_id] = state
+        self.touched.add(env_id)
         resets.levels[env_id], resets.autoreset = level, state.settings.autoreset
         resets.first_seeds.pop(env_id, None)
         if state.begun:
             resets.first_seeds[env_id] = state.first_seed
         if state.draws is not None:
-            resets.draws[env_id] = state.draws
+            resets.set_draws(env_id, state.draws)
         resets.set_options([env_id], [state.settings.options])
         self.copy_back(state)
+
+    def adopt_parsed(self, env_id: int, parsed: Parsed) -> None:
+        """As ``adopt``, for an env that was loaded without a real one."""
+        resets, point = self._resets, parsed.point
+        self._forget(env_id)
+        self._arrays.records[env_id : env_id + 1] = parsed.record
+        resets.levels[env_id], resets.autoreset = point.level, point.autoreset
+        resets.first_seeds[env_id] = point.first_seed
+        resets.set_generator(env_id, parsed.generator, parsed.seed)
+        if parsed.draws is not None:
+            resets.set_draws(env_id, parsed.draws)
+        resets.set_options([env_id], [point.options])
+
+    def _forget(self, env_id: int) -> None:
+        if env_id in self._states:
+            close_states([self._states.pop(env_id)])
+        if not (self._plan.record and env_id in self._plan.record.env_ids):
+            self.touched.discard(env_id)
 
     def hand_over(self, changed: EnvState) -> list[tuple[EnvState, int]]:
         """Returns every env with its level, for the caller to close. ``changed`` stays as it is."""

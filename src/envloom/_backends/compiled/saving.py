@@ -1,4 +1,4 @@
-"""Checkpoints of compiled envs. They are taken from the reference envs, so they load anywhere.
+"""Checkpoints of compiled envs. They describe real envs, so they load anywhere.
 
 No journal is needed: a kernel's whole state is plain data, so it can be saved in mid-episode.
 """
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from envloom._backends.compiled.reference_envs import ReferenceEnvs, close_states
+from envloom._backends.compiled.untouched import Parsed, Untouched
 from envloom._kernels.bindings import Binding
 from envloom._kernels.kernel import Unsupported, row_shape
 from envloom._runner import restore_points
@@ -19,13 +20,18 @@ from envloom._runner.replay import Inexact, Replayer
 from envloom._runner.saving import StageLoad
 from envloom._runner.watchdog import Phase, new_mark
 from envloom._state.global_generators import GlobalGenerators
-from envloom._state.history import History, Refusal
+from envloom._state.history import History, Refusal, RestorePoint
 
 
 def snapshot(state: EnvState, level: int, spec: BatchSpec) -> History:
-    """A history that is a restore point at this very moment, with no steps to replay after it."""
+    """The history of a real env, from a restore point at this very moment."""
     point = restore_points.right_now(state, level)
     state.sync_wrappers()
+    return history_at(point, spec)
+
+
+def history_at(point: RestorePoint, spec: BatchSpec) -> History:
+    """A history with no steps to replay after its restore point."""
     no_actions = np.zeros((0, *row_shape(spec.action_space)), spec.action_space.dtype)
     return History(point, [no_actions], [], 0)
 
@@ -35,12 +41,15 @@ class Loader:
 
     Attributes:
         staged: Those instances, each with its level, until the load is committed or discarded.
+        parsed: By env id, the states that needed no instance.
         unsupported: The id of the first one whose state the kernel does not support, and why.
     """
 
-    def __init__(self, binding: Binding, envs: ReferenceEnvs, plan: Plan, spec: BatchSpec) -> None:
+    def __init__(self, binding: Binding, envs: ReferenceEnvs, untouched: Untouched | None, plan: Plan, spec: BatchSpec) -> None:
+        self._untouched = untouched
         self._binding, self._envs, self._plan, self._spec = binding, envs, plan, spec
         self.staged: list[tuple[EnvState, int]] = []
+        self.parsed: dict[int, Parsed] = {}
         self.unsupported: tuple[int, Unsupported] | None = None
 
     def stage(self, loads: Sequence[StageLoad]) -> list[Refusal | None]:
@@ -48,11 +57,23 @@ class Loader:
         self.discard()
         form = self._spec.table_format(self._plan.num_envs)
         replayer = Replayer(self._plan, form, new_mark(0, Phase.LOAD))
+        refusals: list[Refusal | None] = [None] * len(loads)
         with GlobalGenerators():
-            return [self._stage(replayer, env_id, load) for env_id, load in enumerate(loads)]
+            for env_id, load in enumerate(loads):
+                if self._untouched and (parsed := self._untouched.parse(load.history)):
+                    self.parsed[env_id] = parsed
+                else:
+                    refusals[env_id] = self._stage(replayer, env_id, load)
+            if self.unsupported:  # the batch will go on serially, so it needs every real env
+                for env_id in self.parsed:
+                    refusals[env_id] = self._stage(replayer, env_id, loads[env_id])
+                self.parsed = {}
+                self.staged.sort(key=lambda pair: pair[0].id)
+        return refusals
 
     def discard(self) -> None:
         staged, self.staged, self.unsupported = self.staged, [], None
+        self.parsed = {}
         close_states(state for state, _ in staged)
 
     def _stage(self, replayer: Replayer, env_id: int, load: StageLoad) -> Refusal | None:
