@@ -28,10 +28,10 @@ from envloom._backends.compiled.levels import CompiledLevels
 from envloom._backends.compiled.reference_envs import ReferenceEnvs
 from envloom._data.levels import LevelDraws
 from envloom._data.rows import FIRST
-from envloom._util import plain
 from envloom._envs import catalogue
 from envloom._kernels import thread_pool
 from envloom._kernels.classic import STOCK
+from envloom._util import plain
 
 SHORT = {"max_episode_steps": 9}
 NARROW = {"low": -0.01, "high": 0.02, "x_init": 0.3}

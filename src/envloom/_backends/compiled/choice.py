@@ -62,10 +62,7 @@ def _obstacle(recipes: Sequence[Recipe], plan: Plan) -> str | None:
     if str(recipe.kwargs.get("render_mode")) == "human":
         return 'render_mode="human" draws in Python at every step'
     if not all(map(_is_stock, recipes)) and not all(map(_kernel_of, recipes)):
-        return (
-            f"it takes the ids {', '.join(STOCK)}, and names given to "
-            "envloom.compiled.register"
-        )
+        return f"it takes the ids {', '.join(STOCK)}, and names given to envloom.compiled.register"
     if any((r.name, _kernel_of(r)) != (recipe.name, _kernel_of(recipe)) for r in recipes):
         return "the envs of a compiled batch must all be of one kind"
     if recipe.wrappers:

@@ -83,7 +83,7 @@ class CompiledLevels:
         generator, _ = seeding.np_random(self._current.item(env_id))
         spare, _, low, high = self._stand_ins[env_id, _SPARE:_INCREMENT].tolist()
         state = dict(generator.bit_generator.state)
-        state["state"]["state"] = high << 64 | low  # type: ignore[index]
+        state["state"]["state"] = high << 64 | low
         state["uinteger"], state["has_uint32"] = divmod(spare, 2**32)
         generator.bit_generator.state = state
         return generator

@@ -67,7 +67,7 @@ class Resets:
                 self.set_generator(env_id, *seeding.np_random(seed))
 
     def prepare_restarts(self, rows: Rows) -> None:
-        """Prepares the automatic resets of these rows of a step, and gives the rows their levels."""
+        """Prepares the automatic resets of a step's rows, and gives those rows their levels."""
         if self._compiled is not None and not (self._pinned or self.option_errors):
             levels = self._compiled.begin(rows.env_id, rows.flags)
             rows.final_level, rows.level = levels[0], levels[1]

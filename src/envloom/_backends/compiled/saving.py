@@ -45,7 +45,14 @@ class Loader:
         unsupported: The id of the first one whose state the kernel does not support, and why.
     """
 
-    def __init__(self, binding: Binding, envs: ReferenceEnvs, untouched: Untouched | None, plan: Plan, spec: BatchSpec) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        envs: ReferenceEnvs,
+        untouched: Untouched | None,
+        plan: Plan,
+        spec: BatchSpec,
+    ) -> None:
         self._untouched = untouched
         self._binding, self._envs, self._plan, self._spec = binding, envs, plan, spec
         self.staged: list[tuple[EnvState, int]] = []

@@ -72,7 +72,7 @@ class Untouched:
             options=resets.options[env_id],
             autoreset=resets.autoreset,
             first_seed=resets.first_seeds[env_id],
-            draws=draws and plain.dumps((draws.generator, draws.pinned)),
+            draws=None if draws is None else plain.dumps((draws.generator, draws.pinned)),
             level=resets.levels.item(env_id),
             total=float(record["_return"]),
             length=int(record["_length"]),
@@ -81,7 +81,13 @@ class Untouched:
     def parse(self, history: History) -> Parsed | None:
         """``None`` unless ``point`` could have made it. A replay will then load it or refuse it."""
         point, saved = history.point, history.point.attributes
-        more: tuple[Any, ...] = (history.steps, history.events, point.given, point.drawn, *point.own)
+        more: tuple[Any, ...] = (
+            history.steps,
+            history.events,
+            point.given,
+            point.drawn,
+            *point.own,
+        )
         more += (saved.links, saved.views, saved.deleted, saved.homes)
         usual = point.kind == "snapshot" and point.layers == self._layers and not any(more)
         if not usual or saved.values.keys() != self._paths.keys():
