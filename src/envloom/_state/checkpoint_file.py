@@ -8,10 +8,11 @@ in JSON. ``_batch.checkpoint`` decides what goes into the state.
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -28,7 +29,8 @@ Where: TypeAlias = str | os.PathLike[str]
 def pack(state: dict[str, Any], about: dict[str, Any]) -> bytes:
     from safetensors.numpy import save
 
-    data = plain.dumps(state, scope=plain.Scope.RECORDS)
+    with _no_collections():
+        data = plain.dumps(state, scope=plain.Scope.RECORDS)
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -57,7 +59,8 @@ def unpack(content: bytes, name: str) -> dict[str, Any]:
     if hashlib.sha256(data).hexdigest() != metadata.get("sha256"):
         raise CheckpointError(f"{name} is damaged: its checksum does not match")
     try:
-        return dict(plain.loads(data, defer=True))
+        with _no_collections():
+            return dict(plain.loads(data, defer=True))
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{name} is damaged ({summary(error)})") from None
 
@@ -101,6 +104,21 @@ def write(path: Where, content: bytes) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """For making a tree of many lists, none of which is in a cycle.
+
+    With 4,096 envs, the garbage collector's vain searches of that tree took a third of a save.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _checked(path: Any) -> Path:

@@ -9,8 +9,10 @@ written as ``{tag: parts}``. Checkpoints hold these bytes, so a tag must keep it
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,10 @@ import numpy as np
 from envloom._util import value_types
 from envloom._util.value_types import Scope as Scope
 
-_JSON = json.JSONEncoder(separators=(",", ":"))
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)  # a tree has no cycles
+_flat = itertools.chain.from_iterable
 _DEPTH = 64
+_SAME_IN_JSON = frozenset({type(None), bool, int, str})
 _NODE_BYTES = 100  # what each value counts toward a limit, as it is as slow as that many bytes
 
 
@@ -35,6 +39,8 @@ def dumps(value: Any, limit: float = math.inf, scope: Scope = Scope.VALUES) -> b
     """Equal values give equal bytes. Raises ``NotPlain``, or ``TooLarge`` past about ``limit``."""
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return b"%r\n" % value  # as below, in a tenth of the time
+    if value is None:
+        return b"null\n"
     writer = _Writer(limit, scope)
     text = _JSON.encode(writer.tree(value, 0))
     return b"".join([text.encode(), b"\n", *writer.chunks])
@@ -65,25 +71,38 @@ class _Writer:
     def __init__(self, limit: float, scope: Scope) -> None:
         self.chunks: dict[bytes, int] = {}  # each piece of raw memory once, with its offset
         self._room, self._offset, self._scope = limit, 0, scope
+        # Most values are leaves, and with no limit to count them toward, they need no call.
+        self._uncounted = _SAME_IN_JSON if limit == math.inf else ()
 
     def tree(self, value: Any, depth: int) -> Any:
         """The value in the types of JSON."""
-        self._spend(_NODE_BYTES)
+        if not self._uncounted:
+            self._spend(_NODE_BYTES)
         kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        if kind in _SAME_IN_JSON or (kind is float and math.isfinite(value)):
             return value
         if depth > _DEPTH:
             raise NotPlain("a value that holds itself, or is nested too deeply")
         if kind is list:
-            return [self.tree(item, depth + 1) for item in value]
-        if kind is np.ndarray or isinstance(value, np.generic):
-            return self._array(value, depth)
+            return self._trees(value, depth + 1)
+        if kind is tuple:
+            return {"tuple": self._trees(value, depth + 1)}
+        if kind is dict:
+            return {"dict": self._trees(_flat(value.items()), depth + 1)}
         if kind is bytes or kind is bytearray:
             return {kind.__name__: self._chunk(bytes(value))}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._array(value, depth)
         if (found := value_types.taken_apart(value, self._scope)) is None:
             raise NotPlain(f"an object of type {kind.__qualname__}")
         tag, parts = found
-        return {tag: [self.tree(part, depth + 1) for part in parts]}
+        return {tag: self._trees(parts, depth + 1)}
+
+    def _trees(self, values: Iterable[Any], depth: int) -> list[Any]:
+        trees = []
+        for value in values:  # a comprehension would cost a call, and most of these are short
+            trees.append(value if type(value) in self._uncounted else self.tree(value, depth))
+        return trees
 
     def _array(self, value: Any, depth: int) -> Any:
         dtype = value.dtype
