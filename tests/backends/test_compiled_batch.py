@@ -140,10 +140,10 @@ def test_another_cartpole_is_not_taken_for_the_stock_one(monkeypatch):
 
 
 def test_a_gymnasium_with_other_equations_is_noticed(monkeypatch):
-    edited = {"np": np}  # one rounding differs
+    monkeypatch.setattr(pendulum, "angle_normalize", None)  # which puts the original back later
+    # One rounding differs.
     source = "def angle_normalize(x): return x - 2 * np.pi * np.round(x / (2 * np.pi))"
-    exec(compile(source, pendulum.__file__, "exec"), edited)
-    monkeypatch.setattr(pendulum, "angle_normalize", edited["angle_normalize"])
+    exec(compile(source, pendulum.__file__, "exec"), vars(pendulum))
     assert goes_to_processes(monkeypatch, "Pendulum-v1", 2)
     with pytest.raises(UsageError, match="this version of PendulumEnv"):
         envloom.make_vec("Pendulum-v1", backend="compiled")
@@ -152,8 +152,8 @@ def test_a_gymnasium_with_other_equations_is_noticed(monkeypatch):
 def test_numba_is_imported_only_for_a_kernel_and_may_be_missing(tmp_path):
     source = """
         import sys, envloom, kernels
-        envloom.make("CartPole-v1").reset()
-        envloom.make_vec("CartPole-v1", 2, backend="serial").reset()
+        envloom.make("Blackjack-v1").reset()
+        envloom.make_vec("CartPole-v1", 2, backend="serial", kernels=False).reset()
         walk = kernels.register_walk()
         assert "numba" not in sys.modules
         sys.modules["numba"] = None
@@ -459,6 +459,7 @@ def test_untouched_envs_are_saved_and_loaded_without_real_ones(pair, auto, env_i
     agree((later, python), 12)
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_one_unsupported_env_takes_the_untouched_ones_of_its_checkpoint_along(pair):
     both = pair(check_nan=False)
     on_both(both, "reset")

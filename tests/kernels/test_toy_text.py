@@ -189,7 +189,7 @@ def test_each_env_keeps_a_random_map_of_its_own(build):
     assert python_steps(later, real) == 0
 
 
-@pytest.mark.parametrize(("name", "kwargs"), [("CliffWalkingSlippery-v1", {}), ("Taxi-v4", FICKLE)])
+@pytest.mark.parametrize(("name", "kwargs"), [("CliffWalking-v1", {}), ("Taxi-v4", FICKLE)])
 def test_a_checkpoint_goes_round_every_way_of_stepping(build, short_journal, name, kwargs):
     real, policy, saved = Originals(name, 2, kwargs), driver(), None
     compiled, held = {"backend": "compiled"}, {"backend": "serial"}

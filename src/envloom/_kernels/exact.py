@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from envloom._kernels.intrinsics import fma
+from envloom._kernels.intrinsics import fma, next_uint32
 from envloom._kernels.kernel import Unsupported
 
 STACK_SIZE = 64  # more levels than `pairwise_sum` can ever need
@@ -62,6 +62,14 @@ def square32(x: float) -> np.float32:
 def modulo(x: float, period: float) -> float:
     """The period must be above 0."""
     return x % period
+
+
+def integer_below(count: int, rng: Any) -> int:
+    """``rng.integers(count)`` for a small count above 1, by Lemire's method as in NumPy."""
+    while True:
+        product = int(np.int64(next_uint32(rng.bit_generator))) * count
+        if product & 0xFFFFFFFF >= 2**32 % count:
+            return product >> 32
 
 
 def clip(x: float, low: float, high: float) -> float:

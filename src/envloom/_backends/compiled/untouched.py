@@ -17,13 +17,12 @@ from gymnasium.wrappers import TimeLimit
 from envloom._backends.compiled.resets import Resets
 from envloom._data.layout import Array
 from envloom._data.levels import LevelDraws
-from envloom._envs.layers import layers
+from envloom._envs.layers import layers, set_elapsed_steps
 from envloom._kernels.bindings import StockBinding
 from envloom._kernels.gymnasium_internals import (
     get_generator,
-    get_time_limit,
-    set_elapsed_steps,
     set_generator,
+    time_limit_of,
 )
 from envloom._kernels.kernel import Unsupported
 from envloom._kernels.single_step import read_checked
@@ -103,7 +102,7 @@ class Untouched:
             setattr(stack[index], name, plain.loads(data))
         read_checked(self._binding.stock.read_episode, stack[-1], record[0])
         if self._time_limit is not None:
-            record["_elapsed_steps"], _ = get_time_limit(stack[self._time_limit])
+            record["_elapsed_steps"], _ = time_limit_of(stack[self._time_limit])
         record["_return"], record["_length"] = point.total, point.length
         generator, seed = get_generator(stack[-1])
         draws, generators = None, [generator]

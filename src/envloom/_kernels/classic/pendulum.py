@@ -84,6 +84,8 @@ class Pendulum(Classic):
         record["gain"], record["sine"] = 3.0 / inertia, sin(record["angle"])
         given = getattr(env, "state", None)  # by set_attr, it may be a list of Python floats
         record["plain_state"] = given is not None and all(type(x) in PYTHON_NUMBERS for x in given)
+        torque = getattr(env, "last_u", None)
+        record["torque"] = torque if isinstance(torque, np.floating) else math.nan
         record["wide_gain"] = is_numpy(env.m) or is_numpy(env.l)
         record["wide_torque"] = is_numpy(env.max_torque)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from envloom._kernels.exact import integer_below
 from envloom._kernels.intrinsics import array_at
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.stock import PYTHON_NUMBERS, number
@@ -32,7 +33,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     result = walks.step(env, action, rng, obs)
     is_riding = before // _STOPS % _PLACES == _ABOARD and before // _PER_CELL != env.s // _PER_CELL
     if env.is_fickle and env.will_change and is_riding:
-        goal = rng.integers(0, _STOPS - 1)  # of the stops other than the present goal
+        goal = integer_below(_STOPS - 1, rng)  # of the stops other than the present goal
         obs[0] = env.s = env.s // _STOPS * _STOPS + goal + (goal >= before % _STOPS)
         env.will_change, env.is_numpy = False, True
     _copy_mask(env)
