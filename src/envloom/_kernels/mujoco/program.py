@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import mujoco
@@ -32,7 +31,7 @@ class Part(NamedTuple):
     Attributes:
         source: A view of the values, which must not be a copy.
         other: What ``step.MINUS`` takes away.
-        kind: The type that it has in an info, if it is no array there.
+        kind: The type in which it is summed, or that it has in an info if it is no array there.
     """
 
     source: Array
@@ -63,6 +62,7 @@ class Program:
         self._env = env
         self._mutable: tuple[tuple[Any, list[Any]], ...] = ()
         self._weights: dict[str, str] = {}  # for the name of an attribute, its field
+        self._sums: list[tuple[Any, ...]] = []
         self._kept: list[Any] = []
         self._record = np.zeros((), step.PROGRAM)
         self.address = self._record.ctypes.data
@@ -77,7 +77,6 @@ class Program:
             timestep=_address(model.opt.gravity) - _timestep_to_gravity(),
             frame_skip=number(frames, "frame_skip"),
             ctrl=data.ctrl,
-            nu=model.nu,
             scratch=np.zeros(exact.STACK_SIZE + max(model.nu, data.cfrc_ext.size)),
             fused_dot=exact.dot_is_fused(),
             fused_einsum=exact.einsum_is_fused(),
@@ -130,6 +129,10 @@ class Program:
         """A view of a field that the step fills in."""
         return self._record[name]
 
+    def add_up(self, name: str, part: Part, *, after: bool = True) -> None:
+        """Has the step sum a part into a field, before the simulation or after it."""
+        self._sums.append(_row(part, _address(self.term(name)), after))
+
     def obs_size(self) -> int:
         return sum(_as_part(part).source.size for part in self.obs)
 
@@ -142,14 +145,11 @@ class Program:
         """Writes the tables of parts, for an info that is stored in this dtype."""
         sizes = (_as_part(part).source.nbytes for part in self.obs)
         fields: Any = info.fields
-        self.set(
-            obs_parts=_table(self.obs, itertools.accumulate(sizes, initial=0)),
-            obs_count=len(self.obs),
-            info_parts=_table(self.info.values(), (fields[key][1] for key in self.info)),
-            info_count=len(self.info),
-            limits=_table(self.limits, itertools.repeat(0)),
-            limit_count=len(self.limits),
-        )
+        results = [*map(_row, self.obs, itertools.accumulate(sizes, initial=0))]
+        results += [_row(part, fields[key][1], 1) for key, part in self.info.items()]
+        limits = [_row(part, 0) for part in self.limits]
+        for name, rows in (("result", results), ("sum", self._sums), ("limit", limits)):
+            self.set(**{f"{name}s": np.array(rows, step.PART), f"{name}_count": len(rows)})
         self._read, self._values = _getter(*self.seen), tuple(self.seen.values())
         del self._env
 
@@ -180,13 +180,11 @@ def _as_part(values: Array | Part) -> Part:
     return values if isinstance(values, Part) else Part(values)
 
 
-def _table(parts: Iterable[Array | Part], targets: Iterable[int]) -> Array:
-    rows = []
-    for part, target in zip(map(_as_part, parts), targets, strict=False):
-        source, other = _address(part.source), 0 if part.other is None else _address(part.other)
-        store = _STORES.get(part.kind, step.FLOAT64)
-        rows.append((source, part.source.size, part.operation, other, store, target, *part.bounds))
-    return np.array(rows, step.PART)
+def _row(values: Array | Part, target: int, stage: int = 0) -> tuple[Any, ...]:
+    """An item of ``step.PART``."""
+    source, operation, other, bounds, kind = _as_part(values)
+    other_at, store = 0 if other is None else _address(other), _STORES.get(kind, step.FLOAT64)
+    return _address(source), source.size, operation, other_at, store, stage, target, *bounds
 
 
 def _address(array: Array) -> int:

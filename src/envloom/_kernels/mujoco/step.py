@@ -25,7 +25,7 @@ from envloom._kernels.intrinsics import array_at, call_python
 from envloom._kernels.kernel import Unsupported
 
 RUN, STAND, REACH, BALANCE, BALANCE_TWO = range(5)  # the kinds of reward
-COPY, CLIP, SINE, COSINE, MINUS, LENGTH = range(6)  # what a part does to its source
+COPY, CLIP, SINE, COSINE, MINUS, LENGTH, SQUARE = range(7)  # what a part does to its source
 FLOAT64, FLOAT32, INT64 = range(3)  # how a part is stored
 
 _LARGEST_ACTION = 1e15  # beyond it, NumPy may warn of an overflow in the action's cost
@@ -35,22 +35,24 @@ def _fields(**names: str) -> list[tuple[str, str]]:
     return [(name, code) for code, text in names.items() for name in text.split()]
 
 
-# A stretch of the observation or the info, which starts `target` bytes into it. Also a stretch of
-# the state that must lie strictly between `low` and `high` for the env to be healthy.
-PART = np.dtype(_fields(i8="source count operation other store target", f8="low high"))
+# A stretch of numbers. A program has three tables of these. In `results`, each is written `target`
+# bytes into the observation (at stage 0) or the info (at stage 1). In `sums`, each is added up to
+# the address `target`, before the simulation (at stage 0) or after it. In `limits`, each must lie
+# strictly between `low` and `high` for the env to be healthy.
+PART = np.dtype(_fields(i8="source count operation other store stage target", f8="low high"))
 
 PROGRAM = np.dtype(
     [
         # Addresses, of which an unused one is 0, and the lengths of the arrays that they point to.
-        *_fields(i8="simulate find_forces timestep ctrl nu scratch forces force_count"),
-        *_fields(i8="obs_parts obs_count info_parts info_count limits limit_count"),
-        *_fields(i8="position masses bodies goal hand speeds"),
+        *_fields(i8="simulate find_forces timestep ctrl scratch position masses bodies goal hand"),
+        *_fields(i8="speeds results result_count sums sum_count limits limit_count"),
         # Choices, which are all 0 by default.
-        *_fields(i8="task effort_after narrow_cost scores_first may_end fused_dot fused_einsum"),
+        *_fields(i8="task narrow_cost has_contact scores_first may_end fused_dot fused_einsum"),
         # Parameters.
         *_fields(f8="frame_skip forward_weight control_weight contact_weight if_healthy if_not"),
-        *_fields(f8="force_low force_high cost_low cost_high goal_weight hand_weight"),
-        # The terms of the last step, with the signs that they have in an info.
+        *_fields(f8="cost_low cost_high goal_weight hand_weight"),
+        # The last step's sums, and its terms with the signs that they have in an info.
+        *_fields(f8="mass control_sum contact_sum"),
         *_fields(f8="forward survive effort control to_goal to_hand distance spin"),
         ("contact", "f8", (2,)),  # the term, and whether `cost_high` has replaced it
         ("place", "f8", (2,)),
@@ -67,7 +69,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     ctrl = _floats(program.ctrl, len(action))
     for index in range(len(action)):
         ctrl[index] = action[index]
-    # Going round twice gives each helper one caller, which halves the time that compiling takes.
+    # Helpers are compiled into each caller, so going round twice saves seconds of compiling.
     x = y = 0.0
     for after in range(2):
         if after:
@@ -75,17 +77,15 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
             # call of the C function would end the process, and would save less than 1 us.
             call_python(program.simulate)
             call_python(program.find_forces)
-        if after == program.effort_after:
-            _charge_control(program)
+        _add_up(program, after)
         if program.task == RUN:
             x, y = program.place[0], program.place[1]
             _locate(program)
         elif program.task == REACH and after != program.scores_first:
             _charge_distances(program)
     reward, terminated = _score(program, x, y)
-    _gather(program, program.obs_parts, program.obs_count, obs.ctypes.data)
     # The info's layout differs from env to env, so it is reached as what follows `env.program`.
-    _gather(program, program.info_parts, program.info_count, env.program.ctypes.data + 8)
+    _write_results(program, np.int64(obs.ctypes.data), np.int64(env.program.ctypes.data) + 8)
     return reward, terminated
 
 
@@ -98,14 +98,19 @@ def _score(program: Any, x: float, y: float) -> tuple[float, bool]:
         program.spin = -(0.001 * square(speeds[1]) + 0.005 * square(speeds[2]))
         healthy = not tip[2] <= 1
     program.survive = reward = program.if_healthy if healthy else program.if_not
-    if program.forces:
-        _charge_contact(program)
+    narrow, cost = program.narrow_cost != 0, program.contact_weight * program.contact_sum
+    program.effort = -program.control_sum
+    program.control = -rounded(
+        rounded(program.control_weight, narrow) * program.control_sum, narrow
+    )
+    program.contact[0] = -clip(cost, program.cost_low, program.cost_high)
+    program.contact[1] = cost > program.cost_high
     if program.task == RUN:
         dt = timestep * program.frame_skip
         program.velocity[0] = (program.place[0] - x) / dt
         program.velocity[1] = (program.place[1] - y) / dt
         program.forward = program.forward_weight * program.velocity[0]
-        costs = -program.control + -program.contact[0] if program.forces else -program.control
+        costs = -program.control + -program.contact[0] if program.has_contact else -program.control
         reward = program.forward + program.survive - costs
     elif program.task == STAND:
         program.forward = _floats(program.position, 1)[0] / timestep
@@ -126,13 +131,12 @@ def _locate(program: Any) -> None:
         return
     masses = _floats(program.masses, program.bodies)
     centres = _floats(program.position, 3 * program.bodies)
-    total = pairwise_sum(masses, _floats(program.scratch, STACK_SIZE), False)
     for axis in range(2):
         moment = 0.0
         for body in range(len(masses)):
             centre = centres[3 * body + axis]
             moment = multiply_add(masses[body], centre, moment, program.fused_einsum)
-        program.place[axis] = moment / total
+        program.place[axis] = moment / program.mass
 
 
 def _is_healthy(program: Any) -> bool:
@@ -143,23 +147,6 @@ def _is_healthy(program: Any) -> bool:
         for index in range(len(values)):
             healthy &= limit.low < values[index] < limit.high
     return healthy
-
-
-def _charge_control(program: Any) -> None:
-    """Before the simulation this is the cost of the float32 action, and after it of ``ctrl``."""
-    narrow = not program.effort_after
-    effort = _sum_of_squares(program, program.ctrl, program.nu, -math.inf, math.inf, narrow)
-    narrow = program.narrow_cost != 0
-    program.effort = -effort
-    program.control = -rounded(rounded(program.control_weight, narrow) * effort, narrow)
-
-
-def _charge_contact(program: Any) -> None:
-    low, high = program.force_low, program.force_high
-    total = _sum_of_squares(program, program.forces, program.force_count, low, high, False)
-    cost = program.contact_weight * total
-    program.contact[0] = -clip(cost, program.cost_low, program.cost_high)
-    program.contact[1] = cost > program.cost_high
 
 
 def _charge_distances(program: Any) -> None:
@@ -175,14 +162,18 @@ def _charge_distances(program: Any) -> None:
             program.to_goal = -distance * program.goal_weight
 
 
-def _sum_of_squares(
-    program: Any, address: int, count: int, low: float, high: float, narrow: bool
-) -> float:
-    values, squares = _floats(address, count), _floats(program.scratch + 8 * STACK_SIZE, count)
-    for index in range(count):
-        value = clip(values[index], low, high)
-        squares[index] = rounded(value * value, narrow)
-    return pairwise_sum(squares, _floats(program.scratch, STACK_SIZE), narrow)
+def _add_up(program: Any, stage: int) -> None:
+    sums = array_at(program.sums, (program.sum_count,), PART)
+    for number in range(len(sums)):
+        part = sums[number]
+        if part.stage == stage:
+            values, narrow = _floats(part.source, part.count), part.store == FLOAT32
+            terms = _floats(program.scratch + 8 * STACK_SIZE, part.count)
+            for index in range(part.count):
+                value = clip(values[index], part.low, part.high)
+                terms[index] = rounded(value * value, narrow) if part.operation == SQUARE else value
+            stack = _floats(program.scratch, STACK_SIZE)
+            _floats(part.target, 1)[0] = pairwise_sum(terms, stack, narrow)
 
 
 def _length(vector: Any, fused: int) -> float:
@@ -192,12 +183,12 @@ def _length(vector: Any, fused: int) -> float:
     return math.sqrt(total)
 
 
-def _gather(program: Any, parts_at: int, count: int, start: int) -> None:
-    """Writes the parts of an observation or an info, which begins at the address ``start``."""
-    parts = array_at(parts_at, (count,), PART)
-    for number in range(count):
-        part = parts[number]
-        source, target = _floats(part.source, part.count), np.int64(start) + part.target
+def _write_results(program: Any, obs_at: np.int64, info_at: np.int64) -> None:
+    results = array_at(program.results, (program.result_count,), PART)
+    for number in range(len(results)):
+        part = results[number]
+        source = _floats(part.source, part.count)
+        target: int = (info_at if part.stage else obs_at) + part.target
         for index in range(part.count):
             value = source[index]
             if part.operation == CLIP:

@@ -87,6 +87,8 @@ def humanoid(p: Program, v5: bool) -> None:
     p.obs += [_pose(p, 2), data.qvel, *_body_state(p, v5)]
     p.limits.append(Part(data.qpos[2, ...], bounds=p.bounds("_healthy_z_range")))
     p.set(masses=p.model.body_mass, bodies=p.model.nbody)
+    for after in (False, True):
+        p.add_up("mass", Part(p.model.body_mass), after=after)
     forward, survive = _run(p, data.xipos[0]), _survival(p, v5)
     control = _ctrl_cost(p, "_ctrl_cost_weight")
     if v5:
@@ -198,14 +200,17 @@ def _survival(p: Program, v5: bool, truth: type = np.bool_) -> Part:
 
 
 def _action_cost(p: Program, weight: str | float) -> Part:
+    """Charges for the float32 action, which ``ctrl`` holds before the simulation."""
     kind = type(p.weight("control_weight", weight) * np.float32(0))
     p.set(narrow_cost=kind is np.float32)
+    p.add_up("control_sum", Part(p.data.ctrl, step.SQUARE, kind=np.float32), after=False)
     return Part(p.term("control"), kind=kind)
 
 
 def _ctrl_cost(p: Program, weight: str | float) -> Array:
+    """Charges for ``ctrl`` as the simulation leaves it, which is zero after a blow-up."""
     p.weight("control_weight", weight)
-    p.set(effort_after=True)
+    p.add_up("control_sum", Part(p.data.ctrl, step.SQUARE))
     return p.term("control")
 
 
@@ -216,9 +221,9 @@ def _contact_cost(
     costs: tuple[float, float] = ANYWHERE,
 ) -> Array | Part:
     """``forces`` are the bounds of each force, and ``costs`` those of the result."""
-    p.set(forces=p.data.cfrc_ext, force_count=p.data.cfrc_ext.size)
+    p.add_up("contact_sum", Part(p.data.cfrc_ext, step.SQUARE, bounds=forces))
     p.weight("contact_weight", weight)
-    p.set(force_low=forces[0], force_high=forces[1], cost_low=costs[0], cost_high=costs[1])
+    p.set(has_contact=True, cost_low=costs[0], cost_high=costs[1])
     return p.term("contact")[0, ...]
 
 
