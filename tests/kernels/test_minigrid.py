@@ -105,12 +105,12 @@ def assert_same_state(envs, real):
         assert alike(a, {key: b[key] for key in a}), [key for key in a if not alike(a[key], b[key])]
 
 
-def python_calls(envs, function):
-    """The number of calls in five steps, once the kernel has had time to take the envs back."""
+def python_calls(envs, function, steps=5):
+    """The number of calls in some steps, once the kernel has had time to take the envs back."""
     actions, counts = np.zeros(envs.num_envs, int), []
     for _ in range(6):
         with calls_of(function) as calls:
-            for _ in range(5):
+            for _ in range(steps):
                 envs.step(actions)
         counts.append(len(calls))
     return min(counts)
@@ -383,3 +383,16 @@ def test_the_trial_notices_another_rule(monkeypatch):
     monkeypatch.setattr(FetchEnv, "step", generous)
     with pytest.raises(Unsupported, match="has another step"):
         trials.compare_steps(stock, FetchEnv, 7)
+
+
+def test_resets_reuse_walls_but_none_that_the_user_has_set(serial):
+    envs, real = start(serial, "MiniGrid-FourRooms-v0", env_kwargs={"max_steps": 10})
+    real.play(envs, 45)
+    grid = real.envs[0].unwrapped.grid.copy()
+    for thing in filter(None, grid.grid):
+        thing.color = "red"
+    real.set_attr(envs, "grid", grid)
+    real.play(envs, 45)
+    assert_same_state(envs, real)
+    real.play(envs, 30)
+    assert python_calls(envs, Wall.__init__, 10) == 0

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from minigrid.core.grid import Grid
 from minigrid.core.world_object import Wall, WorldObj
 from minigrid.minigrid_env import MiniGridEnv
@@ -16,9 +18,11 @@ from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.minigrid import rules, sight, tasks, trials, world
 from envloom._kernels.minigrid.view import View
+from envloom._kernels.minigrid.walls import reusing_walls
 from envloom._kernels.stock import Stock, no_reset
 
 _VIEW = View()
+_STOCK_WRAPPERS = {OrderEnforcing, PassiveEnvChecker, TimeLimit, ImgObsWrapper}
 
 
 class MiniGrid(View):
@@ -48,6 +52,9 @@ class MiniGrid(View):
         classes = [*filter(tasks.is_minigrids, kind.__mro__), Grid, WorldObj, *world.KINDS]
         classes += [ImgObsWrapper] * self._image_only
         probe.once(trials.compare_steps, self, kind, self._view_size, unpatched=classes)
+
+    def methods(self, env: Any) -> dict[str, Callable[..., Any]]:
+        return {**super().methods(env), "_gen_grid": reusing_walls(env)}
 
     def read(self, env: Any, record: Any) -> None:
         world.read(env, record, is_new=False)
@@ -81,8 +88,9 @@ def kernel_for(env: Any, wrappers: list[Any]) -> Stock:
         most = sight.VIEW_SIZES[-1]
         raise Unsupported(f"agent_view_size must be an odd int up to {most}, got {size!r:.80}")
     # An env that may be held comes with Gymnasium's wrappers. No other needs the loop compiled.
-    if wrappers and _has_known_rules(env):
-        return _shared(size, any(type(wrapper) is ImgObsWrapper for wrapper in wrappers))
+    kinds = set(map(type, wrappers))
+    if kinds and kinds <= _STOCK_WRAPPERS and _has_known_rules(env):
+        return _shared(size, ImgObsWrapper in kinds)
     return _VIEW
 
 

@@ -15,6 +15,7 @@ from envloom._data.layout import Array
 from envloom._kernels import probe
 from envloom._kernels.kernel import Unsupported
 from envloom._kernels.minigrid import tasks
+from envloom._kernels.minigrid.walls import reusing_walls
 from envloom._kernels.single_step import SingleStep
 from envloom._kernels.stock import Stock
 from envloom._state.fingerprint import alike
@@ -38,7 +39,7 @@ def compare_views(image_of: Callable[[Any], Array]) -> None:
 
 
 def compare_steps(stock: Stock, kind: type, view_size: int) -> None:
-    env, twin, step = _room(kind, view_size), _room(kind, view_size), SingleStep(stock)
+    env, twin, step = _room(kind, view_size), _room(kind, view_size, True), SingleStep(stock)
     for action in map(_ACTIONS.index, _ROUTE):
         (obs, reward, *flags), ours = env.step(action), step(twin, action)
         obs = obs if isinstance(ours[0], dict) else obs["image"]
@@ -50,10 +51,12 @@ def compare_steps(stock: Stock, kind: type, view_size: int) -> None:
         raise Unsupported(f"this version of {kind.__name__} keeps other state")
 
 
-def _room(kind: Any, view_size: int) -> Any:
+def _room(kind: Any, view_size: int, reuses_walls: bool = False) -> Any:
     """An env of this class, with the attributes of every task. Some classes take long to reset."""
     env: Any = EmptyEnv(7, (1, 2), max_steps=len(_ROUTE) - 3, agent_view_size=view_size)
     env.reset(seed=0)
+    if reuses_walls:
+        reusing_walls(env)(env, env.width, env.height)
     env.obj, env.obstacles = Ball("blue"), [Ball("red"), Ball("grey")]
     env.door = env.red_door = Door("yellow", is_locked=True)
     env.blue_door = Door("purple")
