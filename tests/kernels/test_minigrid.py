@@ -396,3 +396,12 @@ def test_resets_reuse_walls_but_none_that_the_user_has_set(serial):
     assert_same_state(envs, real)
     real.play(envs, 30)
     assert python_calls(envs, Wall.__init__, 10) == 0
+
+
+def test_the_view_stays_after_short_first_episodes(serial):
+    envs, real = start(serial, "BabyAI-GoToObjS4-v0")
+    real.play(envs, 40, Explorer())
+    with calls_of(MiniGridEnv.gen_obs) as calls:
+        for _ in range(60):
+            envs.step([LEFT, LEFT])
+    assert len(calls) < 20

@@ -195,10 +195,13 @@ class KernelLoop(StepLoop):
 
     def _skip_wrappers(self) -> None:
         """That releases an env, so it spares those that have nothing to gain."""
+        waiting = self._wait, self._next_try
         for state in self.states:
             may_gain = self._is_holdable(state) or type(state.target) is PassiveEnvChecker
             if state.id not in self._held and (may_gain or state.on_release is None):
                 state.skip_wrappers()
+        # These releases come at doubling intervals too, so a wait for them could go on for ever.
+        self._wait, self._next_try = waiting
 
     def _take_back(self) -> None:
         """Holds or patches each released env, as far as its present state allows."""
