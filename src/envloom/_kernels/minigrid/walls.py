@@ -64,6 +64,6 @@ def reusing_walls(env: Any) -> Callable[..., None]:
             own(self, width, height)
         finally:
             if self.grid.__class__ is Reusing:
-                self.grid.__class__ = Grid
+                self.grid.__class__ = Grid  # type: ignore[assignment]
 
     return _gen_grid
