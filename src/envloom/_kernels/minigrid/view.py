@@ -29,7 +29,7 @@ _IN_ORDER = np.arange(sight.VIEW_SIZES[-1] ** 2, dtype=np.uint16)
 
 
 class View(Stock):
-    """It reads only the cells in view, and asks each object how it looks at every call."""
+    """It reads only the cells in view, and looks at each object anew at every call."""
 
     name = "MiniGrid view"
     kernel: Kernel | None = None
@@ -94,7 +94,9 @@ class _LooksByClass(dict[type, _Looks]):
 
 
 _looks = _LooksByClass()
-_NOTHING = np.uint32(sight.EMPTY).tobytes()
+_NOTHING, _WALL = np.uint32(sight.EMPTY).tobytes(), np.uint32(sight.GREY_WALL).tobytes()
+# Most objects in view are plain walls, and comparing attributes is faster than calling methods.
+_OF_A_WALL = {"type": "wall", "color": "grey", "contains": None, "init_pos": None, "cur_pos": None}
 
 
 def _image(env: Any) -> Array:
@@ -117,7 +119,11 @@ def _image(env: Any) -> Array:
         things += cells[start : start + across]
     things.append(env.carrying)
     looks = [
-        _NOTHING if thing is None else _looks[type(thing)][thing.encode(), thing.see_behind()]
+        _NOTHING
+        if thing is None
+        else _WALL
+        if type(thing) is Wall and thing.__dict__ == _OF_A_WALL
+        else _looks[type(thing)][thing.encode(), thing.see_behind()]
         for thing in things
     ]
     image, packed = np.zeros((size, size, 3), np.uint8), np.frombuffer(b"".join(looks), np.uint32)
