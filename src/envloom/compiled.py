@@ -39,6 +39,7 @@ def register(
     state: Mapping[str, Any],
     params: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
+    info: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
     render: Callable[[Any], Array] | None = None,
     render_fps: float = 30,
@@ -51,10 +52,17 @@ def register(
 
     Both get these arguments:
 
-    - `env` has an attribute for each entry of `state` and `params`.
+    - `env` has an attribute for each entry of `state` and `params`, and `env.info` has one for each
+      entry of `info`.
     - `rng` is that env's own `np.random.Generator`. Draw from nothing else.
     - `obs` is an array of zeros to fill. It has the observation space's shape and dtype, or the
-      shape `(1,)` for `Discrete`.
+      shape `(1,)` for `Discrete`. For a `Dict`, each key is a field, as `obs.key` or `obs["key"]`.
+      A `Discrete` field is a number, so set it with `obs.key = 2`.
+
+    One compiled call steps the whole batch, or all the envs of a worker if `workers`, `timeout`,
+    `on_fault="restart"` or Ray needs processes. Under wrappers, each env has a call of its own. So
+    it has with `make_vec(..., kernels=False)`, which changes no result. To run the functions as
+    Python, for a debugger, set `NUMBA_DISABLE_JIT=1`.
 
     Args:
         name: The env's name. It must not be a Gymnasium id.
@@ -63,11 +71,14 @@ def register(
         step: `step(env, action, rng, obs)` updates the state, fills `obs`, and returns
             `(reward, terminated)`. `action` is an int for `Discrete`, and else a read-only array.
         observation_space: A `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, not of float16.
-        action_space: A space of one of the same kinds.
+            Or a `Dict` of these, which may be nested.
+        action_space: A space of one of those four kinds.
         state: The fields of `env`, each with its value before the first reset: a bool, int, float
             or array. That value fixes the field's type and shape, so write `0.0` for a float.
         params: More fields of `env`, in the same form, which `env_kwargs` may set too.
         options: The reset options and their defaults, in the same form.
+        info: The keys of the info, in the same form. Each episode starts with these values, and
+            keeps what `reset` and `step` write to them. Both return a copy as their info.
         max_episode_steps: The time limit. `env_kwargs` may give another, or -1 for none.
         render: `render(env)` returns a uint8 picture of shape `[H, W, 3]`. It runs as Python.
         render_fps: The frames a second of a recording.
@@ -107,18 +118,21 @@ def register(
         raise UsageError(f"render must be a function of the env, or None, got {render!r:.80}")
     if not isinstance(render_fps, numbers.Real) or not render_fps > 0:
         raise UsageError(f"render_fps must be a number above 0, got {render_fps!r:.80}")
+    infos = _infos({} if info is None else info)
+    taken = _TAKEN | {"info"} if infos else _TAKEN
     kernel = Kernel(
         name,
         _function(reset, "reset", "env, options, rng, obs"),
         _function(step, "step", "env, action, rng, obs"),
-        _space(observation_space, "observation_space"),
+        _observation_space(observation_space),
         _space(action_space, "action_space"),
-        _fields(state, "state", _TAKEN),
-        _fields({} if params is None else params, "params", _TAKEN | state.keys()),
+        _fields(state, "state", taken),
+        _fields({} if params is None else params, "params", taken | state.keys()),
         _fields({} if options is None else options, "options", set()),
         None if limit is None else int(limit),
         render,
         render_fps,
+        infos,
     )
     tags = [tags] if isinstance(tags, str) else tags
     catalogue.register(name, Factory(kernel), [*tags, "compiled"])
@@ -135,11 +149,25 @@ def _function(given: Any, name: str, arguments: str) -> Callable[..., Any]:
     return function
 
 
-def _space(space: Any, name: str) -> gymnasium.Space[Any]:
+def _observation_space(space: Any, name: str = "observation_space") -> gymnasium.Space[Any]:
+    if not isinstance(space, gymnasium.spaces.Dict):
+        return _space(space, name, ", or a Dict of these")
+    if not space.spaces or not all(isinstance(key, str) and key for key in space.spaces):
+        raise UsageError(
+            f"{name} must have one or more keys, each a str that is not empty, "
+            f"got {list(space.spaces)!r:.80}"
+        )
+    for key, part in space.spaces.items():
+        _observation_space(part, f"{name}[{key!r}]")
+    return copy.deepcopy(space)
+
+
+def _space(space: Any, name: str, others: str = "") -> gymnasium.Space[Any]:
     if not isinstance(space, ARRAY_SPACES) or not _has_machine_type(np.dtype(space.dtype)):
         raise UsageError(
             f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary, of bools, ints, "
-            f'float32 or float64, got {space!r:.80}: write a Gymnasium env for backend="process"'
+            f"float32 or float64{others}, got {space!r:.80}: write a Gymnasium env for "
+            'backend="process"'
         )
     return copy.deepcopy(space)
 
@@ -163,6 +191,14 @@ def _fields(given: Any, kind: str, taken: set[str]) -> dict[str, Array]:
             )
         fields[name] = array.copy()
     return fields
+
+
+def _infos(given: Any) -> dict[str, Any]:
+    """A Python number stays one, since the info gives each value in the type of its example."""
+    return {
+        key: given[key] if type(given[key]) in (bool, int, float) else array[()]
+        for key, array in _fields(given, "info", set()).items()
+    }
 
 
 def _has_machine_type(dtype: np.dtype[Any]) -> bool:

@@ -6,29 +6,32 @@ This is what wrappers wrap, what the other back ends step, and what ``get_attr``
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import numbers
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from envloom._data.infos import record_format, thaw_info
 from envloom._data.layout import Array
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._data.values import fit
 from envloom._kernels import loop
 from envloom._kernels.gymnasium_internals import get_generator, set_generator
-from envloom._kernels.kernel import NO_LIMIT, Kernel, assign, row_shape, why_no_numba
+from envloom._kernels.kernel import NO_LIMIT, Kernel, assign, row_dtype, row_shape, why_no_numba
 from envloom._kernels.state_arrays import StateArrays
+from envloom._kernels.stock import Stock
 from envloom._util import plain
 
 # These are not attributes of the envs: they hold addresses, which no copy or checkpoint may carry.
 _arrays: weakref.WeakKeyDictionary[KernelEnv, StateArrays] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Factory:
     """Builds a kernel's env for the catalogue, from its params and its time limit."""
 
@@ -69,7 +72,9 @@ class KernelEnv(gymnasium.Env[Any, Any]):
     must start with ``envloom_``.
     """
 
-    _kernel: Kernel  # set by the subclass that each kernel has
+    # These are set by the subclass that each kernel has.
+    _kernel: Kernel
+    _info_format: str
 
     def __init__(self, render_mode: str | None) -> None:
         self.observation_space = copy.deepcopy(self._kernel.observation_space)
@@ -80,6 +85,12 @@ class KernelEnv(gymnasium.Env[Any, Any]):
     @property
     def envloom_record(self) -> Array:
         return self._record
+
+    def envloom_stock(self) -> Stock:
+        """What lets a runner step this env and its equals in one call."""
+        # A global may have changed since the first reset, so the runner must not compile again.
+        arrays = None if get_generator(self)[0] is None else self._as_arrays()
+        return _stock_of(self._kernel, None if arrays is None else arrays.compiled)
 
     @property
     def _max_episode_steps(self) -> int | None:
@@ -97,11 +108,13 @@ class KernelEnv(gymnasium.Env[Any, Any]):
         super().reset(seed=seed)
         if (arrays := self._as_arrays()) is None:
             self._record["_elapsed_steps"] = 0
-            return self._interpret(self._kernel.reset, Fields(chosen))[0], {}
+            if self._kernel.info:
+                self._record["info"] = self._kernel.new_info()
+            return self._interpret(self._kernel.reset, Fields(chosen))[0], self._info()
         arrays.options[:] = chosen
         rows = arrays.reset(arrays.all_ids)
         self._record[:] = arrays.records
-        return rows.obs[0][0], {}
+        return _as_value(rows.block[0]), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         space, record = self._kernel.action_space, self._record
@@ -110,19 +123,19 @@ class KernelEnv(gymnasium.Env[Any, Any]):
             obs, (reward, terminated) = self._interpret(self._kernel.step, action[()])
             record["_elapsed_steps"] += 1
             truncated = (record["_elapsed_steps"] >= record["_max_episode_steps"]).item()
-            return obs, float(reward), bool(terminated), truncated, {}
+            return obs, float(reward), bool(terminated), truncated, self._info()
         rows = arrays.step(loop.STEP, None, action[None])
         record[:] = arrays.records
         flags = rows.flags.item()
         terminated, truncated = bool(flags & TERMINATED), bool(flags & TRUNCATED)
-        return rows.obs[0][0], rows.reward.item(), terminated, truncated, {}
+        return _as_value(rows.block[0]), rows.reward.item(), terminated, truncated, self._info()
 
     def render(self) -> Any:
         draw = self._kernel.render
         return None if draw is None else draw(Fields(self._record.copy()))
 
     def get_state(self) -> bytes:
-        fields = {name: self._record[name][0] for name in self._names()}
+        fields = {name: _as_value(self._record[name][0]) for name in self._names()}
         return plain.dumps((fields, *get_generator(self)))
 
     def set_state(self, state: bytes) -> None:
@@ -131,12 +144,18 @@ class KernelEnv(gymnasium.Env[Any, Any]):
             raise ValueError(f"the state has the fields {list(fields)}, not {self._names()}")
         record = self._kernel.new_record()
         for name, value in fields.items():
-            assign(record, name, value)
+            _assign(record, name, value)
         self._record = record
         set_generator(self, generator, seed)
 
     def _names(self) -> list[str]:
-        return ["_elapsed_steps", "_max_episode_steps", *self._kernel.state, *self._kernel.params]
+        return ["_elapsed_steps", "_max_episode_steps", *_declared(self._kernel)]
+
+    def _info(self) -> dict[str, Any]:
+        if not self._info_format:
+            return {}
+        info: dict[str, Any] = thaw_info((self._info_format, self._record["info"].tobytes()), 0)
+        return info
 
     def _as_arrays(self) -> StateArrays | None:
         """A compiled batch of one env, in this env's state. ``None`` if there is no Numba."""
@@ -153,13 +172,46 @@ class KernelEnv(gymnasium.Env[Any, Any]):
     def _interpret(self, function: Any, argument: Any) -> tuple[Any, Any]:
         """Calls the kernel's ``reset`` or ``step`` as Python. Returns the obs and the result."""
         space = self._kernel.observation_space
-        obs = np.zeros(row_shape(space) or 1, space.dtype)
-        result = function(Fields(self._record), argument, self.np_random, obs)
-        return obs if space.shape else obs[0], result
+        obs = np.zeros(row_shape(space) or 1, row_dtype(space))
+        shown = Fields(obs) if obs.dtype.names else obs
+        result = function(Fields(self._record), argument, self.np_random, shown)
+        return obs if space.shape else _as_value(obs[0]), result
+
+
+class _OwnStock(Stock):
+    """A ``KernelEnv`` keeps its whole state in a record already, so this only copies that."""
+
+    pays_alone, is_own_step = False, True
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.name, self.kernel = kernel.name, kernel
+
+    def verify(self, env: Any) -> None:
+        """There is nothing to try, since the env runs the same machine code."""
+
+    def read(self, env: Any, record: Any) -> None:
+        own = env.envloom_record[0]
+        for name in record.dtype.names:
+            record[name] = own[name]
+
+    def write(self, record: Any, env: Any) -> None:
+        env.envloom_record[0] = record
+
+    def observation(self, row: Any, env: Any) -> Any:
+        return _as_value(row.copy())
+
+
+def kernel_for(env: KernelEnv, wrappers: list[Any]) -> Stock:
+    return env.envloom_stock()
+
+
+@functools.lru_cache(maxsize=64)
+def _stock_of(kernel: Kernel, compiled: Callable[..., None] | None) -> Stock:
+    return _OwnStock(dataclasses.replace(kernel, compiled=compiled))
 
 
 class Fields:
-    """Shows a record's fields as attributes, for a kernel's function that runs as Python.
+    """Shows a record's fields as attributes and items, for a kernel's function that runs as Python.
 
     ``np.record`` will not do, since its own attributes would hide a field named ``size``.
     """
@@ -168,10 +220,13 @@ class Fields:
         vars(self)["_record"] = record
 
     def __getattr__(self, name: str) -> Any:
-        return self._column(name)[0]
+        column = self._column(name)
+        return Fields(column) if column.dtype.names else column[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._column(name)[0] = value
+
+    __getitem__, __setitem__ = __getattr__, __setattr__
 
     def _column(self, name: str) -> Any:
         record = vars(self)["_record"]
@@ -186,15 +241,40 @@ def _class_of(kernel: Kernel) -> type[KernelEnv]:
     modes = [] if kernel.render is None else ["rgb_array"]
     members: dict[str, Any] = {
         "_kernel": kernel,
+        "_info_format": record_format(kernel.info_dtype(), kernel.info),
         "metadata": {"render_modes": modes, "render_fps": kernel.render_fps},
-        **{name: _field(name) for name in ("_elapsed_steps", *kernel.state, *kernel.params)},
+        **{name: _field(name) for name in ("_elapsed_steps", *_declared(kernel))},
     }
     return type(KernelEnv.__name__, (KernelEnv,), members)
+
+
+def _declared(kernel: Kernel) -> list[str]:
+    return [*kernel.state, *kernel.params, *(["info"] if kernel.info else [])]
 
 
 def _field(name: str) -> property:
     def read(env: KernelEnv) -> Any:
         value = env.envloom_record[name][0]
-        return value if value.ndim else value.item()
+        return _as_value(value) if value.ndim or value.dtype.names else value.item()
 
-    return property(read, lambda env, value: assign(env.envloom_record, name, value))
+    return property(read, lambda env, value: _assign(env.envloom_record, name, value))
+
+
+def _as_value(row: Any) -> Any:
+    """Turns a scalar record into a dict of its fields, and leaves anything else as it is."""
+    if type(row) is not np.void:
+        return row
+    return {name: _as_value(row[name]) for name in row.dtype.names or ()}
+
+
+def _assign(record: Array, name: str, value: Any) -> None:
+    """As ``assign``, but the info takes a dict. If it raises, nothing has changed."""
+    keys = record.dtype[name].names
+    if keys is None:
+        return assign(record, name, value)
+    if not isinstance(value, Mapping) or value.keys() != set(keys):
+        raise ValueError(f"{name} must be a dict with the keys {list(keys)}, got {value!r:.80}")
+    new = np.zeros(1, record.dtype[name])
+    for key in keys:
+        assign(new, key, value[key])
+    record[name] = new

@@ -15,6 +15,7 @@ import numpy as np
 from envloom._envs.catalogue import is_gymnasium_id
 from envloom._envs.layers import layers
 from envloom._envs.recipe import Recipe
+from envloom._kernels.env import Factory
 from envloom._kernels.gymnasium_internals import get_generator
 from envloom._kernels.kernel import Unsupported, why_no_numba
 from envloom._kernels.stock import Stock
@@ -26,6 +27,7 @@ FAMILIES = {
     "gymnasium.envs.classic_control.": "envloom._kernels.classic",
     "gymnasium.envs.mujoco.": "envloom._kernels.mujoco",
     "gymnasium.envs.toy_text.": "envloom._kernels.toy_text",
+    "envloom._kernels.env": "envloom._kernels.env",  # the kernels that users register
     "minigrid.": "envloom._kernels.minigrid",
 }
 # The wrapper classes that some kernel can do the work of.
@@ -53,7 +55,7 @@ def find(env: Any, folding: bool = False) -> Stock:
     require_plain(inner)
     try:
         stock: Stock = importlib.import_module(family).kernel_for(inner, wrappers * folding)
-        if not (folding or stock.pays_alone or stock.methods(inner)):
+        if not (folding or stock.pays_alone or stock.is_own_step or stock.methods(inner)):
             raise Unsupported("under wrappers or from a factory, its Python step is as fast")
         if why := why_no_numba():
             raise Unsupported(why)
@@ -67,6 +69,8 @@ def find(env: Any, folding: bool = False) -> Stock:
 
 def is_private(recipe: Recipe) -> bool:
     """Whether no code of the user's can keep a reference to the envs that this builds."""
+    if type(recipe.factory) is Factory:
+        return not recipe.wrappers
     names = (f"{w.__module__}.{w.__name__}" if isinstance(w, type) else "" for w in recipe.wrappers)
     return is_gymnasium_id(recipe) and _FOLDED.issuperset(names)
 

@@ -22,8 +22,9 @@ import numba
 import numpy as np
 from numba.extending import is_jitted
 
+from envloom._data.layout import Layout, Space
 from envloom._kernels import loop, numba_internals
-from envloom._kernels.kernel import Kernel, row_dtype, row_item, row_shape
+from envloom._kernels.kernel import Kernel, leaves_of, row_dtype, row_item, row_shape
 from envloom._util.errors import UsageError
 
 # Numba has its own implementation of what it supports from these, so they are not followed.
@@ -32,13 +33,15 @@ _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...), slic
 _LARGEST_EMBEDDED = 10**6  # bytes; of a larger constant array, Numba compiles in only the address
 _INTERNALS_SOURCE = Path(numba_internals.__file__).read_bytes()
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _compiled: dict[str, Callable[..., None]] = {}  # by digest
 _kept_alive: list[Any] = []  # the arrays whose addresses are in that code
 
 
 def compile_loop(kernel: Kernel) -> Callable[..., None]:
     """Returns ``loop.run`` for this kernel. The result does not check its arguments' types."""
+    if kernel.compiled is not None:
+        return kernel.compiled
     if (kernel.step.__module__ or "").startswith("envloom."):
         return _compile_built_in(kernel)
     return _compile(kernel)
@@ -50,7 +53,8 @@ def compile_function(function: Callable[..., Any], *arguments: Any) -> Callable[
 
 
 def _compile(kernel: Kernel) -> Callable[..., None]:
-    return _link_and_compile(loop.run, kernel, _signature(kernel))
+    with _lock, numba_internals.bool_fields():
+        return _link_and_compile(loop.run, kernel, _signature(kernel))
 
 
 _compile_built_in = functools.cache(_compile)  # their constants never change, unlike a user's
@@ -97,6 +101,9 @@ def _as_module(kernel: Kernel) -> ModuleType:
         vars(module)[f"{prefix}_SHAPE"] = shape or (1,)
         vars(module)[f"{prefix}_ITEM"] = item = row_item(space)
         vars(module)[f"{prefix}_ITEM_BYTES"] = item.itemsize
+    first_info = np.zeros(0, np.uint8)
+    if kernel.info and not kernel.any_size:
+        first_info = kernel.new_info().view(np.uint8)
     if kernel.any_size:
         kernel = dataclasses.replace(kernel, info={"first": 0.0})
     record: Any = kernel.new_record().dtype
@@ -105,6 +112,8 @@ def _as_module(kernel: Kernel) -> ModuleType:
         SIZES=kernel.sizes(),
         sizes=loop.fixed_sizes,
         INFO_OFFSET=record.fields["info"][1] if kernel.info else 0,
+        FIRST_INFO=first_info,
+        refuse_nan=_dict_check(kernel.observation_space) if module.OBS.names else loop.refuse_nan,
         OPTIONS=kernel.options_record(None).dtype,
         reset=kernel.reset,
         step=kernel.step,
@@ -116,6 +125,15 @@ def _as_module(kernel: Kernel) -> ModuleType:
             sizes=loop.given_sizes, action_at=loop.sized_action, obs_at=loop.sized_obs
         )
     return module
+
+
+def _dict_check(space: Space) -> Any:
+    """The value of ``loop.kernel.refuse_nan`` for a Dict."""
+    row, check = np.zeros(1, row_dtype(space)), loop.refuse_nothing
+    for leaf, view in reversed([*zip(Layout(space, "obs").leaves, leaves_of(row), strict=True)]):
+        if leaf.dtype.kind == "f":
+            check = loop.leaf_check(leaf.name, view.ctypes.data - row.ctypes.data, view, check)
+    return check
 
 
 def _signature(kernel: Kernel) -> tuple[Any, ...]:

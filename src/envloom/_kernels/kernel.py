@@ -53,15 +53,21 @@ class Kernel:
     # The loop reads `sizes` when it runs, so all kernels that differ only in those and in `info`
     # share one compiled loop. Both spaces must be vectors, and `env.info` is the info's first word.
     any_size: bool = False
+    # The loop to use, if it must not be compiled anew with the globals' present values.
+    compiled: Callable[..., None] | None = None
 
     def new_record(self) -> Array:
         """The record of an env that has not been reset."""
         limit = self.max_episode_steps or NO_LIMIT
         values = {**_COUNTERS, "_max_episode_steps": limit, **self.state, **self.params}
-        return _record({**values, "info": _record(self.info)[0]} if self.info else values)
+        return _record({**values, "info": self.new_info()[0]} if self.info else values)
+
+    def new_info(self) -> Array:
+        """The record of the info, as each reset finds it."""
+        return _record(self.info)
 
     def info_dtype(self) -> np.dtype[Any]:
-        return _record(self.info).dtype
+        return self.new_info().dtype
 
     def sizes(self) -> tuple[int, int, int, int]:
         """The bytes of a record and of its info, and the items of an action and an observation."""
@@ -109,6 +115,12 @@ def row_dtype(space: Space) -> np.dtype[Any]:
         fields = [(key, row_dtype(part), row_shape(part)) for key, part in space.items()]
         return np.dtype(fields, align=True)
     return np.dtype(np.dtype(space.dtype).name)
+
+
+def leaves_of(block: Array) -> list[Array]:
+    """A view of each leaf in an array of ``row_dtype``, in the order of ``Layout``."""
+    names = block.dtype.names
+    return [block] if names is None else [x for name in names for x in leaves_of(block[name])]
 
 
 def row_item(space: Space) -> np.dtype[Any]:

@@ -7,6 +7,7 @@ can take parts of a job without running any Python, and the loop counts no refer
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -172,8 +173,8 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
                     raise BadValue("reward overflows float32")
                 if check_nan and rewards[row] != rewards[row]:
                     raise BadValue("reward must not be NaN")
-            if check_nan and _has_nan(flat_obs):
-                raise BadValue("obs must not hold NaN")
+            if check_nan:
+                kernel.refuse_nan(place, obs_size)
             returns[row] = env["_return"] = env["_return"] + rewards[row]
             lengths[row] = env["_length"] = env["_length"] + 1
             env["_elapsed_steps"] += 1
@@ -187,10 +188,12 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
             _copy(flat_obs, final)
             _clear(flat_obs)
             env["_return"], env["_length"], env["_elapsed_steps"] = 0.0, 0, 0
+            for index in range(len(kernel.FIRST_INFO)):
+                info[index] = kernel.FIRST_INFO[index]
             kernel.reset(env, options[i], generator_at(generators[i]), obs)
             _copy(info, array_at(info_place + infos_size, (info_bytes,), np.uint8))
-            if check_nan and _has_nan(flat_obs):
-                raise BadValue("obs must not hold NaN")
+            if check_nan:
+                kernel.refuse_nan(place, obs_size)
     mark[0] = first_id * PHASES + _IDLE
 
 
@@ -217,6 +220,31 @@ def _has_nan(values: Array) -> bool:
     for index in range(len(values)):
         found |= values[index] != values[index]
     return found
+
+
+# `kernel.refuse_nan` is the first of these. For a Dict, it is a chain with a link for each leaf of
+# floats, since Numba needs the type of each leaf and the text of each error as constants.
+
+
+def refuse_nan(address: int, size: int) -> None:
+    if _has_nan(array_at(address, (size,), kernel.OBS_ITEM)):
+        raise BadValue("obs must not hold NaN")
+
+
+def refuse_nothing(address: int, size: int) -> None:
+    pass
+
+
+def leaf_check(name: str, offset: int, leaf: Array, rest: Callable[[int, int], None]) -> Any:
+    """Returns a function that checks one leaf like this example, and then calls ``rest``."""
+    message, count, dtype = f"{name} must not hold NaN", leaf.size, leaf.dtype
+
+    def refuse_nan_in_leaf(address: int, size: int) -> None:
+        if _has_nan(array_at(address + offset, (count,), dtype)):
+            raise BadValue(message)
+        rest(address, size)
+
+    return refuse_nan_in_leaf
 
 
 # `kernel.sizes` is one of these two, as the kernel has `any_size` or not.

@@ -1,6 +1,6 @@
 """All that envloom needs from the internals of Numba and llvmlite, which may change in any release.
 
-That is the machine code for ``intrinsics`` and ``exact``, one compiler pass, and some compiler
+That is the machine code for ``intrinsics`` and ``exact``, two compiler passes, and some compiler
 options. ``kernel.why_no_numba`` imports this module before anything else does. If that fails, it
 names Numba's version, and the envs run as Python.
 """
@@ -13,14 +13,14 @@ import contextlib
 import ctypes
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, compiler, compiler_machinery, errors, typed_passes, types
-from numba.core.ir import SetAttr, SetItem, StaticSetItem
+from numba.core.ir import Assign, Expr, Global, SetAttr, SetItem, StaticSetItem
 from numba.extending import intrinsic
 from numba.np.random import generator_core  # which also registers the layout of a Generator
 
@@ -62,6 +62,28 @@ def entry_point(function: Callable[..., Any], signature: tuple[Any, ...], cached
     return _njit(nogil=True)(function).compile(signature)
 
 
+@contextlib.contextmanager
+def bool_fields() -> Iterator[None]:
+    """Lets a record have an array of bools, such as an action mask, while a loop is compiled.
+
+    Numba asks such an array's type for a width, which only its numbers have, and can do the rest.
+    """
+    with contextlib.ExitStack() as undo:
+        if not hasattr(types.boolean, "bitwidth"):
+            vars(types.boolean)["bitwidth"] = 8
+            undo.callback(vars(types.boolean).pop, "bitwidth")
+        yield
+
+
+def _field_of(state, store):
+    """The name of the record's field that this statement sets, if it sets one."""
+    record = state.typemap[store.target.name]
+    if isinstance(store, SetItem) or not isinstance(record, types.Record):
+        return None
+    key = store.attr if isinstance(store, SetAttr) else store.index
+    return key if isinstance(key, str) else list(record.fields)[key]
+
+
 @compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
 class _NoDroppedFractions(compiler_machinery.AnalysisPass):
     """Refuses to store a float in an integer, which Numba would truncate in silence.
@@ -78,8 +100,8 @@ class _NoDroppedFractions(compiler_machinery.AnalysisPass):
         for block in state.func_ir.blocks.values():
             for store in block.find_insts((SetAttr, SetItem, StaticSetItem)):
                 target, value = (state.typemap[v.name] for v in (store.target, store.value))
-                if isinstance(store, SetAttr) and isinstance(target, types.Record):
-                    target = target.typeof(store.attr)
+                if (name := _field_of(state, store)) is not None:
+                    target = target.typeof(name)
                 held, given = (getattr(kind, "dtype", kind) for kind in (target, value))
                 if isinstance(given, types.Float) and held in _INTEGERS:
                     raise errors.TypingError(
@@ -90,10 +112,66 @@ class _NoDroppedFractions(compiler_machinery.AnalysisPass):
         return False
 
 
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
+class _CheckedArrayStores(compiler_machinery.FunctionPass):
+    """Puts a check of the shape before each ``record.field = array``.
+
+    Numba would copy as many bytes as the field has, even from an array that has fewer.
+    """
+
+    _name = "envloom_checked_array_stores"
+
+    def __init__(self):
+        super().__init__()
+
+    def run_pass(self, state):
+        for block in state.func_ir.blocks.values():
+            block.body = [new for old in block.body for new in self._checked(state, block, old)]
+        return True
+
+    def _checked(self, state, block, store):
+        name = _field_of(state, store) if isinstance(store, SetAttr | StaticSetItem) else None
+        if name is None:
+            return [store]
+        kind, given = state.typemap[store.target.name].typeof(name), state.typemap[store.value.name]
+        if not isinstance(kind, types.NestedArray) or given == kind:
+            return [store]
+        loc, context = store.loc, state.typingctx
+        form = [getattr(given, part, None) for part in ("dtype", "ndim", "layout")]
+        if form != [kind.dtype, kind.ndim, "C"]:
+            raise errors.TypingError(
+                f"the field {name!r} is an array of {kind.dtype}, and cannot be set to a {given}: "
+                "fill it with [:] =",
+                loc,
+            )
+        if isinstance(store, SetAttr):  # or else Numba tries a cast that it does not have
+            state.calltypes[store] = types.none(state.calltypes.pop(store).args[0], given)
+        check, field, result = (block.scope.redefine("$envloom_store", loc) for _ in range(3))
+        function, call = (
+            numba.typeof(_require_shape),
+            Expr.call(check, [field, store.value], (), loc),
+        )
+        state.typemap.update({check.name: function, field.name: kind, result.name: types.none})
+        state.calltypes[call] = context.resolve_function_type(function, (kind, given), {})
+        return [
+            Assign(Global("_require_shape", _require_shape, loc), check, loc),
+            Assign(Expr.getattr(store.target, name, loc), field, loc),
+            Assign(call, result, loc),
+            store,
+        ]
+
+
+@_njit(forceinline=True, no_cpython_wrapper=True)
+def _require_shape(field, value):
+    if field.shape != value.shape:
+        raise ValueError("an array is stored in a field that has another shape")
+
+
 class _CheckingCompiler(compiler.CompilerBase):
     def define_pipelines(self):
         passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         passes.add_pass_after(_NoDroppedFractions, typed_passes.NopythonTypeInference)
+        passes.add_pass_after(_CheckedArrayStores, _NoDroppedFractions)
         passes.finalize()
         return [passes]
 

@@ -23,7 +23,7 @@ import numpy as np
 from gymnasium.wrappers import PassiveEnvChecker
 
 from envloom._data.infos import ObjectCells, thaw_info
-from envloom._data.layout import Array, Layout
+from envloom._data.layout import UNROUNDED_ACTION, Array, Layout
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._data.table import Table
 from envloom._envs.layers import layers, past_stock_wrappers, set_elapsed_steps
@@ -250,6 +250,8 @@ class KernelLoop(StepLoop):
         inner, time_limit = past_stock_wrappers(state.env, state.length, stock.folds)
         if inner is not inner.unwrapped or state.recorder is not None or stock.kernel is None:
             return
+        if UNROUNDED_ACTION in state.settings.attributes:  # only the Python loop passes it on
+            return
         for wrapper in layers(state.env)[:-1]:
             families.require_plain(wrapper)
         if self._stock is None:
@@ -285,8 +287,10 @@ class KernelLoop(StepLoop):
             limit = NO_LIMIT if held.time_limit is None else time_limit_of(held.time_limit)[1]
         except Unsupported as why:
             return self._log(state.id, why)
-        record["_return"], record["_max_episode_steps"] = state.total, limit
-        record["_length"] = record["_elapsed_steps"] = held.length = state.length
+        record["_return"] = state.total
+        record["_length"] = held.length = state.length
+        if not self._stock.is_own_step:
+            record["_elapsed_steps"], record["_max_episode_steps"] = state.length, limit
         if (generator := get_generator(held.env)[0]) is not self._arrays.generators[index]:
             self._arrays.set_generator(index, generator or held.env.np_random)
         for texts, text in zip(self._texts, self._stock.texts(held.env), strict=True):

@@ -13,7 +13,7 @@ from envloom._data.infos import FrozenInfo, record_format
 from envloom._data.layout import OBJECT, Array
 from envloom._data.rows import FIRST, Lazy, LazyRows, patched
 from envloom._kernels import loop
-from envloom._kernels.kernel import Kernel, row_bytes, row_dtype, row_shape
+from envloom._kernels.kernel import Kernel, leaves_of, row_bytes, row_dtype, row_shape
 from envloom._kernels.thread_pool import ThreadPool
 
 _U8, _F64, _I64 = np.dtype(np.uint8), np.dtype(np.float64), np.dtype(np.int64)
@@ -60,6 +60,10 @@ class StateArrays:
         empty = [np.zeros(0, dtype) for dtype in (_U8, _F64, _U8)]
         no_job = (0, self.all_ids[:0], self._no_actions, no_obs, *empty)
         self.pool = ThreadPool(self._run, control, threads, no_job)
+
+    @property
+    def compiled(self) -> Callable[..., None]:
+        return self._run
 
     def show_on(self, mark: memoryview, first_id: int) -> None:
         """Makes a loop of one thread write to this mark, with ids that start at ``first_id``."""
@@ -151,9 +155,6 @@ class _RowFormat:
         )
         return 16 * count + actions + index * infos
 
-    def leaves(self, block: Array) -> list[Array]:
-        return [block[name] for name in self.obs.names] if self.obs.names else [block]
-
 
 def _action(rows: KernelRows) -> list[Array]:
     form, count = rows.form, len(rows.flags)
@@ -178,13 +179,13 @@ class KernelRows(LazyRows):
         self, form: _RowFormat, ids: Array, obs: Array, flags: Array, reward: Array, packed: Array
     ) -> None:
         self.env_id, self.flags, self.reward, self.block = ids, flags, reward, obs
-        self.obs = self.prev_obs = form.leaves(obs) if form.obs.names else [obs]
+        self.obs = self.prev_obs = leaves_of(obs) if form.obs.names else [obs]
         self.form, self.packed, self.opening = form, packed, False
 
     episode_return = _totals(0, _F64)
     episode_length = _totals(1, _I64)
     action: Any = Lazy(_action)
-    final_obs: Any = Lazy(lambda rows: rows.form.leaves(rows.last_obs()))
+    final_obs: Any = Lazy(lambda rows: rows.last_leaves())
     level: Any = Lazy(lambda rows: rows.form.no_levels[: len(rows.flags)])
     final_level: Any = Lazy(lambda rows: rows.level)
     info: Any = Lazy(lambda rows: rows.info_column(rows.flagged(FIRST)))
@@ -192,10 +193,16 @@ class KernelRows(LazyRows):
     _step_records: Any = Lazy(lambda rows: rows.info_records(0))
 
     def last_obs(self) -> Array:
-        obs = self.block
+        return self.last_leaves()[0]
+
+    def last_leaves(self) -> list[Array]:
+        """For each leaf, a new array with the valid ``final_obs`` of each row."""
+        obs, index = self.block, self.restarted().nonzero()[0]
         # The loop fills only the rows that restarted. The others are uninitialised memory.
         finals = np.ndarray(obs.shape, obs.dtype, self.packed, len(self.packed) - obs.nbytes)
-        return patched(obs, self.restarted().nonzero()[0], finals)
+        if obs.dtype.names is None:
+            return [patched(obs, index, finals)]
+        return [patched(a, index, b) for a, b in zip(self.obs, leaves_of(finals), strict=True)]
 
     def info_records(self, index: int) -> Array:
         count = len(self.flags)

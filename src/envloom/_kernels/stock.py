@@ -34,12 +34,15 @@ class Stock:
         pays_alone: Copying the state in and out takes less time than the env's own step. If not,
             the kernel is of no use under wrappers.
         stateless: The step draws nothing, and changes the env in place, so ``write`` does nothing.
+        is_own_step: The env's own ``step`` runs this kernel, as with a user's. So it is compiled
+            under wrappers too, and ``read`` gives the record its time limit.
     """
 
     name: str
     kernel: Kernel | None
     pays_alone = True
     stateless = False
+    is_own_step = False
 
     def verify(self, env: Any) -> None:
         """Tries the kernel against the installed original, with the help of ``probe``.
