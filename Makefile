@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= policy gymnasium_envs compiled atari procgen_speed beyond rollout overlap sb3_ppo \
+BENCHMARKS ?= policy gymnasium_envs compiled kernels atari procgen_speed send_recv rollout overlap sb3_ppo \
 	serving ray_speed journal saving footprint chaos
 
 .PHONY: run test lint docs bench

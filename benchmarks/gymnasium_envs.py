@@ -1,4 +1,4 @@
-"""Gymnasium envs on envloom's defaults, beside the peers and the limit. Prints a Markdown table."""
+"""Gymnasium's Python envs, with no kernel, in envloom beside the peers and the limit."""
 
 import contextlib
 import functools
@@ -79,8 +79,8 @@ def measure(workload, options):
     }
     ours = {
         "limit": upper_limit(workload),
-        "envloom": envloom_batch(workload.factory, workload.num_envs),
-        "envloom serial": envloom_batch(workload.factory, workload.num_envs, backend="serial"),
+        "envloom": envloom_batch(workload.factory, workload.num_envs, kernels=False),
+        "envloom serial": envloom_batch(workload.factory, workload.num_envs, kernels=False, backend="serial"),
     }
     return quiet.column(peers | ours, options, "limit", list(peers))
 

@@ -15,6 +15,7 @@ import envloom
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BRIEFLY = {
     "ppo": "--steps 2048",
+    "ppo_minigrid": "--steps 200",
     "ppo_pixels": "--steps 128 --levels 3 --held-out 2",
     "reinforce": "--steps 600",
     "sac": "--steps 1100",
@@ -48,6 +49,17 @@ def test_it_runs(capsys, monkeypatch, name):
     output = capsys.readouterr().out
     assert np.isfinite(mean_in(output))
     assert ("gap=" in output) == (name == "ppo_pixels")
+
+
+def test_ppo_on_minigrid_learns_the_same_weights_as_on_gymnasiums_vector_env(monkeypatch):
+    module = example("ppo_minigrid")
+    monkeypatch.setattr(module, "NUM_ENVS", 2)
+    ours, theirs, other = (
+        module.main([*BRIEFLY["ppo_minigrid"].split(), more]).actor.weight
+        for more in ("--seed=0", "--sync", "--seed=1")
+    )
+    assert ours.equal(theirs)
+    assert not ours.equal(other)
 
 
 def test_sarsa_runs_as_a_script_without_torch(tmp_path):

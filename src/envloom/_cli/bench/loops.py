@@ -30,7 +30,7 @@ class Workload:
     policy: Library | None = None  # the library of the network; None for random actions
 
 
-def _timed_with_policy(
+def timed_with_policy(
     step: Callable[[Any], Any], obs: Any, policy: Policy | None, space: Space, num_envs: int
 ) -> Window:
     """A window in which the policy acts on ``obs``, and then on whatever ``step`` returns."""
@@ -70,7 +70,7 @@ def envloom_batch(
 
         obs, space = envs.reset().obs, envs.single_action_space
         network = policy and mlp(policy, obs, space, num_envs, arguments["array"] == "numpy")
-        yield _timed_with_policy(step, obs, network, space, num_envs)
+        yield timed_with_policy(step, obs, network, space, num_envs)
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ def gymnasium_batch(workload: Workload, asynchronous: bool) -> Iterator[Window]:
 
         obs, space, count = envs.reset(seed=0)[0], envs.single_action_space, workload.num_envs
         network = workload.policy and mlp(workload.policy, obs, space, count)
-        yield _timed_with_policy(step, obs, network, space, count)
+        yield timed_with_policy(step, obs, network, space, count)
 
 
 def upper_limit(workload: Workload) -> Loop:

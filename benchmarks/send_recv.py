@@ -1,4 +1,4 @@
-"""Where EnvPool's C++ rewrites win, and what `send` and `recv` gain on uneven envs."""
+"""What `send` and `recv` gain on uneven envs."""
 
 import contextlib
 import functools
@@ -11,36 +11,6 @@ import quiet
 
 import envloom
 from envloom._cli.bench.loops import envloom_batch
-
-# Envs that EnvPool has rewritten in C++: each one's id, and the size of the batch.
-REWRITTEN = {
-    "MiniGrid-DoorKey-8x8-v0 (image) x32": ("MiniGrid-DoorKey-8x8-v0", 32),
-    "HalfCheetah-v5 x16": ("HalfCheetah-v5", 16),
-}
-
-
-def python_env(env_id):
-    if not env_id.startswith("MiniGrid"):
-        return gym.make(env_id)
-    from minigrid.wrappers import ImgObsWrapper
-
-    return ImgObsWrapper(gym.make(env_id))
-
-
-def against_envpool(env_id, num_envs, options):
-    import envpool
-    from compiled import peer
-
-    factory = functools.partial(python_env, env_id)
-    pool = envpool.make_gymnasium(env_id, num_envs=num_envs, seed=0)
-    loops = {
-        "envloom": envloom_batch(factory, num_envs),
-        "EnvPool": peer(pool, factory().action_space, num_envs),
-    }
-    results, note = quiet.compare(loops, options)
-    cells = {name: f"{results.rate(name):,.0f}" for name in loops}
-    ratio = quiet.ratio(results, "envloom", "EnvPool")
-    return {**cells, "envloom / EnvPool": ratio, "steady windows": note}
 
 
 class Uneven(gym.Env):
@@ -112,6 +82,4 @@ if __name__ == "__main__":
     parser.set_defaults(rounds=13, seconds=0.25, patience=4)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    quiet.print_table({name: against_envpool(*row, options) for name, row in REWRITTEN.items()})
-    print(flush=True)
     quiet.print_table({name: against_step(*row, options) for name, row in UNEVEN.items()})
