@@ -25,6 +25,7 @@ nav:
   - Built-in envs:
       - atari.md
       - procgen.md
+      - kernels.md
       - compiled.md
   - Beyond one script:
       - cli.md

@@ -59,7 +59,7 @@ def make_vec(
             takes no more actions until you reset it.
         backend: Where the envs run: `"serial"` in this process, `"process"` in worker processes,
             `"compiled"` as machine code in this process, or `"ray"` on a Ray cluster. `"auto"`
-            takes `"compiled"` if a kernel gives the same results and `workers` is not given.
+            takes `"compiled"` for an env with a compiled reset and step, if `workers` is not given.
             Otherwise it takes `"process"`, or `"serial"` for one env that needs no worker for
             `timeout`, restarts or `worker_init`.
         workers: The number of worker processes, at most `num_envs`. By default there is one for
