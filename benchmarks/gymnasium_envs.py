@@ -80,7 +80,9 @@ def measure(workload, options):
     ours = {
         "limit": upper_limit(workload),
         "envloom": envloom_batch(workload.factory, workload.num_envs, kernels=False),
-        "envloom serial": envloom_batch(workload.factory, workload.num_envs, kernels=False, backend="serial"),
+        "envloom serial": envloom_batch(
+            workload.factory, workload.num_envs, kernels=False, backend="serial"
+        ),
     }
     return quiet.column(peers | ours, options, "limit", list(peers))
 

@@ -152,7 +152,8 @@ def test_a_gymnasium_with_other_equations_is_noticed(monkeypatch):
 def test_numba_is_imported_only_for_a_kernel_and_may_be_missing(tmp_path):
     source = """
         import sys, envloom, kernels
-        envloom.make("Blackjack-v1").reset()
+        envloom.make("CartPole-v1").reset()
+        envloom.make_vec("Blackjack-v1", 2).reset()
         envloom.make_vec("CartPole-v1", 2, backend="serial", kernels=False).reset()
         walk = kernels.register_walk()
         assert "numba" not in sys.modules

@@ -69,7 +69,7 @@ class Choice:
             from envloom._backends.process.backend import ProcessBackend  # POSIX only
 
             if plan.kernels and plan.start != "fresh":
-                families.prepare(self._recipes[0])
+                families.prepare(self._recipes[0], plan.num_envs)
             return ProcessBackend(self._recipes, plan, seeds, self._workers)
         assert self._ray is not None, f"the back end {self._name} has no branch here"
         from envloom._backends.ray.backend import RayBackend  # imports Ray

@@ -36,10 +36,10 @@ from envloom._envs.references import References
 from envloom._runner.operations import LOST, Lost, Operation
 from envloom._runner.plan import BatchSpec, Plan
 from envloom._state.global_generators import GlobalGenerators
-from envloom._state.walk import GENERATORS
 from envloom._util import pickling
 from envloom._util.frozen import Frozen
 from envloom._util.interrupts import resumable
+from envloom._util.pickling import GENERATORS
 
 _T = TypeVar("_T")
 

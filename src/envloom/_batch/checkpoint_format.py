@@ -91,7 +91,7 @@ def load_history(stored: dict[str, Any]) -> History:
 
 def store_rows(rows: Rows) -> dict[str, Any]:
     """Cells that mean nothing in their row hold stale data, so they are stored blank."""
-    restarted, opening = rows.restarted(), rows.just_reset()
+    was_reset, opening = rows.auto_reset(), rows.just_reset()
     ids = rows.env_id.tolist()
 
     def column(cells: Array, valid: Any, what: str) -> Array:
@@ -103,13 +103,13 @@ def store_rows(rows: Rows) -> dict[str, Any]:
         return kept
 
     every = np.ones(len(ids), bool)
-    valid = {"obs": every, "final_obs": restarted, "prev_obs": ~opening, "action": ~opening}
+    valid = {"obs": every, "final_obs": was_reset, "prev_obs": ~opening, "action": ~opening}
     return {
         **{name: getattr(rows, name) for name in _ALWAYS_VALID},
         **{name: column(getattr(rows, name), ~opening, name) for name in _OF_A_STEP},
-        "final_level": column(rows.final_level, restarted, "level"),
+        "final_level": column(rows.final_level, was_reset, "level"),
         "info": column(rows.info, every, "info"),
-        "final_info": column(rows.final_info, restarted, "final_info"),
+        "final_info": column(rows.final_info, was_reset, "final_info"),
         **{name: [column(c, valid[name], name) for c in getattr(rows, name)] for name in _BY_LEAF},
     }
 

@@ -129,11 +129,11 @@ class RolloutBuffer:
             columns = list(map(np.concatenate, zip(*self._frames[1:], strict=True)))
         else:
             columns = self._gather(transitions + self._starts[1])
-        restarted = self.after.restarted()[transitions].nonzero()[0]
-        for block, chosen, rows in self._by_block(transitions[restarted] + self._starts[1]):
+        was_reset = self.after.auto_reset()[transitions].nonzero()[0]
+        for block, chosen, rows in self._by_block(transitions[was_reset] + self._starts[1]):
             kept, finals = self._trim(block) if self._large else _finals_of(self._blocks[block])
             for column, final in zip(columns, finals, strict=True):
-                column[restarted[chosen]] = final[kept.searchsorted(rows)]
+                column[was_reset[chosen]] = final[kept.searchsorted(rows)]
         return columns
 
     @functools.cached_property
@@ -243,9 +243,9 @@ class _Joined(Rows):
 
 
 def _finals_of(rows: Rows) -> _Finals:
-    restarted = rows.restarted().nonzero()[0]
-    columns = rows.final_obs if len(restarted) else []
-    return restarted, [column.take(restarted, 0) for column in columns]
+    was_reset = rows.auto_reset().nonzero()[0]
+    columns = rows.final_obs if len(was_reset) else []
+    return was_reset, [column.take(was_reset, 0) for column in columns]
 
 
 def _without_frames(rows: Rows) -> Rows:

@@ -110,14 +110,14 @@ class Reader:
         return self.arrays.copy(since_reset(rows, rows.episode_length), "episode_length")
 
     def level(self, rows: Rows) -> Any:
-        level = _patch(rows.level, rows.restarted(), rows.final_level)
+        level = _patch(rows.level, rows.auto_reset(), rows.final_level)
         return self.arrays.copy(level, "level")
 
     def info(self, rows: Rows) -> Any:
         return Objects(map(thaw_info, rows.info.tolist(), rows.env_id.tolist()))
 
     def final_info(self, rows: Rows) -> Any:
-        frozen = _patch(rows.info, rows.restarted(), rows.final_info)
+        frozen = _patch(rows.info, rows.auto_reset(), rows.final_info)
         return Objects(map(thaw_info, frozen.tolist(), rows.env_id.tolist()))
 
     def action(self, rows: Rows) -> Any:
@@ -139,7 +139,7 @@ class Reader:
     def final_obs(self, rows: Rows) -> Any:
         if self._plain and self.arrays.adopts:
             return self.arrays.adopt(rows.last_obs(), "obs")
-        return self._patched(rows.obs, rows.restarted(), rows.final_obs)
+        return self._patched(rows.obs, rows.auto_reset(), rows.final_obs)
 
     def observations(self, columns: list[Array]) -> Any:
         """Raw observation columns after ``obs_dtype`` and ``transform``."""

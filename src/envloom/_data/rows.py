@@ -21,10 +21,10 @@ _FLAGS = np.arange(256, dtype=np.uint8)
 IS_SET: dict[int, Array] = {
     bits: (_FLAGS & bits) != 0 for bits in (TERMINATED, TRUNCATED, DONE, FIRST, OVER, FAULT)
 }
-RESTARTED: Array = IS_SET[DONE] & IS_SET[FIRST]
+AUTO_RESET: Array = IS_SET[DONE] & IS_SET[FIRST]
 _JUST_RESET: Array = ~IS_SET[DONE] & IS_SET[FIRST]
 _FINISHED: Array = IS_SET[DONE] & ~IS_SET[FIRST]
-_AS_RUNNING = np.where(RESTARTED, np.uint8(FIRST), _FLAGS)
+_AS_RUNNING = np.where(AUTO_RESET, np.uint8(FIRST), _FLAGS)
 
 
 def end_flags(terminated: bool, truncated: bool, game_over: bool, autoreset: bool) -> int:
@@ -54,7 +54,7 @@ class Rows:
     shapeless leaves are object columns of frozen values.
 
     To save copies, some cells are left unwritten, and the flags say which. The ``final_`` columns
-    are valid only in restarted rows; elsewhere, read the column without that prefix. In a row that
+    are valid only in `auto_reset` rows; elsewhere, read the column without that prefix. In a row that
     was just reset, only ``obs``, ``level`` and ``info`` are valid.
     """
 
@@ -91,9 +91,9 @@ class Rows:
         """A mask of the rows that have this flag; for ``DONE``, either of its two."""
         return IS_SET[bits].take(self.flags)
 
-    def restarted(self) -> Array:
+    def auto_reset(self) -> Array:
         """A mask of the rows whose episode ended, and whose env then started a new one."""
-        return RESTARTED.take(self.flags)
+        return AUTO_RESET.take(self.flags)
 
     def finished(self) -> Array:
         """A mask of the rows whose episode ended, and whose env now awaits a reset."""
@@ -105,7 +105,7 @@ class Rows:
 
     def last_obs(self) -> Array:
         """A new array with the valid ``final_obs`` of each row, for a space of one leaf."""
-        index = self.restarted().nonzero()[0]
+        index = self.auto_reset().nonzero()[0]
         return patched(self.obs[0], index, self.final_obs[0]) if len(index) else self.obs[0].copy()
 
     def running(self) -> tuple[Rows, Array | None]:
@@ -161,7 +161,7 @@ class LazyRows(Rows):
 
 
 class _Running(LazyRows):
-    """A view of rows in which restarted envs look as after a reset.
+    """A view of rows in which automatically reset envs look as after a `reset`.
 
     A policy reads little but ``obs``, so the other columns are lazy.
     """

@@ -280,12 +280,12 @@ class Step:
 
     def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
         """The replaced values for ``running``, except where a row must look as after a reset."""
-        restarted = self._rows.restarted()[kept]
-        mixed = np.where(restarted, len(self) + np.arange(len(kept)), kept)
+        was_reset = self._rows.auto_reset()[kept]
+        mixed = np.where(was_reset, len(self) + np.arange(len(kept)), kept)
         values: dict[str, Any] = {}
         for name in sorted(self._replaced, key=lambda name: name in _SAME_AFTER_RESET):
             value = getattr(self, name)
-            if name in ("env_id", "obs", "info") or not restarted.any():
+            if name in ("env_id", "obs", "info") or not was_reset.any():
                 values[name] = trees.take(value, kept)
             else:
                 source = _SAME_AFTER_RESET.get(name, name)

@@ -14,7 +14,7 @@ from envloom._data.layout import OBJECT, Array, Layout
 from envloom._data.rows import Lazy, LazyRows, Rows
 
 _CACHE_LINE = 64
-_WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only restarted rows are copied
+_WORTH_PICKING = 64 * 1024  # bytes of final_obs, above which only its valid rows are copied
 _F64, _I64, _U8 = np.dtype(np.float64), np.dtype(np.int64), np.dtype(np.uint8)
 
 # A column's shape, dtype and offset in bytes. An object column is not in the block, and its
@@ -144,8 +144,8 @@ class Table:
             rows.rest = bytearray(self._without_final)
         elif self._large_finals:
             rows.rest = bytearray(self._without_final)
-            restarted = rows.restarted().nonzero()[0]
-            rows.finals = restarted, [column.take(restarted, 0) for column in self.final_obs]
+            was_reset = rows.auto_reset().nonzero()[0]
+            rows.finals = was_reset, [column.take(was_reset, 0) for column in self.final_obs]
         else:
             rows.rest = bytearray(self._rest)
         rows.obs = rows.prev_obs = obs = []
@@ -205,7 +205,7 @@ class _Snapshot(_Packed):
             for column, part in zip(columns, parts, strict=True):
                 column[index] = part
             return columns
-        # If final_obs was left off, no env restarted. One that is all text takes no bytes.
+        # If final_obs was left off, no env was reset. One that is all text takes no bytes.
         whole = self.form.rest_start + len(self.rest) == self.form.size
         return list(map(self.column, self.form.final_obs)) if whole else self.obs
 

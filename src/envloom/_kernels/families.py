@@ -56,7 +56,7 @@ def find(env: Any, folding: bool = False) -> Stock:
     try:
         stock: Stock = importlib.import_module(family).kernel_for(inner, wrappers * folding)
         if not (folding or stock.pays_alone or stock.is_own_step or stock.methods(inner)):
-            raise Unsupported("under wrappers or from a factory, its Python step is as fast")
+            raise Unsupported("its Python step is as fast under wrappers, from a factory, or alone")
         if why := why_no_numba():
             raise Unsupported(why)
         stock.verify(inner)
@@ -67,19 +67,24 @@ def find(env: Any, folding: bool = False) -> Stock:
     return stock
 
 
-def is_private(recipe: Recipe) -> bool:
-    """Whether no code of the user's can keep a reference to the envs that this builds."""
+def may_hold(recipe: Recipe, num_envs: int) -> bool:
+    """Whether one compiled call may step these envs, with their state in records.
+
+    No code of the user's may keep a reference to one. A single env would not repay the compiling.
+    """
+    if num_envs == 1:
+        return False
     if type(recipe.factory) is Factory:
         return not recipe.wrappers
     names = (f"{w.__module__}.{w.__name__}" if isinstance(w, type) else "" for w in recipe.wrappers)
     return is_gymnasium_id(recipe) and _FOLDED.issuperset(names)
 
 
-def prepare(recipe: Recipe) -> None:
+def prepare(recipe: Recipe, num_envs: int) -> None:
     """Compiles and tries the kernel of a stock id now, so that forked workers need not each."""
     with contextlib.suppress(Exception):  # a worker will meet the same obstacle, and report it
         if is_gymnasium_id(recipe) and family_of(str(gymnasium.spec(recipe.name).entry_point)):
-            folding = is_private(recipe)
+            folding = may_hold(recipe, num_envs)
             with (recipe if folding else dataclasses.replace(recipe, wrappers=())).build() as env:
                 find(env, folding)
 

@@ -56,7 +56,7 @@ class KernelRunner(Runner):
         try:
             if not self.plan.kernels:
                 raise Unsupported("kernels=False was given")
-            name = families.find(self._states[0].env, self._is_private()).name
+            name = families.find(self._states[0].env, self._may_hold()).name
         except Unsupported as why:
             reason = str(why)
         settings = {**spec.settings, "kernel": name, "kernel_reason": reason}
@@ -65,10 +65,10 @@ class KernelRunner(Runner):
     def _new_loop(self, spec: BatchSpec, table: Table) -> StepLoop:
         if spec.settings["kernel"] is None:
             return super()._new_loop(spec, table)
-        return KernelLoop(self.ids, self.plan, table, self.mark, self._is_private())
+        return KernelLoop(self.ids, self.plan, table, self.mark, self._may_hold())
 
-    def _is_private(self) -> bool:
-        return all(map(families.is_private, self._recipes))
+    def _may_hold(self) -> bool:
+        return all(families.may_hold(recipe, self.plan.num_envs) for recipe in self._recipes)
 
 
 @dataclasses.dataclass(slots=True)

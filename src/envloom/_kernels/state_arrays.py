@@ -197,8 +197,8 @@ class KernelRows(LazyRows):
 
     def last_leaves(self) -> list[Array]:
         """For each leaf, a new array with the valid ``final_obs`` of each row."""
-        obs, index = self.block, self.restarted().nonzero()[0]
-        # The loop fills only the rows that restarted. The others are uninitialised memory.
+        obs, index = self.block, self.auto_reset().nonzero()[0]
+        # The loop fills only the rows that it reset. The others are uninitialised memory.
         finals = np.ndarray(obs.shape, obs.dtype, self.packed, len(self.packed) - obs.nbytes)
         if obs.dtype.names is None:
             return [patched(obs, index, finals)]

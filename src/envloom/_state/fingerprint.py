@@ -26,8 +26,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from envloom._state.set_order import pop_state, was_popped
-from envloom._state.walk import GENERATORS, SCALARS, has_no_state, parts
+from envloom._state.walk import SCALARS, has_no_state, parts
 from envloom._util import plain
+from envloom._util.pickling import GENERATORS
 from envloom._util.value_types import as_base_generator
 
 _HASHED_BY_REPR = (bool, int, float, complex, str, bytes, np.generic)

@@ -144,6 +144,6 @@ class LastRow(NamedTuple):
         def cells(columns: list[Array]) -> list[Any]:
             return [thaw(c[row]) if c.dtype == OBJECT else np.array(c[row]) for c in columns]
 
-        final_obs = cells(rows.final_obs) if rows.restarted()[row] else None
+        final_obs = cells(rows.final_obs) if rows.auto_reset()[row] else None
         numbers = (getattr(rows, name).item(row) for name in LastRow._fields[2:])
         return LastRow(cells(rows.obs), final_obs, *numbers)

@@ -24,7 +24,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from envloom._envs.engine import Engine
 from envloom._util import value_types
 from envloom._util.imports import is_users, module_of
-from envloom._util.pickling import GENERATORS as GENERATORS
+from envloom._util.pickling import GENERATORS
 from envloom._util.shared_memory import is_shared
 
 Path: TypeAlias = tuple[Any, ...]  # the index of a layer, outermost first, then attributes' names

@@ -162,7 +162,7 @@ class Stepper:
         if not (self.delays_resets and self._autoreset):
             return None
         try:
-            held: Array = self._latest().restarted() & ~self._was_reset
+            held: Array = self._latest().auto_reset() & ~self._was_reset
         except UsageError:  # the batch has not been reset yet, or not since a fault
             return None
         return held if np.count_nonzero(held) else None

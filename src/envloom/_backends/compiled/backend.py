@@ -200,7 +200,7 @@ class CompiledBackend:
         self._resets.prepare_restarts(rows)
         self._arrays.reset_flagged(rows)
         if is_recorded:
-            self._recorders.start(rows.env_id[rows.restarted()].tolist())
+            self._recorders.start(rows.env_id[rows.auto_reset()].tolist())
         return rows
 
     def _fail(self, error: Exception) -> NoReturn:

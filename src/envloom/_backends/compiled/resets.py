@@ -73,7 +73,7 @@ class Resets:
             rows.final_level, rows.level = levels[0], levels[1]
             return
         rows.final_level = self.levels.take(rows.env_id)
-        restarting = rows.env_id[rows.restarted()]
+        restarting = rows.env_id[rows.auto_reset()]
         self.prepare(restarting, [None] * len(restarting))
         rows.level = self.levels.take(rows.env_id)
 

@@ -24,7 +24,7 @@ from envloom._backends.process.template import Child, Template
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
 from envloom._runner.plan import Start
-from envloom._state.walk import GENERATORS
+from envloom._util.pickling import GENERATORS
 
 _log = logging.getLogger("envloom")
 

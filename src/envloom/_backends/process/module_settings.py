@@ -18,9 +18,10 @@ from typing import Any, NamedTuple, TypeAlias
 from envloom._envs.references import References
 from envloom._state.attributes import encoded
 from envloom._state.fingerprint import fingerprint
-from envloom._state.walk import GENERATORS, has_no_state, is_space, parts
+from envloom._state.walk import has_no_state, is_space, parts
 from envloom._util import imports, pickling, plain
 from envloom._util.imports import module_of
+from envloom._util.pickling import GENERATORS
 
 _LARGEST = 2**22  # bytes of a value that is carried
 # How many objects a fingerprint looks at: in the env's own modules, and in the user's others.

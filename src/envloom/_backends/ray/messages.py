@@ -19,7 +19,7 @@ import numpy as np
 
 from envloom._backends.process.wire import LENGTH
 from envloom._data.layout import Array
-from envloom._data.rows import RESTARTED
+from envloom._data.rows import AUTO_RESET
 from envloom._data.table import Format
 
 Where: TypeAlias = slice | list[int]  # some rows of a table
@@ -84,19 +84,19 @@ class RowCopier:
     def results(self, where: Where) -> list[Array]:
         """``final_obs`` is sent only for the envs that started anew, since no other has one."""
         parts = [column[where] for column in self._results]
-        if restarted := self._restarted(where):
-            parts += [column[restarted] for column in self._finals]
+        if was_reset := self._auto_reset(where):
+            parts += [column[was_reset] for column in self._finals]
         return parts
 
     def put_results(self, where: Where, data: Array) -> Array:
         """Puts in what ``results`` gave at the other end, and returns the rest of ``data``."""
         data = _put(self._results, where, data)
-        restarted = self._restarted(where)
-        return _put(self._finals, restarted, data) if restarted else data
+        was_reset = self._auto_reset(where)
+        return _put(self._finals, was_reset, data) if was_reset else data
 
-    def _restarted(self, where: Where) -> list[int]:
+    def _auto_reset(self, where: Where) -> list[int]:
         flags = self._flags[where]
-        return self._ids[where][RESTARTED.take(flags)].tolist() if np.count_nonzero(flags) else []
+        return self._ids[where][AUTO_RESET.take(flags)].tolist() if np.count_nonzero(flags) else []
 
 
 def _put(columns: list[Array], where: Where, data: Array) -> Array:

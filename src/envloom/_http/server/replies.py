@@ -117,11 +117,11 @@ def picture_reply(frame: Array, query: RenderQuery, accept: str) -> Reply:
 
 def _done_rows(latest: list[Array], final: list[Array], rows: Rows, done: Array) -> list[Array]:
     """Takes each done row from ``final`` if its env was reset at once, else from ``latest``."""
-    restarted = rows.restarted().take(done)
+    was_reset = rows.auto_reset().take(done)
     parts = [column.take(done, 0) for column in final]
-    if np.count_nonzero(restarted) < len(done):
+    if np.count_nonzero(was_reset) < len(done):
         for part, column in zip(parts, latest, strict=True):
-            part[~restarted] = column[done[~restarted]]
+            part[~was_reset] = column[done[~was_reset]]
     return parts
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import Array
-from envloom._kernels.intrinsics import next_uint32
+from envloom._kernels.exact import integer_below
 from envloom._kernels.kernel import Unsupported
 from envloom._kernels.loop import truncate
 from envloom._kernels.minigrid import sight, tasks
@@ -149,21 +149,13 @@ def _wander(env: Any, number: int, rng: Any) -> None:
     old = env.place[number]
     left, top = max(old % env.width - 1, 0), max(old // env.width - 1, 0)
     for _ in range(_TRIES):
-        x = left + _below(min(env.width - left, 3), rng)
-        y = top + _below(min(env.height - top, 3), rng)
+        x = left + integer_below(min(env.width - left, 3), rng)
+        y = top + integer_below(min(env.height - top, 3), rng)
         cell = y * env.width + x
         if not env.grid[cell] and (x != env.x or y != env.y):
             env.grid[cell], env.grid[old] = number, 0
             _note(env, number, WANDERED, cell)
             return
-
-
-def _below(count: int, rng: Any) -> int:
-    """``rng.integers(count)`` for a small count above 1, by Lemire's method as in NumPy."""
-    while True:
-        product = int(np.int64(next_uint32(rng.bit_generator))) * count
-        if product & 0xFFFFFFFF >= 2**32 % count:
-            return product >> 32
 
 
 def _note(env: Any, number: int, event: int, cell: int) -> None:
