@@ -66,7 +66,7 @@ def busy_process():
 
 def measure(factory, num_envs, options):
     policy = None if options.policy == "none" else options.policy
-    # Both sides step the Python env, so that this measures the batch alone. kernels.py has the rest.
+    # Both sides step the Python env, so that this measures the batch alone.
     ours = functools.partial(
         envloom_batch, factory, num_envs, policy=policy, infos=options.infos, kernels=False
     )

@@ -10,6 +10,7 @@ import originals
 import pytest
 from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, PendulumEnv
 from originals import Originals, calls_of
+from scripts import output_of
 
 import envloom
 from envloom._kernels.classic import STOCK
@@ -183,3 +184,42 @@ def test_a_patched_class_gets_no_kernel(build, monkeypatch):
 def test_the_compiled_back_end_cannot_be_had_without_kernels():
     with pytest.raises(envloom.UsageError, match="kernels=False"):
         envloom.make_vec("CartPole-v1", 2, backend="compiled", kernels=False)
+
+
+@pytest.mark.parametrize(
+    ("count", "arguments", "backend"),
+    [
+        (32, {}, "serial"),
+        (33, {}, "process"),
+        (2, {"workers": 1}, "process"),
+        (2, {"timeout": 60}, "process"),
+        (2, {"kernels": False}, "process"),
+        (2, {"wrappers": [gymnasium.Wrapper]}, "process"),
+    ],
+)
+def test_auto_gives_a_few_quick_envs_no_workers(count, arguments, backend):
+    with envloom.make_vec("MiniGrid-Empty-5x5-v0", count, **arguments) as envs:
+        assert envs.describe()["backend"] == backend
+
+
+def test_such_a_batch_can_be_saved_after_an_interrupt_in_a_step_or_a_save(tmp_path):
+    source = """
+        import signal, numpy as np, envloom
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        envs, other = (envloom.make_vec("MiniGrid-DoorKey-5x5-v0", 32, seed=0) for _ in "ab")
+        assert envs.describe()["backend"] == "serial"
+        envs.reset()
+        actions = envs.sample_actions()
+        for work in (lambda: envs.step(actions), envs.state_dict, lambda: envs.step(actions)):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                while True:
+                    work()
+            except KeyboardInterrupt:
+                state = envs.state_dict()
+            envs.observe()
+        other.load_state_dict(state)
+        np.testing.assert_equal(envs.step(actions).as_dict(), other.step(actions).as_dict())
+        print("exact")
+    """
+    assert output_of(tmp_path, source).endswith("exact")

@@ -50,8 +50,9 @@ class Choice:
         self._compiled = None
         if name in ("auto", "compiled"):
             self._compiled = choose(recipes, plan, name == "compiled", workers)
-        alone = plan.num_envs == 1 and plan.timeout is None and not plan.restart
-        alone = alone and recipes[0].worker_init is None
+        needs_workers = plan.timeout is not None or plan.restart or recipes[0].worker_init
+        alone = plan.num_envs == 1 and not needs_workers
+        self._is_free = (name, workers, plan.start) == ("auto", None, "auto") and not needs_workers
         self._name = ("serial" if alone else "process") if name == "auto" else name
         self._workers = min(count, plan.num_envs)
         self.journalled = self._compiled is None
@@ -66,10 +67,13 @@ class Choice:
         if self._name == "serial":
             return SerialBackend(self._recipes, plan)
         if self._name == "process":
+            if plan.kernels and plan.start != "fresh":
+                stock = families.prepare(self._recipes[0], plan.num_envs)
+                is_quick = stock is not None and plan.num_envs <= stock.most_without_workers
+                if is_quick and self._is_free and len(self._recipes) == 1 and plan.record is None:
+                    return SerialBackend(self._recipes, plan, interruptible=False)
             from envloom._backends.process.backend import ProcessBackend  # POSIX only
 
-            if plan.kernels and plan.start != "fresh":
-                families.prepare(self._recipes[0], plan.num_envs)
             return ProcessBackend(self._recipes, plan, seeds, self._workers)
         assert self._ray is not None, f"the back end {self._name} has no branch here"
         from envloom._backends.ray.backend import RayBackend  # imports Ray

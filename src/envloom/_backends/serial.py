@@ -23,16 +23,19 @@ from envloom._runner.plan import BatchSpec, Plan
 from envloom._runner.runner import Runner, Trials
 from envloom._runner.watchdog import Watchdog, new_mark
 from envloom._util.frozen import Frozen
+from envloom._util.interrupts import Waiting
 
 _T = TypeVar("_T")
 
 
 class SerialBackend:
+    """Pass ``interruptible=False`` only for envs that cannot get stuck."""
+
     name = "serial"
     has_runners = True
-    interruptible = True
 
-    def __init__(self, recipes: Sequence[Recipe], plan: Plan) -> None:
+    def __init__(self, recipes: Sequence[Recipe], plan: Plan, interruptible: bool = True) -> None:
+        self.interruptible = interruptible
         ids, mark = range(plan.num_envs), new_mark()
         open_trials = functools.partial(_open_trials, recipes, plan)
         self._runner = runner = KernelRunner(ids, recipes_of(recipes, ids), plan, mark, open_trials)
@@ -72,7 +75,11 @@ class SerialBackend:
         return self._read(ids, self.loop.step(ids))
 
     def apply(self, ids: Array | None, operations: Sequence[Operation[_T]]) -> list[_T | Lost]:
-        return self._runner.apply(ids, operations)
+        try:
+            return self._runner.apply(ids, operations)
+        except Waiting as waiting:  # for a trial's process, which has been ended
+            waiting.rest = None
+            raise
 
     def losses(self) -> list[Loss]:
         return []

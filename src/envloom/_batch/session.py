@@ -161,7 +161,7 @@ class Session:
             self.supervisor.mend()
             return self.supervisor.apply(ids, operations, read_only=not changes)
         except BaseException as error:
-            if harmless and not self.supervisor.guard.defers:
+            if harmless and not self.backend.worker_pids:
                 raise
             self.supervisor.fail(error)
         finally:

@@ -61,7 +61,7 @@ class Supervisor:
     def update_guard(self) -> None:
         """Call it after any operation, since one may have turned a compiled batch serial."""
         self.guard.defers = not (self.closed or self._backend.interruptible)
-        self.guard.lingers = self.guard.defers and self._backend.name == "compiled"
+        self.guard.lingers = self.guard.defers and not self._backend.worker_pids
 
     def call(self, take_in: Callable[[Any], _T], method: Callable[..., Any], *arguments: Any) -> _T:
         """Returns ``take_in(method(*arguments))``. If that is interrupted, the batch is paused."""

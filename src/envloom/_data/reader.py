@@ -184,7 +184,8 @@ class Reader:
         leaves = []
         for leaf, column in zip(layout.leaves, columns, strict=True):
             if leaf.shapeless:
-                leaves.append(Objects(map(thaw, column.tolist())))
+                cells = column.tolist()  # text, such as MiniGrid's mission, needs no thawing
+                leaves.append(Objects(map(thaw, cells) if bytes in map(type, cells) else cells))
                 continue
             if dtype is not None and leaf.name in self._unsure:
                 _check_cast(column, leaf, dtype)

@@ -54,8 +54,8 @@ class Rows:
     shapeless leaves are object columns of frozen values.
 
     To save copies, some cells are left unwritten, and the flags say which. The ``final_`` columns
-    are valid only in `auto_reset` rows; elsewhere, read the column without that prefix. In a row that
-    was just reset, only ``obs``, ``level`` and ``info`` are valid.
+    are valid only where ``auto_reset`` is true; elsewhere, read the column without that prefix. In
+    a row that was just reset, only ``obs``, ``level`` and ``info`` are valid.
     """
 
     env_id: Array

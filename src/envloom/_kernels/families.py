@@ -80,13 +80,14 @@ def may_hold(recipe: Recipe, num_envs: int) -> bool:
     return is_gymnasium_id(recipe) and _FOLDED.issuperset(names)
 
 
-def prepare(recipe: Recipe, num_envs: int) -> None:
+def prepare(recipe: Recipe, num_envs: int) -> Stock | None:
     """Compiles and tries the kernel of a stock id now, so that forked workers need not each."""
     with contextlib.suppress(Exception):  # a worker will meet the same obstacle, and report it
         if is_gymnasium_id(recipe) and family_of(str(gymnasium.spec(recipe.name).entry_point)):
             folding = may_hold(recipe, num_envs)
             with (recipe if folding else dataclasses.replace(recipe, wrappers=())).build() as env:
-                find(env, folding)
+                return find(env, folding)
+    return None
 
 
 def require_plain(layer: Any) -> None:

@@ -33,6 +33,7 @@ class Stock:
             observation space lacks the shapeless leaves.
         pays_alone: Copying the state in and out takes less time than the env's own step. If not,
             the kernel is of no use under wrappers.
+        most_without_workers: Up to this many envs step faster than a hand-over to workers takes.
         stateless: The step draws nothing, and changes the env in place, so ``write`` does nothing.
         is_own_step: The env's own ``step`` runs this kernel, as with a user's. So it is compiled
             under wrappers too, and ``read`` gives the record its time limit.
@@ -41,6 +42,7 @@ class Stock:
     name: str
     kernel: Kernel | None
     pays_alone = True
+    most_without_workers = 0
     stateless = False
     is_own_step = False
 

@@ -46,8 +46,8 @@ class Guard:
     """Lets one call at a time into a batch.
 
     Attributes:
-        defers: Whether to hold back what handlers raise. That is safe only if no env runs Python
-            code in this thread, since a stuck env could then never be interrupted.
+        defers: Whether to hold back what handlers raise. That is safe only if no env can get
+            stuck in this thread, since it would then take a second Ctrl-C to interrupt it.
         lingers: Whether the handlers stay wrapped between calls, until ``close``. Wrapping them
             for each call takes 1 us, a tenth of a compiled step.
         held: What a handler has raised during the call under way.

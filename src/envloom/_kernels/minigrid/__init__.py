@@ -33,6 +33,7 @@ class MiniGrid(View):
     """
 
     name = "MiniGrid"
+    most_without_workers = 32
 
     def __init__(self, view_size: int, image_only: bool) -> None:
         self._view_size, self._image_only = view_size, image_only
