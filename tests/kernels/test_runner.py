@@ -13,6 +13,7 @@ from originals import Originals, calls_of
 from scripts import output_of
 
 import envloom
+from envloom._backends import choice
 from envloom._kernels.classic import STOCK
 
 SHORT = {"max_episode_steps": 17}
@@ -142,6 +143,56 @@ def test_a_wrapper_may_change_and_copy_the_env_under_it(build):
     assert len(calls) == 4  # of the copies alone
 
 
+class Copier(gymnasium.Wrapper):
+    """Looks ahead on a shallow copy, keeps a deep one, and now and then goes back to its state."""
+
+    def reset(self, **arguments):
+        result = self.env.reset(**arguments)
+        self.start, self.steps = copy.deepcopy(self.unwrapped), 0
+        return result
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 9:
+            vars(self.unwrapped).update(copy.deepcopy(vars(self.start)))
+        ahead = copy.copy(self.unwrapped).step(0)[0]  # in MiniGrid, a turn to the left
+        ahead = ahead["image"] if isinstance(ahead, dict) else ahead
+        return *self.env.step(action)[:4], {"ahead": ahead}
+
+
+@pytest.mark.parametrize("name", ["Acrobot-v1", "minigrid:MiniGrid-DoorKey-5x5-v0"])
+def test_a_copy_of_a_wrapped_env_takes_nothing_of_the_kernel_along(name):
+    originals.check_checkpoints(name, 25, wrappers=[Copier], env_kwargs=SHORT)
+
+
+def test_an_id_of_the_users_own_function_is_not_held(build, monkeypatch):
+    mine = []
+
+    def make():
+        mine.append(AcrobotEnv())
+        return mine[-1]
+
+    spec = gymnasium.envs.registration.EnvSpec("Mine-v0", make)
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
+    envs, real = build("Mine-v0", 2, backend="serial"), Originals("Mine-v0", 2)
+    real.reset(envs)
+    real.play(envs, 20)
+    for env in mine:
+        env.dt = 0.1
+    real.play(envs, 5)
+
+
+def test_worker_init_runs_before_mujoco_is_imported(tmp_path):
+    source = """
+        import sys, envloom
+        def init():
+            assert "mujoco" not in sys.modules
+        with envloom.make_vec("Hopper-v5", 2, worker_init=init) as envs:
+            print(envs.describe()["kernel"])
+    """
+    assert output_of(tmp_path, source).endswith("Hopper-v5")
+
+
 def test_the_env_of_a_factory_stays_up_to_date(build):
     mine = gymnasium.make("Acrobot-v1")
     envs, real = build(lambda: mine, 1, backend="serial"), Originals("Acrobot-v1", 1)
@@ -164,6 +215,7 @@ class Heavier(PendulumEnv):
         ("LunarLander-v3", {}, "no kernel for LunarLander"),
         (Heavier, {}, "subclass"),
         (lambda: gymnasium.make("CartPole-v1"), {}, "as fast"),
+        (lambda: Planner(AcrobotEnv()), {}, "Planner lies directly on the env"),
     ],
 )
 def test_describe_says_why_there_is_no_kernel(batch, env, arguments, reason):
@@ -197,14 +249,16 @@ def test_the_compiled_back_end_cannot_be_had_without_kernels():
         (2, {"wrappers": [gymnasium.Wrapper]}, "process"),
     ],
 )
-def test_auto_gives_a_few_quick_envs_no_workers(count, arguments, backend):
+def test_auto_gives_a_few_quick_envs_no_workers(monkeypatch, count, arguments, backend):
+    monkeypatch.setattr(choice, "usable_cores", lambda: 2)
     with envloom.make_vec("MiniGrid-Empty-5x5-v0", count, **arguments) as envs:
         assert envs.describe()["backend"] == backend
 
 
 def test_such_a_batch_can_be_saved_after_an_interrupt_in_a_step_or_a_save(tmp_path):
     source = """
-        import signal, numpy as np, envloom
+        import os, signal, numpy as np, envloom
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         envs, other = (envloom.make_vec("MiniGrid-DoorKey-5x5-v0", 32, seed=0) for _ in "ab")
         assert envs.describe()["backend"] == "serial"

@@ -52,7 +52,9 @@ class Choice:
             self._compiled = choose(recipes, plan, name == "compiled", workers)
         needs_workers = plan.timeout is not None or plan.restart or recipes[0].worker_init
         alone = plan.num_envs == 1 and not needs_workers
-        self._is_free = (name, workers, plan.start) == ("auto", None, "auto") and not needs_workers
+        is_free = (name, workers, plan.start, plan.record) == ("auto", None, "auto", None)
+        # With more cores, workers would win wherever episodes are short, since resets are Python.
+        self._may_be_serial = is_free and not needs_workers and len(recipes) == 1 and count <= 2
         self._name = ("serial" if alone else "process") if name == "auto" else name
         self._workers = min(count, plan.num_envs)
         self.journalled = self._compiled is None
@@ -67,10 +69,11 @@ class Choice:
         if self._name == "serial":
             return SerialBackend(self._recipes, plan)
         if self._name == "process":
-            if plan.kernels and plan.start != "fresh":
+            # A worker_init may have to run before the env's module is imported.
+            if plan.kernels and plan.start != "fresh" and self._recipes[0].worker_init is None:
                 stock = families.prepare(self._recipes[0], plan.num_envs)
                 is_quick = stock is not None and plan.num_envs <= stock.most_without_workers
-                if is_quick and self._is_free and len(self._recipes) == 1 and plan.record is None:
+                if is_quick and self._may_be_serial:
                     return SerialBackend(self._recipes, plan, interruptible=False)
             from envloom._backends.process.backend import ProcessBackend  # POSIX only
 

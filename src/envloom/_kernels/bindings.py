@@ -26,6 +26,8 @@ class Binding:
         template: An env as the recipe builds it. It is never stepped.
     """
 
+    queries: tuple[str, ...] = ()  # as in Stock
+
     def __init__(self, kernel: Kernel, recipe: Recipe) -> None:
         self.kernel, self.recipe = kernel, recipe
         self.template = self.build()
@@ -72,7 +74,7 @@ class StockBinding(Binding):
     """The binding of a built-in kernel to what ``gymnasium.make`` returns, with its wrappers."""
 
     def __init__(self, stock: Resetting, recipe: Recipe) -> None:
-        self.stock = stock
+        self.stock, self.queries = stock, stock.queries
         self._spec = copy.deepcopy(gymnasium.spec(recipe.name))  # the registry may change later
         super().__init__(stock.kernel, recipe)
         self._action_space = copy.deepcopy(self.template.action_space)

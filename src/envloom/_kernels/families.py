@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._envs.catalogue import is_gymnasium_id
 from envloom._envs.layers import layers
@@ -32,6 +33,8 @@ FAMILIES = {
 }
 # The wrapper classes that some kernel can do the work of.
 _FOLDED = {"minigrid.wrappers.ImgObsWrapper"}
+# The wrappers that will not mind a `patching.KernelWrapper` in place of the bare env.
+_STOCK = (PassiveEnvChecker, OrderEnforcing, TimeLimit)
 
 
 def family_of(module: str) -> str | None:
@@ -57,6 +60,11 @@ def find(env: Any, folding: bool = False) -> Stock:
         stock: Stock = importlib.import_module(family).kernel_for(inner, wrappers * folding)
         if not (folding or stock.pays_alone or stock.is_own_step or stock.methods(inner)):
             raise Unsupported("its Python step is as fast under wrappers, from a factory, or alone")
+        if not (folding or stock.is_own_step) and wrappers and type(wrappers[-1]) not in _STOCK:
+            raise Unsupported(
+                f"{type(wrappers[-1]).__name__} lies directly on the env: use gymnasium.make, or "
+                "put gymnasium.wrappers.OrderEnforcing between the two"
+            )
         if why := why_no_numba():
             raise Unsupported(why)
         stock.verify(inner)
@@ -77,17 +85,28 @@ def may_hold(recipe: Recipe, num_envs: int) -> bool:
     if type(recipe.factory) is Factory:
         return not recipe.wrappers
     names = (f"{w.__module__}.{w.__name__}" if isinstance(w, type) else "" for w in recipe.wrappers)
-    return is_gymnasium_id(recipe) and _FOLDED.issuperset(names)
+    return _is_stock_id(recipe) and _FOLDED.issuperset(names)
 
 
 def prepare(recipe: Recipe, num_envs: int) -> Stock | None:
     """Compiles and tries the kernel of a stock id now, so that forked workers need not each."""
     with contextlib.suppress(Exception):  # a worker will meet the same obstacle, and report it
-        if is_gymnasium_id(recipe) and family_of(str(gymnasium.spec(recipe.name).entry_point)):
+        if _is_stock_id(recipe):
             folding = may_hold(recipe, num_envs)
             with (recipe if folding else dataclasses.replace(recipe, wrappers=())).build() as env:
                 return find(env, folding)
     return None
+
+
+def _is_stock_id(recipe: Recipe) -> bool:
+    """Whether it names a class of some family. A user's class or function may keep its envs."""
+    spec = gymnasium.registry.get(recipe.name) if is_gymnasium_id(recipe) else None
+    if spec is None or spec.additional_wrappers:
+        return False
+    return (
+        isinstance(spec.entry_point, str)
+        and family_of(spec.entry_point.replace(":", ".")) is not None
+    )
 
 
 def require_plain(layer: Any) -> None:
@@ -102,5 +121,5 @@ def require_plain(layer: Any) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def methods_of(kind: type, but: frozenset[str] = frozenset()) -> frozenset[str]:
-    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction)) - but
+def methods_of(kind: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))

@@ -4,7 +4,7 @@ They serve every back end that steps real envs. An env is in one of three states
 
 - *held*: a record has its state, and one compiled call steps all such envs. The real env gets the
   state back for each reset. This needs an env that nobody else can reach: an id with no wrappers.
-- *patched*: the real env has its state, but some of its methods are compiled ones.
+- *patched*: the real env has its state, and its wrappers reach the kernel through ``patching``.
 - *released*: it is a plain Python env. ``EnvState.release_kernel`` makes it so before anything but
   a step or a reset, and a later step takes it back.
 """
@@ -27,7 +27,7 @@ from envloom._data.layout import UNROUNDED_ACTION, Array, Layout
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._data.table import Table
 from envloom._envs.layers import layers, past_stock_wrappers, set_elapsed_steps
-from envloom._kernels import families, loop
+from envloom._kernels import families, loop, patching
 from envloom._kernels.gymnasium_internals import get_generator, time_limit_of
 from envloom._kernels.kernel import NO_LIMIT, Unsupported
 from envloom._kernels.single_step import SingleStep, read_checked
@@ -42,9 +42,9 @@ from envloom._util.frozen import freeze_result
 
 _log = logging.getLogger("envloom")
 
-# Taking an env back costs a few Python steps. So if envs are released again within _BRIEF steps,
-# as by a get_attr at every step, the wait before the next try doubles, up to _LONGEST_WAIT.
-_BRIEF, _LONGEST_WAIT = 4, 256
+# If envs are released again before they have repaid the cost of taking them back, as by a get_attr
+# at every step, the wait before the next try doubles, up to this many steps.
+_LONGEST_WAIT = 256
 
 
 class KernelRunner(Runner):
@@ -95,7 +95,7 @@ class KernelLoop(StepLoop):
         self._held: dict[int, _Held] = {}
         self._released: set[int] = set()
         self._shared_steps: dict[Stock, SingleStep] = {}
-        self._steps = self._taken_at = self._wait = self._next_try = 0
+        self._steps = self._taken_at = self._wait = self._next_try = self._brief = 0
         self._reasons: set[str] = set()  # that have been logged
         count = (len(self._objects) - 2) // 2
         self._text_cells = self._objects[2 : 2 + count]  # of the shapeless leaves of obs
@@ -148,6 +148,7 @@ class KernelLoop(StepLoop):
             done = listed.index(self._mark[0] // PHASES)
             rows.flags[done:], listed, left = 0, listed[:done], listed[done:]
             failure = None if isinstance(error, Unsupported) else fault(self._mark, error)
+            self._back_off()
         table.flags[where] = 0
         table.reward[where] = rows.reward
         table.episode_return[where] = rows.episode_return
@@ -195,13 +196,10 @@ class KernelLoop(StepLoop):
 
     def _skip_wrappers(self) -> None:
         """That releases an env, so it spares those that have nothing to gain."""
-        waiting = self._wait, self._next_try
         for state in self.states:
             may_gain = self._is_holdable(state) or type(state.target) is PassiveEnvChecker
             if state.id not in self._held and (may_gain or state.on_release is None):
                 state.skip_wrappers()
-        # These releases come at doubling intervals too, so a wait for them could go on for ever.
-        self._wait, self._next_try = waiting
 
     def _take_back(self) -> None:
         """Holds or patches each released env, as far as its present state allows."""
@@ -213,30 +211,39 @@ class KernelLoop(StepLoop):
             enter(self._mark, env_id, Phase.LOAD)  # the first may have to compile
             state.sync_wrappers()
             self._released.remove(env_id)
-            inner = layers(state.env)[-1]
-            methods: dict[str, Any] = {}
+            undo = None
             try:
-                may_hold = self._is_holdable(state)
-                stock = families.find(state.env, may_hold)
-                methods = stock.methods(inner)
-                if may_hold:
-                    self._try_to_hold(state, stock)
-                elif stock.kernel is not None and stock.pays_alone:
-                    ours = frozenset({*methods, "step"})
-                    methods = {**methods, "step": _step_method(self._single(stock), inner, ours)}
+                undo = self._hold_or_patch(state)
             except Unsupported as why:
                 self._log(env_id, why)
-            if env_id not in self._held:
+            if env_id not in self._held and not isinstance(state.target, patching.KernelWrapper):
                 state.skip_wrappers()
+            state.on_release = functools.partial(self._release, state, undo)
+
+    def _hold_or_patch(self, state: EnvState) -> Callable[[], None] | None:
+        """Returns what takes the compiled methods away again."""
+        *wrappers, inner = layers(state.env)
+        may_hold = self._is_holdable(state)
+        stock = families.find(state.env, may_hold)
+        methods, self._brief = stock.methods(inner), stock.steps_to_repay
+        if may_hold:  # so nothing can copy the env, and the methods may stay on it
+            self._try_to_hold(state, stock)
             bound = {name: MethodType(method, inner) for name, method in methods.items()}
             vars(inner).update(bound)
-            state.on_release = functools.partial(self._release, state, inner, bound)
+            return functools.partial(patching.remove_methods, inner, bound)
+        single = self._single(stock) if stock.kernel is not None and stock.pays_alone else None
+        if single is None and not methods:  # the env's own step is the kernel
+            return None
+        wrapper = patching.KernelWrapper(inner, single, methods)
+        if not wrappers:
+            if state.target is inner:
+                state.target = wrapper  # until sync_wrappers sets it anew
+            return None
+        wrappers[-1].env = wrapper
+        return functools.partial(patching.unwrap, wrappers[-1], wrapper)
 
     def _is_holdable(self, state: EnvState) -> bool:
-        """A user's subclass may hand out references to its instances, even if it has an id."""
-        if not self._may_hold or state.absent:
-            return False
-        return bool(families.family_of(type(layers(state.env)[-1]).__module__))
+        return self._may_hold and not state.absent
 
     def _single(self, stock: Stock) -> SingleStep:
         if not stock.stateless:
@@ -307,16 +314,20 @@ class KernelLoop(StepLoop):
                 set_elapsed_steps(held.time_limit, state.length)
         return held
 
-    def _release(self, state: EnvState, inner: Any, methods: dict[str, Any]) -> None:
+    def _release(self, state: EnvState, undo: Callable[[], None] | None) -> None:
         self._give_state_back(state)
-        for name, method in methods.items():
-            if vars(inner).get(name) is method:  # or else a wrapper has put its own there
-                delattr(inner, name)
-        if not self._released:
-            is_brief = self._steps - self._taken_at < _BRIEF
-            self._wait = min(2 * self._wait + 1, _LONGEST_WAIT) if is_brief else 0
-            self._next_try = self._steps + self._wait
+        if undo is not None:
+            undo()
         self._released.add(state.id)
+        if self._mark[0] % PHASES == Phase.APPLY:  # the loop's own releases are rare
+            self._back_off()
+
+    def _back_off(self) -> None:
+        """Decides when released envs are taken back. It counts once for each step."""
+        if self._next_try <= self._steps:
+            is_brief = self._steps - self._taken_at < self._brief
+            self._wait = min(2 * self._wait + 1, _LONGEST_WAIT) if is_brief else 0
+            self._next_try = self._steps + 1 + self._wait
 
     def _log(self, env_id: int, why: Unsupported) -> None:
         if len(self._reasons) < 8 and str(why) not in self._reasons:
@@ -326,20 +337,3 @@ class KernelLoop(StepLoop):
 
 def _copy_totals(record: Any, state: EnvState) -> None:
     state.total, state.length = float(record["_return"]), int(record["_length"])
-
-
-def _step_method(single: SingleStep, env: Any, ours: frozenset[str]) -> Callable[..., Any]:
-    """A ``step`` that runs the kernel. ``ours`` names the methods that we add to the env."""
-    kind: type = type(env)
-    run, others = single.step, families.methods_of(kind, ours)
-
-    def step(self: Any, action: Any) -> Any:
-        is_usual = self is env and self.render_mode != "human" and type(self) is kind
-        if is_usual and others.isdisjoint(self.__dict__):
-            try:
-                return run(self, action)
-            except Unsupported:
-                pass
-        return type(self).step(self, action)
-
-    return step

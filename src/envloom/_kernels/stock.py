@@ -34,6 +34,8 @@ class Stock:
         pays_alone: Copying the state in and out takes less time than the env's own step. If not,
             the kernel is of no use under wrappers.
         most_without_workers: Up to this many envs step faster than a hand-over to workers takes.
+        steps_to_repay: About how many steps it takes to win back the cost of a ``read``.
+        queries: The methods of the env that change nothing, so that no ``read`` need follow a call.
         stateless: The step draws nothing, and changes the env in place, so ``write`` does nothing.
         is_own_step: The env's own ``step`` runs this kernel, as with a user's. So it is compiled
             under wrappers too, and ``read`` gives the record its time limit.
@@ -43,6 +45,8 @@ class Stock:
     kernel: Kernel | None
     pays_alone = True
     most_without_workers = 0
+    steps_to_repay = 8
+    queries: tuple[str, ...] = ()
     stateless = False
     is_own_step = False
 
@@ -87,10 +91,10 @@ class Stock:
         return False
 
     def methods(self, env: Any) -> dict[str, Callable[..., Any]]:
-        """Faster versions of the env's methods, for a wrapper or the env's own code to call.
+        """Faster versions of the env's methods, for its own ``step`` and ``reset`` to call.
 
         Each takes the env first, and must work on any env of its class, such as a deep copy. It
-        reads the env anew at each call. A ``step`` is added to these if the kernel ``pays_alone``.
+        reads the env anew at each call.
         """
         return {}
 

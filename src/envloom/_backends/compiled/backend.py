@@ -30,6 +30,7 @@ from envloom._kernels.thread_pool import ThreadPool
 from envloom._runner.building import OBS_COPIES
 from envloom._runner.env_state import EnvState
 from envloom._runner.operations import (
+    Call,
     EnvOperation,
     Failure,
     Operation,
@@ -213,10 +214,12 @@ class CompiledBackend:
         for env_id, operation in zip(ids.tolist(), operations, strict=True):
             state = self._envs.get(env_id)
             undo = _undoer(state) if isinstance(operation, SetAttr) and self._demanded else None
-            if isinstance(operation, Change | Render):
+            is_query = isinstance(operation, Call) and operation.name in self._binding.queries
+            changes = isinstance(operation, Change) and not is_query
+            if changes or isinstance(operation, Render):
                 self._envs.touched.add(env_id)
             results.append(operation.apply(state))
-            if not isinstance(operation, Change):
+            if not changes:
                 self._envs.copy_back_generator(state)
                 continue
             try:

@@ -54,6 +54,7 @@ class Taxi(walks.Walk):
         "fickle_probability": 0.7,
     }
     attributes = (*walks.Walk.attributes, "fickle_step")
+    queries = ("action_mask", "decode", "encode")
     kernel = Kernel(
         "Taxi-v4",
         reset,

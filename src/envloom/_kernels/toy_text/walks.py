@@ -52,6 +52,7 @@ class Walk(Resetting):
     """
 
     pays_alone = False  # under a wrapper, each step would have to look for an edit of the table
+    steps_to_repay = 64
     trial: Mapping[str, Any] = {"is_slippery": True}
     attributes: tuple[str, ...] = ("s", "lastaction")
 
