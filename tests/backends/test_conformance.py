@@ -19,11 +19,12 @@ from oracle import PlainLoop
 import envloom
 from envloom._backends.process import mailbox
 
-# A new back end is held to all of this by one more line here.
+# A new back end is held to all of this by one more line here. Ray's workers are fresh
+# interpreters, so these can be forks, which start in a tenth of the time.
 LAYOUTS = {
     "serial": {"backend": "serial"},
-    "2 workers": {"backend": "process", "workers": 2},
-    "3 workers, pipes only": {"backend": "process", "workers": 3},
+    "2 workers": {"backend": "process", "workers": 2, "start": "fork"},
+    "3 workers, pipes only": {"backend": "process", "workers": 3, "start": "fork"},
     "connect": {"backend": "remote"},
 }
 ENVS = [

@@ -367,7 +367,7 @@ def test_a_patched_class_gets_no_kernel(serial, monkeypatch, owner, name):
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: original(*arguments))
     same = {"env_kwargs": {"agent_view_size": 5}, "wrappers": [ImgObsWrapper]}
-    reason = serial(DOOR_KEY, 1, **same).describe()["kernel_reason"]
+    reason = serial(DOOR_KEY, 2, **same).describe()["kernel_reason"]
     assert f"{owner.__name__} has been patched" in reason
 
 

@@ -16,6 +16,7 @@ import envloom
 from envloom._backends import choice
 from envloom._kernels.classic import STOCK
 
+START = "fork"
 SHORT = {"max_episode_steps": 17}
 
 
@@ -201,6 +202,14 @@ def test_the_env_of_a_factory_stays_up_to_date(build):
     np.testing.assert_equal(mine.unwrapped.state, real.envs[0].unwrapped.state)
     mine.unwrapped.dt = real.envs[0].unwrapped.dt = 0.1
     real.play(envs, 20)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_step_that_is_set_on_a_stock_wrapper_is_never_skipped(build, kernels):
+    envs = build("CartPole-v1", 2, backend="serial", kernels=kernels)
+    envs.reset()
+    envs.set_attr("step", lambda action: (np.zeros(4, np.float32), 7.0, False, False, {}))
+    assert all((envs.step([0, 1]).reward == 7).all() for _ in range(300))
 
 
 class Heavier(PendulumEnv):

@@ -231,4 +231,4 @@ def test_other_classes_get_no_kernel(build, env, reason):
 
 def test_a_patched_sampler_gets_no_kernel(build, monkeypatch):
     monkeypatch.setattr(frozen_lake, "categorical_sample", lambda probabilities, rng: 0)
-    assert "patched" in build("FrozenLake-v1", 1, backend="serial").describe()["kernel_reason"]
+    assert "patched" in build("FrozenLake-v1", 2, backend="serial").describe()["kernel_reason"]

@@ -39,7 +39,7 @@ def test_it_draws_what_numpy_draws(walk):
 def test_params_options_and_the_time_limit(walk):
     envs = walk(2, seed=[0, 0], env_kwargs={"pace": 0, "max_episode_steps": 2})
     assert envs.describe()["time_limit"] == 2
-    assert envloom.list_envs(tag="compiled") == ["Walk-v0"]
+    assert envloom.list_envs("Walk-v0", tag="compiled") == ["Walk-v0"]
     envs.set_attr("pace", 3, [1])
     start = envs.reset(options={"goal": 8}).obs[:, 0, 0]
     envs.set_options({"goal": -8})

@@ -15,6 +15,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._envs.engine import Engine
 
+STOCK_WRAPPERS = (PassiveEnvChecker, OrderEnforcing, TimeLimit)  # which gymnasium.make adds
 _MISSING = object()
 
 
@@ -58,6 +59,8 @@ def past_stock_wrappers(
     """
     limit = None
     while True:
+        if type(env) in STOCK_WRAPPERS and "step" in vars(env):  # the user has replaced it
+            return env, limit
         if type(env) is TimeLimit and limit is None and get_time_limit(env)[0] == elapsed:
             limit = env
         elif type(env) is PassiveEnvChecker:

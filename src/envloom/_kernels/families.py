@@ -11,10 +11,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from envloom._envs.catalogue import is_gymnasium_id
-from envloom._envs.layers import layers
+from envloom._envs.layers import STOCK_WRAPPERS, layers
 from envloom._envs.recipe import Recipe
 from envloom._kernels.env import Factory
 from envloom._kernels.gymnasium_internals import get_generator
@@ -33,8 +32,6 @@ FAMILIES = {
 }
 # The wrapper classes that some kernel can do the work of.
 _FOLDED = {"minigrid.wrappers.ImgObsWrapper"}
-# The wrappers that will not mind a `patching.KernelWrapper` in place of the bare env.
-_STOCK = (PassiveEnvChecker, OrderEnforcing, TimeLimit)
 
 
 def family_of(module: str) -> str | None:
@@ -60,7 +57,9 @@ def find(env: Any, folding: bool = False) -> Stock:
         stock: Stock = importlib.import_module(family).kernel_for(inner, wrappers * folding)
         if not (folding or stock.pays_alone or stock.is_own_step or stock.methods(inner)):
             raise Unsupported("its Python step is as fast under wrappers, from a factory, or alone")
-        if not (folding or stock.is_own_step) and wrappers and type(wrappers[-1]) not in _STOCK:
+        # Any other wrapper may mind a `patching.KernelWrapper` in place of the bare env.
+        has_room = not wrappers or type(wrappers[-1]) in STOCK_WRAPPERS
+        if not (folding or stock.is_own_step or has_room):
             raise Unsupported(
                 f"{type(wrappers[-1]).__name__} lies directly on the env: use gymnasium.make, or "
                 "put gymnasium.wrappers.OrderEnforcing between the two"
