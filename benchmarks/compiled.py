@@ -1,8 +1,11 @@
 """The classic control envs on envloom's defaults, beside EnvPool and Gymnasium's NumPy CartPole."""
 
 import contextlib
+import functools
+import statistics
 import subprocess
 import sys
+import timeit
 import warnings
 
 import envpool
@@ -59,6 +62,20 @@ def measure(env_id, num_envs, options):
     return [*rates, quiet.ratio(results, "envloom", max(peers, key=results.rate)), note]
 
 
+def levels_and_saving(options):
+    for size in SIZES:
+        batch = functools.partial(envloom_batch, "CartPole-v1", size)
+        results, _ = quiet.compare({"levels": batch(levels=range(10**6)), "none": batch()}, options)
+        print(
+            f"CartPole x{size}, speed with levels / without:", quiet.ratio(results, *results.rates)
+        )
+    with envloom.make_vec("CartPole-v1", SIZES[-1], seed=0) as envs:
+        envs.reset()
+        envs.step(envs.sample_actions())
+        seconds = statistics.median(timeit.repeat(envs.state_dict, "gc.enable()", number=1))
+    print(f"Saving {SIZES[-1]} CartPoles: {seconds:.2f} s.")
+
+
 if __name__ == "__main__":
     parser = quiet.arguments(__doc__)
     parser.add_argument("--envs", nargs="+", default=ENVS)
@@ -75,3 +92,4 @@ if __name__ == "__main__":
     if "CartPole-v1" in options.envs:
         seconds = float(subprocess.check_output([sys.executable, "-c", START]))
         print(f"\nWith the kernel cached, from `import envloom` to observations: {seconds:.2f} s.")
+        levels_and_saving(options)

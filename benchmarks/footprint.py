@@ -26,7 +26,7 @@ def start_up():
     print("|---|---|--:|--:|")
     workloads = (("CartPole-v1", 64), ("HalfCheetah-v5", 16))
     for (env_id, num_envs), how in itertools.product(workloads, ("fork", "fresh")):
-        arguments = {"array": "torch", "backend": "process", "start": how}
+        arguments = {"array": "torch", "backend": "process", "start": how, "kernels": False}
         seconds, memory = [], []
         for _ in range(5):
             start = time.perf_counter()
@@ -41,7 +41,7 @@ def start_up():
 
 
 def scaling(env_id, options):
-    loops = {str(n): envloom_batch(env_id, n, backend="process") for n in SIZES}
+    loops = {str(n): envloom_batch(env_id, n, backend="process", kernels=False) for n in SIZES}
     results, note = quiet.compare(loops, options)
     print(
         f"| {env_id}, µs an env step |",
@@ -51,7 +51,7 @@ def scaling(env_id, options):
     print(f"{note} windows were steady", file=sys.stderr)
     totals = []
     for size in SIZES:
-        with envloom.make_vec(env_id, size, backend="process") as envs:
+        with envloom.make_vec(env_id, size, backend="process", kernels=False) as envs:
             envs.reset()
             envs.step(envs.sample_actions())
             totals.append(f"{sum(worker_mib(envs)):.1f}")

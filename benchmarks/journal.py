@@ -33,12 +33,12 @@ def toggled(envs, journal):
 
 
 def speed(env, num_envs, options):
-    with envloom.make_vec(env, num_envs, seed=0) as envs:
+    with envloom.make_vec(env, num_envs, seed=0, kernels=False) as envs:
         envs.reset()
         journal = envs._session.journalling
         both = {"on": toggled(envs, journal), "off": toggled(envs, None)}
         results, _ = quiet.compare(both, options)
-    with envloom.make_vec(env, num_envs, seed=0) as envs:
+    with envloom.make_vec(env, num_envs, seed=0, kernels=False) as envs:
         envs.reset()
         end = time.monotonic() + 2
         while time.monotonic() < end:

@@ -5,6 +5,7 @@ delete a log to repeat its run.
 """
 
 import argparse
+import os
 import re
 import resource
 import subprocess
@@ -34,7 +35,9 @@ def log_of(folder, name, seed):
         print(f"training {name} with seed {seed}", file=sys.stderr, flush=True)
         command = [sys.executable, ROOT / "examples" / f"{name}.py", f"--seed={seed}"]
         wall, cpu = time.monotonic(), cpu_seconds()
-        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        # torch rounds differently with more threads, so a run would depend on the number of cores.
+        one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}
+        output = subprocess.check_output(command, text=True, env=one_thread)
         wall, cpu = time.monotonic() - wall, cpu_seconds() - cpu
         folder.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{output}wall {wall:.0f} cpu {cpu:.0f}\n")

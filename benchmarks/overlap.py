@@ -25,7 +25,7 @@ WORKLOADS = {
 
 def measure(env, num_envs, options):
     overshoot = 1 / timed(time.sleep, [1e-3], 1)(0.2) - 1e-3
-    with envloom.make_vec(env, num_envs, seed=0) as envs:
+    with envloom.make_vec(env, num_envs, seed=0, kernels=False) as envs:
         envs.reset()
         batches = action_batches(envs.single_action_space, num_envs)
         actions, step_times = itertools.cycle(batches), []

@@ -41,7 +41,8 @@ class Blank(gymnasium.Env):
 
 def compare_backends(env, num_envs, workers, options):
     batches = {
-        name: envloom_batch(env, num_envs, workers=workers, **how) for name, how in BACKENDS.items()
+        name: envloom_batch(env, num_envs, workers=workers, kernels=False, **how)
+        for name, how in BACKENDS.items()
     }
     return quiet.compare(batches, options)
 

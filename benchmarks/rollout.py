@@ -17,9 +17,9 @@ from envloom._cli.bench.timing import timed
 STEPS = 128  # of one rollout
 KEPT = ("action", "reward", "terminated", "done")
 WORKLOADS = {
-    "CartPole-v1 x64, in workers": ("CartPole-v1", 64, {"backend": "process"}),
+    "CartPole-v1 x64, in workers": ("CartPole-v1", 64, {"backend": "process", "kernels": False}),
     "CartPole-v1 x64, compiled": ("CartPole-v1", 64, {"backend": "compiled"}),
-    "HalfCheetah-v5 x16": ("HalfCheetah-v5", 16, {}),
+    "HalfCheetah-v5 x16": ("HalfCheetah-v5", 16, {"kernels": False}),
     "atari/Pong x8": ("atari/Pong", 8, {}),
     "procgen/starpilot x32": ("procgen/starpilot", 32, {}),
 }

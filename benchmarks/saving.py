@@ -54,7 +54,7 @@ def seconds(call):
 
 def save_and_load(env, layout):
     saves, loads = [], []
-    with envloom.make_vec(env, NUM_ENVS, seed=0, **layout) as envs:
+    with envloom.make_vec(env, NUM_ENVS, seed=0, kernels=False, **layout) as envs:
         envs.reset()
         for _ in range(5):
             end = time.monotonic() + 2

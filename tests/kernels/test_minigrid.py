@@ -342,7 +342,7 @@ class LooksAhead(gymnasium.Wrapper):
 
 
 def test_a_copy_of_a_patched_env_has_its_own_view():
-    originals.check(DOOR_KEY, 12, wrappers=[LooksAhead], replaces="gen_obs")
+    originals.check_checkpoints(DOOR_KEY, 12, wrappers=[LooksAhead])
 
 
 @pytest.mark.parametrize(

@@ -327,7 +327,7 @@ class KernelLoop(StepLoop):
         if self._next_try <= self._steps:
             is_brief = self._steps - self._taken_at < self._brief
             self._wait = min(2 * self._wait + 1, _LONGEST_WAIT) if is_brief else 0
-            self._next_try = self._steps + 1 + self._wait
+            self._next_try = self._steps + max(self._wait, 1)
 
     def _log(self, env_id: int, why: Unsupported) -> None:
         if len(self._reasons) < 8 and str(why) not in self._reasons:
