@@ -19,7 +19,6 @@ from envloom._cli.bench.timing import Window
 # one env: with 16, a round would take a minute and be almost all gradient steps.
 ROLLOUT, MINIBATCH = 2048, 512
 WORKLOADS = [("CartPole-v1", 16), ("HalfCheetah-v5", 16)]
-ON_A_KERNEL = ("CartPole-v1",)  # the other is measured as a Python env
 
 
 def sb3_envs(name: str, count: int, parallel: bool) -> Any:
@@ -70,9 +69,7 @@ def training(make: Callable[[], Any], parts: dict[str, list[float]]) -> Iterator
 
 def measure(name: str, count: int, options: Any) -> dict[str, str]:
     makers = {
-        "envloom": lambda: envloom.adapters.to_sb3(
-            envloom.make_vec(name, count, kernels=name in ON_A_KERNEL)
-        ),
+        "envloom": lambda: envloom.adapters.to_sb3(envloom.make_vec(name, count)),
         "SB3 `SubprocVecEnv`": lambda: sb3_envs(name, count, parallel=True),
         "SB3 `DummyVecEnv`": lambda: sb3_envs(name, count, parallel=False),
     }
