@@ -98,12 +98,7 @@ def test_random_calls(build, layout, observation_space, action_space, autoreset)
     def check(calls):
         twin = Twin(envs, PlainLoop(factory, N, autoreset))
         twin.reset(None, 0, {})
-        try:
-            for name, *arguments in calls:
-                getattr(twin, name)(*arguments)
-        finally:
-            if twin.flying:
-                twin.recv(None)
+        twin.make_calls(calls)
 
     check()
 

@@ -105,12 +105,7 @@ def test_random_calls(pair, env, autoreset):
         both = Twin(envs, plain_loop())
         both.reset(None, 0, {})
         both.step(None)  # threads start only after some steps of the whole batch
-        try:
-            for name, *arguments in calls:
-                getattr(both, name)(*arguments)
-        finally:
-            if both.flying:
-                both.recv(None)
+        both.make_calls(calls)
 
     check()
 

@@ -41,7 +41,7 @@ def any_id(monkeypatch):
 def assert_same_results(name, steps, **kwargs):
     """Compares single steps, whose types a wrapper would see, on envs that go on past their end."""
     env, twin = (gymnasium.make(name, **kwargs).unwrapped for _ in range(2))
-    single, seen = SingleStep(families.find(twin)), []
+    single, seen = SingleStep(families.find(twin)).step, []
     env.reset(seed=1), twin.reset(seed=1), env.action_space.seed(1)
     for _ in range(steps):
         action = 1.5 * env.action_space.sample()

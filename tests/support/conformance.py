@@ -80,6 +80,15 @@ class Twin:
         self.envs, self.loop = envs, loop
         self.flying = {}
 
+    def make_calls(self, calls):
+        """Plays a list from CALLS, and leaves no env in flight."""
+        try:
+            for name, *arguments in calls:
+                getattr(self, name)(*arguments)
+        finally:
+            if self.flying:
+                self.recv(None)
+
     def refused(self, call, *args):
         with pytest.raises(envloom.UsageError):
             call(*args)

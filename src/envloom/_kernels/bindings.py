@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import TimeLimit
 
 from envloom._data.layout import Array
-from envloom._envs.layers import layers, set_elapsed_steps
+from envloom._envs.layers import STOCK_WRAPPERS, layers, set_elapsed_steps
 from envloom._envs.recipe import GymEnv, Recipe, own_kwargs
 from envloom._kernels.families import require_plain
 from envloom._kernels.gymnasium_internals import time_limit_of
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.resetting import Resetting
-from envloom._util.errors import summary
+from envloom._kernels.stock import read_checked
 
 
 class Binding:
@@ -49,10 +49,7 @@ class Binding:
         record = self.kernel.new_record()
         if base is not None:
             record[:] = base
-        try:
-            self._read(env, record)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise Unsupported(summary(error)) from None
+        read_checked(self._read, env, record)
         return record
 
     def prepare(self, env: GymEnv) -> None:
@@ -108,6 +105,6 @@ class StockBinding(Binding):
         for layer in wrappers:
             if type(layer) is TimeLimit:
                 record["_elapsed_steps"], record["_max_episode_steps"] = time_limit_of(layer)
-            elif type(layer) not in (OrderEnforcing, PassiveEnvChecker):
+            elif type(layer) not in STOCK_WRAPPERS:
                 raise Unsupported(f"it has the wrapper {type(layer).__name__}")
         self.stock.read(inner, record[0])

@@ -10,13 +10,12 @@ import inspect
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from envloom._envs.catalogue import is_gymnasium_id
 from envloom._envs.layers import STOCK_WRAPPERS, layers
 from envloom._envs.recipe import Recipe
 from envloom._kernels.env import Factory
-from envloom._kernels.gymnasium_internals import get_generator
+from envloom._kernels.gymnasium_internals import get_generator, require_generator
 from envloom._kernels.kernel import Unsupported, why_no_numba
 from envloom._kernels.stock import Stock
 from envloom._util.errors import summary
@@ -114,9 +113,7 @@ def require_plain(layer: Any) -> None:
     for name in methods_of(kind) & vars(layer).keys():
         raise Unsupported(f"its method {name} has been replaced")
     if layer.unwrapped is layer:
-        generator, _ = get_generator(layer)
-        if generator is not None and type(generator) is not np.random.Generator:
-            raise Unsupported(f"np_random must be a numpy Generator, got {generator!r:.80}")
+        require_generator(get_generator(layer)[0])
 
 
 @functools.lru_cache(maxsize=64)

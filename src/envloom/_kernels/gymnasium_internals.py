@@ -42,3 +42,9 @@ def time_limit_of(wrapper: Any) -> list[int]:
         names = f"_elapsed_steps and _max_episode_steps of Gymnasium {gymnasium.__version__}"
         raise Unsupported(f"{names} must be ints, got {elapsed!r:.80} and {limit!r:.80}")
     return [min(int(count), NO_LIMIT) for count in counts]
+
+
+def require_generator(generator: Any) -> None:
+    """Raises ``Unsupported`` unless compiled code can draw from it, or there is none yet."""
+    if generator is not None and type(generator) is not np.random.Generator:
+        raise Unsupported(f"np_random must be a numpy Generator, got {generator!r:.80}")

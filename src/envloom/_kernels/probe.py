@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,14 @@ from envloom._kernels.stock import Stock
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
-def once(
-    play: Callable[..., None], *arguments: Any, unpatched: Iterable[Any], key: Hashable = None
-) -> None:
+def once(play: Callable[..., None], *arguments: Any, unpatched: Iterable[Any]) -> None:
     """Runs ``play(*arguments)``, or repeats its verdict if this process has run it already.
 
     Args:
         unpatched: The classes and functions whose work the kernel does. None may be patched.
-        key: What tells one trial from another, if the arguments do not.
     """
     functions = [function for owner in unpatched for function in _own_functions(owner)]
-    trial = (play, arguments if key is None else key, *functions)
+    trial = (play, arguments, *functions)
     if trial not in _verdicts:
         try:
             play(*arguments)
@@ -55,7 +52,7 @@ def require_same_steps(
     Args:
         attributes: Names whose values must be equal after each step, besides the results.
     """
-    step, space, name = SingleStep(stock), copy.deepcopy(env.action_space), type(env).__name__
+    step, space, name = SingleStep(stock).step, copy.deepcopy(env.action_space), type(env).__name__
     space.seed(seed)
     for _ in range(steps):
         action = space.sample()

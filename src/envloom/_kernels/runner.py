@@ -30,9 +30,9 @@ from envloom._envs.layers import layers, past_stock_wrappers, set_elapsed_steps
 from envloom._kernels import families, loop, patching
 from envloom._kernels.gymnasium_internals import get_generator, time_limit_of
 from envloom._kernels.kernel import NO_LIMIT, Unsupported
-from envloom._kernels.single_step import SingleStep, read_checked
+from envloom._kernels.single_step import SingleStep
 from envloom._kernels.state_arrays import StateArrays
-from envloom._kernels.stock import Stock
+from envloom._kernels.stock import Stock, read_checked
 from envloom._runner.env_state import EnvState
 from envloom._runner.loop import StepLoop
 from envloom._runner.plan import BatchSpec, Plan

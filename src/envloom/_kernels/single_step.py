@@ -10,10 +10,10 @@ import numpy as np
 from envloom._data.infos import thaw_info
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._kernels import loop
-from envloom._kernels.gymnasium_internals import get_generator
+from envloom._kernels.gymnasium_internals import get_generator, require_generator
 from envloom._kernels.kernel import NO_LIMIT, Kernel, Unsupported, row_shape
 from envloom._kernels.state_arrays import KernelRows, StateArrays
-from envloom._kernels.stock import Stock
+from envloom._kernels.stock import Stock, read_checked
 
 _MODE = loop.STEP | loop.UNCHECKED  # a wrapper may yet mend a bad value, and the batch checks it
 _ARRAY, _INTEGERS = np.ndarray, (int, np.int64)
@@ -75,16 +75,13 @@ class SingleStep:
             info,
         )
 
-    __call__ = step
-
     def _read(self, env: Any) -> None:
         self._is_current = None
         read_checked(self._stock.read, env, self._record)
         if (generator := get_generator(env)[0]) is None:
             raise Unsupported("it has not been reset")
         if generator is not self._arrays.generators[0]:
-            if type(generator) is not np.random.Generator:
-                raise Unsupported(f"np_random must be a numpy Generator, got {generator!r:.80}")
+            require_generator(generator)
             self._arrays.set_generator(0, generator)
         self._limit[0] = NO_LIMIT
         if self._stock.stateless:
@@ -100,11 +97,3 @@ def _info_views(kernel: Kernel, rows: KernelRows) -> list[tuple[str, Any]] | Non
             return None
         views.append((key, column if isinstance(example, np.generic) else column.data))
     return views
-
-
-def read_checked(read: Any, env: Any, record: Any) -> None:
-    """Runs a ``Stock.read``. An env that it cannot make sense of is ``Unsupported`` too."""
-    try:
-        read(env, record)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Unsupported(f"{type(error).__name__}: {error}") from None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._util.errors import summary
 
 # NumPy computes in float32 if a float32 meets a Python number, and in float64 if it meets one of
 # its own 64-bit scalars. So a parameter's type is part of the equations.
@@ -97,6 +98,14 @@ class Stock:
         reads the env anew at each call.
         """
         return {}
+
+
+def read_checked(read: Callable[[Any, Any], None], env: Any, record: Any) -> None:
+    """Runs a ``read``. An env that it cannot make sense of is ``Unsupported`` too."""
+    try:
+        read(env, record)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unsupported(summary(error)) from None
 
 
 def no_reset(env: Any, options: Any, rng: Any, obs: Any) -> None:

@@ -25,8 +25,8 @@ from envloom._kernels.gymnasium_internals import (
     time_limit_of,
 )
 from envloom._kernels.kernel import Unsupported
-from envloom._kernels.single_step import read_checked
 from envloom._kernels.state_arrays import StateArrays
+from envloom._kernels.stock import read_checked
 from envloom._runner.plan import Plan
 from envloom._state.attributes import Attributes
 from envloom._state.history import History, RestorePoint

@@ -39,7 +39,7 @@ def compare_views(image_of: Callable[[Any], Array]) -> None:
 
 
 def compare_steps(stock: Stock, kind: type, view_size: int) -> None:
-    env, twin, step = _room(kind, view_size), _room(kind, view_size, True), SingleStep(stock)
+    env, twin, step = _room(kind, view_size), _room(kind, view_size, True), SingleStep(stock).step
     for action in map(_ACTIONS.index, _ROUTE):
         (obs, reward, *flags), ours = env.step(action), step(twin, action)
         obs = obs if isinstance(ours[0], dict) else obs["image"]
