@@ -8,6 +8,7 @@ hooks: [docs/hooks.py]
 
 nav:
   - Home: index.md
+  - Installing: install.md
   - Tutorial: tutorial.md
   - Migration: migration.md
   - Envs and steps:
