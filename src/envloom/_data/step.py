@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -25,7 +26,7 @@ _INFOS = frozenset({"final_info", "info"})
 _SAME_AFTER_RESET = {"prev_obs": "obs", "final_obs": "obs", "final_info": "info"}
 
 
-class _Field(Generic[_T]):
+class Field(Generic[_T]):
     """A field of ``Step``. The ``Reader`` method of the same name makes its value on first use.
 
     The value is then kept in the instance's dict, where Python finds it without calling us.
@@ -97,24 +98,24 @@ class Step:
     # The fields that `replace` or `to` has set. They cannot be made again from the rows.
     _replaced: frozenset[str] = frozenset()
 
-    env_id: _Field[Any] = _Field()
-    prev_obs: _Field[Any] = _Field()
-    action: _Field[Any] = _Field()
-    reward: _Field[Any] = _Field()
-    terminated: _Field[Any] = _Field()
-    truncated: _Field[Any] = _Field()
-    done: _Field[Any] = _Field()
-    final_obs: _Field[Any] = _Field()
-    final_info: _Field[Any] = _Field()
-    obs: _Field[Any] = _Field()
-    info: _Field[Any] = _Field()
-    first: _Field[Any] = _Field()
-    episode_return: _Field[Any] = _Field()
-    episode_length: _Field[Any] = _Field()
-    episode_over: _Field[Any] = _Field()
-    level: _Field[Any] = _Field()
-    fault: _Field[Any] = _Field()
-    running: _Field[Step] = _Field()
+    env_id: Field[Any] = Field()
+    prev_obs: Field[Any] = Field()
+    action: Field[Any] = Field()
+    reward: Field[Any] = Field()
+    terminated: Field[Any] = Field()
+    truncated: Field[Any] = Field()
+    done: Field[Any] = Field()
+    final_obs: Field[Any] = Field()
+    final_info: Field[Any] = Field()
+    obs: Field[Any] = Field()
+    info: Field[Any] = Field()
+    first: Field[Any] = Field()
+    episode_return: Field[Any] = Field()
+    episode_length: Field[Any] = Field()
+    episode_over: Field[Any] = Field()
+    level: Field[Any] = Field()
+    fault: Field[Any] = Field()
+    running: Field[Step] = Field()
 
     def __init__(self, rows: Rows, reader: Reader) -> None:
         """Not for users: steps come from a ``VecEnv`` or an ``Env``."""
@@ -134,7 +135,7 @@ class Step:
         step = self._batched()
         index = _positions(rows, len(step))
         values = step._derived(step._made(), lambda name, value: trees.take(value, index))
-        return _assemble(Step, step._rows.take(index), step._reader, step._replaced, values)
+        return _assemble(type(step), step._rows.take(index), step._reader, step._replaced, values)
 
     def replace(self, **fields: Any) -> Self:
         """Returns a copy with other values in some fields.
@@ -150,9 +151,10 @@ class Step:
             >>> step.replace(reward=step.reward / 4).reward
             array([0.25, 0.25], dtype=float32)
         """
-        unknown = sorted(fields.keys() - set(FIELDS))
+        known = _fields_of(type(self))
+        unknown = sorted(fields.keys() - set(known))
         if unknown:
-            raise UsageError(f"cannot replace {unknown}: the fields of a Step are {list(FIELDS)}")
+            raise UsageError(f"cannot replace {unknown}: the fields of a Step are {list(known)}")
         kept = {name: value for name, value in self._made().items() if name not in fields}
         values = self._derived(kept, lambda name, value: self._copy(value))
         values.update({name: self._checked(name, value) for name, value in fields.items()})
@@ -203,7 +205,9 @@ class Step:
         if not given or not all(isinstance(step, Step) for step in given):
             raise UsageError("Step.concat needs a list of one or more Steps")
         parts = [step._batched() for step in given]
-        reader = parts[0]._reader
+        kind, reader = type(parts[0]), parts[0]._reader
+        if any(type(part) is not kind for part in parts):
+            raise UsageError("cannot join the Steps of single envs and those of groups of agents")
         replaced = frozenset().union(*(part._replaced for part in parts))
         for other in {id(part._reader): part._reader for part in parts}.values():
             if other is not reader and _form(other) != _form(reader):
@@ -216,7 +220,7 @@ class Step:
             own = dict(enumerate(each)) if name in replaced else None
             values[name] = reader.outside_modes(trees.concat, each, reader.arrays, given=own)
         rows = Rows.concat([part._rows for part in parts])
-        return _assemble(Step, rows, reader, replaced, values)
+        return _assemble(kind, rows, reader, replaced, values)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"a Step is immutable; use step.replace({name}=...)")
@@ -230,7 +234,8 @@ class Step:
 
     def __repr__(self) -> str:
         ids = np.array2string(self._rows.env_id, separator=", ", threshold=8)
-        return f"Step(rows={len(self)}, env_id={ids}, array={self._reader.arrays.name!r})"
+        kind, array = type(self).__name__, self._reader.arrays.name
+        return f"{kind}(rows={len(self)}, env_id={ids}, array={array!r})"
 
     def _make(self, name: str) -> Any:
         if name == "running":
@@ -239,7 +244,8 @@ class Step:
 
     def _made(self) -> dict[str, Any]:
         """The fields handed out so far. A copy starts from these, as the user may edit them."""
-        return {name: value for name, value in self.__dict__.items() if name in FIELDS}
+        known = _fields_of(type(self))
+        return {name: value for name, value in self.__dict__.items() if name in known}
 
     def _derived(self, fields: dict[str, Any], make: Callable[[str, Any], Any]) -> dict[str, Any]:
         """The fields of a copy: ``make(name, value)`` for each, outside any torch or JAX mode."""
@@ -270,13 +276,13 @@ class Step:
 
     def _running(self) -> Step:
         rows, kept = self._rows.running()
-        running = Step(rows, self._reader)
+        running = type(self)(rows, self._reader)
         if not self._replaced:
             return running
         kept = np.arange(len(self)) if kept is None else kept
         given = {name: getattr(self, name) for name in self._replaced}
         values = self._reader.outside_modes(self._carried_over, running, kept, given=given)
-        return _assemble(Step, rows, self._reader, self._replaced, values)
+        return _assemble(type(self), rows, self._reader, self._replaced, values)
 
     def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
         """The replaced values for ``running``, except where a row must look as after a reset."""
@@ -294,8 +300,14 @@ class Step:
         return values
 
 
-# Every field with a row for each env: `replace` takes these, and copies and pickles keep them.
-FIELDS = tuple(n for n, v in vars(Step).items() if isinstance(v, _Field) and n != "running")
+@functools.cache
+def _fields_of(kind: type) -> tuple[str, ...]:
+    """Every field that has rows: ``replace`` takes these, and copies and pickles keep them."""
+    declared = {name: v for base in reversed(kind.__mro__) for name, v in vars(base).items()}
+    return tuple(n for n, v in declared.items() if isinstance(v, Field) and n != "running")
+
+
+FIELDS = _fields_of(Step)
 # The keys of `as_dict` and of the server's default reply. Programs rely on exactly these.
 DICT_KEYS = (
     *("env_id", "prev_obs", "action", "reward", "terminated", "truncated", "done", "final_obs"),
