@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from envloom._data.layout import ARRAY_SPACES, Array, Layout, Space
 from envloom._util.errors import BadValue
+from envloom._util.old_versions import OneOf
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -199,7 +200,7 @@ def arrays_within(space: Space, value: Any, name: str) -> Iterator[tuple[Array, 
         layout = Layout(space, name)
         for leaf, part in zip(layout.leaves, layout.split(value), strict=True):
             yield from arrays_within(leaf.space, part, leaf.name)
-    elif isinstance(space, spaces.OneOf):
+    elif isinstance(space, OneOf):
         count = len(space.spaces)
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise BadValue(f"{name} must be a pair (index, value), got {value!r:.80}")

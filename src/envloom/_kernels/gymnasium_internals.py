@@ -14,6 +14,7 @@ import numpy as np
 
 from envloom._envs.layers import get_time_limit
 from envloom._kernels.kernel import NO_LIMIT, Unsupported
+from envloom._util.old_versions import GYMNASIUM_0
 
 
 def private(env: Any, name: str) -> Any:
@@ -27,11 +28,14 @@ def private(env: Any, name: str) -> Any:
 
 def get_generator(env: Any) -> tuple[Any, int | None]:
     """An unwrapped env's generator and its seed. Both are ``None`` until it has made one."""
-    return private(env, "_np_random"), private(env, "_np_random_seed")
+    seed = None if GYMNASIUM_0 else private(env, "_np_random_seed")  # that release keeps no seed
+    return private(env, "_np_random"), seed
 
 
 def set_generator(env: Any, generator: np.random.Generator | None, seed: int | None) -> None:
-    env._np_random, env._np_random_seed = generator, seed  # noqa: SLF001 (see get_generator)
+    env._np_random = generator  # noqa: SLF001 (see get_generator)
+    if not GYMNASIUM_0:
+        env._np_random_seed = seed  # noqa: SLF001
 
 
 def time_limit_of(wrapper: Any) -> list[int]:

@@ -20,10 +20,13 @@ from envloom._data.values import (
 )
 from envloom._util.errors import BadValue
 from envloom._util.frozen import Frozen, freeze_result
+from envloom._util.old_versions import NUMPY_1, OneOf
 
 REWARD_LIMIT = float(np.finfo(np.float32).max)
 _FEW = 256
-_COMPOUND = (spaces.OneOf, spaces.Sequence, spaces.Graph)  # any other shapeless leaf may be a str
+# The codes of the dtypes for which NumPy itself refuses an int that is too large.
+_CHECKED = np.dtype(np.int64).char if NUMPY_1 else "bhilq"
+_COMPOUND = (OneOf, spaces.Sequence, spaces.Graph)  # any other shapeless leaf may be a str
 
 
 class ObsWriter:
@@ -85,7 +88,7 @@ class ObsWriter:
                     if self._check_nan:
                         refuse_nan(array, name)
                 column[env_id] = freeze_result(part, leaf.name)
-            elif type(part) in (int, np.int64) and not leaf.shape and leaf.dtype.kind == "i":
+            elif type(part) in (int, np.int64) and not leaf.shape and leaf.dtype.char in _CHECKED:
                 try:
                     column[env_id] = int(part)  # toy text, at a tenth of the cost of a fit
                 except OverflowError:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from envloom._util.errors import UsageError
 from envloom._util.machine import installed
+from envloom._util.old_versions import GYMNASIUM_0
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -26,7 +27,7 @@ __all__ = ["to_gymnasium", "to_sb3", "to_torchrl"]
 
 def to_gymnasium(
     envs: VecEnv,
-    autoreset_mode: AutoresetMode | str = "NextStep",
+    autoreset_mode: AutoresetMode | str = "SameStep" if GYMNASIUM_0 else "NextStep",
     *,
     observation_space: Space[Any] | None = None,
 ) -> GymnasiumAdapter:
@@ -36,7 +37,8 @@ def to_gymnasium(
         envs: Any batch. The adapter returns NumPy arrays, whatever the batch's `array` is.
         autoreset_mode: When an env whose episode has ended is reset: an `AutoresetMode`, or its
             value `"NextStep"`, `"SameStep"` or `"Disabled"`. `"SameStep"` is the fastest. The other
-            two turn off the batch's own `autoreset`.
+            two turn off the batch's own `autoreset`. The default is that of the installed
+            Gymnasium: `"NextStep"`, or `"SameStep"` with Gymnasium 0.29.
         observation_space: The space of one env's observations after the batch's `obs_dtype` and
             `transform`. By default, each array that a transform returns is described by a `Box`
             over the whole range of its dtype.
@@ -56,8 +58,10 @@ def to_gymnasium(
         >>> envs.close()
     """
     from envloom.adapters._gymnasium import GymnasiumAdapter
+    from envloom.adapters._gymnasium_0 import Gymnasium0Adapter
 
-    return GymnasiumAdapter(envs, autoreset_mode, observation_space)
+    kind = Gymnasium0Adapter if GYMNASIUM_0 else GymnasiumAdapter
+    return kind(envs, autoreset_mode, observation_space)
 
 
 def to_sb3(envs: VecEnv, *, observation_space: Space[Any] | None = None) -> SB3Adapter:

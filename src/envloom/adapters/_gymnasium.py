@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envloom._batch.vec_env import VecEnv
@@ -21,8 +23,14 @@ from envloom.adapters._stepper import Infos, Stepper
 
 _Result = tuple[Any, Array, Array, Array, dict[str, Any]]
 
+if TYPE_CHECKING or hasattr(gymnasium.vector, "AutoresetMode"):
+    from gymnasium.vector import AutoresetMode
+else:  # before Gymnasium 1.1
+    _MODES = {"NEXT_STEP": "NextStep", "SAME_STEP": "SameStep", "DISABLED": "Disabled"}
+    AutoresetMode = enum.Enum("AutoresetMode", _MODES)
 
-class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
+
+class GymnasiumAdapter(VectorEnv):  # it takes no type arguments in Gymnasium 0.29
     """What `to_gymnasium` returns. It has the methods and attributes of `SyncVectorEnv`.
 
     Attributes:
@@ -38,7 +46,7 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
                 f"{[known.value for known in AutoresetMode]}, got {mode!r:.80}"
             ) from None
         self._stepper = Stepper(envs, space)
-        self.batch, self.num_envs = envs, envs.num_envs
+        self.batch, self.num_envs, self.closed = envs, envs.num_envs, False
         self.single_observation_space = self._stepper.observations.space
         self.single_action_space = envs.single_action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -83,7 +91,7 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         own = dict(options or {})  # a copy, because wrappers look for the mask after this call
         ids = _ids_in_mask(own.pop("reset_mask"), count) if "reset_mask" in own else None
         infos = self._stepper.reset(ids, seeds, [own] * count)
-        return self._stepper.obs(), merge(infos, count)
+        return self._stepper.obs(), self._merged(infos)
 
     def step(self, actions: Any) -> _Result:
         """Steps every env, and resets ended ones as `autoreset_mode` says.
@@ -101,8 +109,8 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         infos = _infos(step)
         if not stepper.delays_resets:
             for i, obs, info in stepper.reset_at_once(step):
-                infos[i] = {"final_obs": obs, "final_info": infos.get(i, {}), **info}
-        merged = merge(infos, self.num_envs)
+                infos[i] = self._with_final(info, obs, infos.get(i, {}))
+        merged = self._merged(infos)
         return stepper.obs(), _rewards(step), step.terminated, step.truncated, merged
 
     def render(self) -> tuple[Any, ...]:
@@ -158,6 +166,13 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         """Closes the batch. `VectorEnv.close` calls this, with arguments that are ignored."""
         self.batch.close()
 
+    def _merged(self, infos: Infos) -> dict[str, Any]:
+        return merge(infos, self.num_envs)
+
+    def _with_final(self, info: dict[Any, Any], obs: Any, final_info: Any) -> dict[Any, Any]:
+        """The info of a reset, joined with the last observation and info of the episode before."""
+        return {"final_obs": obs, "final_info": final_info, **info}
+
     def _call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
             return tuple(access.call(self.batch, name, args, kwargs, None))
@@ -185,7 +200,7 @@ class GymnasiumAdapter(VectorEnv[Any, Any, Any]):
         else:
             stepper.actions.pick(actions, stepping)  # only to check that each env has an action
         infos |= stepper.reset_ended(resetting)
-        return stepper.obs(), rewards, terminated, truncated, merge(infos, count)
+        return stepper.obs(), rewards, terminated, truncated, self._merged(infos)
 
 
 def _rewards(step: Step) -> Array:

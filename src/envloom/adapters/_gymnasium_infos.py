@@ -16,6 +16,15 @@ def merge(infos: Mapping[int, Mapping[Any, Any]], num_envs: int) -> dict[str, An
     That method is not used for two reasons. It casts a key's values to the type of the first, so
     that 2.7 after 1 becomes 2, where this widens the array. And it allocates a mask for each value.
     """
+    return _merge(infos, num_envs, flat=False)
+
+
+def merge_flat(infos: Mapping[int, Mapping[Any, Any]], num_envs: int) -> dict[str, Any]:
+    """As ``merge``, in the layout of Gymnasium 0.29: a dict or an array stays one object."""
+    return _merge(infos, num_envs, flat=True)
+
+
+def _merge(infos: Mapping[int, Mapping[Any, Any]], num_envs: int, flat: bool) -> dict[str, Any]:
     found: dict[Any, tuple[list[int], list[Any]]] = {}
     for env_id, info in sorted(infos.items()):
         for key, value in info.items():
@@ -27,7 +36,7 @@ def merge(infos: Mapping[int, Mapping[Any, Any]], num_envs: int) -> dict[str, An
     merged: dict[str, Any] = {}
     for key, (ids, values) in found.items():
         where = slice(None) if len(ids) == num_envs else ids
-        if key == "final_obs":
+        if isinstance(values[0], dict | np.ndarray) if flat else key == "final_obs":
             merged[key] = _objects(ids, values, num_envs)
         elif isinstance(values[0], dict) and all(isinstance(value, dict) for value in values):
             merged[key] = merge(dict(zip(ids, values, strict=True)), num_envs)

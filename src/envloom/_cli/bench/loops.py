@@ -77,9 +77,11 @@ def envloom_batch(
 def gymnasium_batch(workload: Workload, asynchronous: bool) -> Iterator[Window]:
     """Gymnasium's vector env. It resets in the same step, so that every row is a transition."""
     kind = gymnasium.vector.AsyncVectorEnv if asynchronous else gymnasium.vector.SyncVectorEnv
-    mode = gymnasium.vector.AutoresetMode.SAME_STEP
+    # Before Gymnasium 1.1 there is no choice: 0.29 resets in the same step, and 1.0 in the next.
+    modes = getattr(gymnasium.vector, "AutoresetMode", None)
+    mode: dict[str, Any] = {"autoreset_mode": modes.SAME_STEP} if modes else {}
     factories = [workload.factory] * workload.num_envs
-    with contextlib.closing(kind(factories, autoreset_mode=mode)) as envs:
+    with contextlib.closing(kind(factories, **mode)) as envs:
 
         def step(actions: Any) -> Any:
             obs, _, terminated, truncated, _ = envs.step(actions)

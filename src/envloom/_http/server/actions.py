@@ -17,6 +17,7 @@ from envloom._http.wire.messages import TENSORS, Call
 from envloom._http.wire.spaces import leaf_names
 from envloom._http.wire.values import decode_floats, decode_tagged
 from envloom._util.errors import BadValue
+from envloom._util.old_versions import OneOf
 
 
 class ActionReader:
@@ -106,8 +107,8 @@ def _decode_sequence(space: spaces.Sequence, value: Any, name: str) -> Any:
     return (_decode_stack if space.stack else _decode_each)(space.feature_space, value, name)
 
 
-@_decode.register(spaces.OneOf)
-def _decode_one_of(space: spaces.OneOf[Any], value: Any, name: str) -> Any:
+@_decode.register(OneOf)
+def _decode_one_of(space: OneOf[Any], value: Any, name: str) -> Any:
     count = len(space.spaces)
     is_pair = type(value) is list and len(value) == 2
     if not (is_pair and type(value[0]) is int and 0 <= value[0] < count):

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from envloom._data.layout import Array, Space, children
 from envloom._http.wire.values import decode_floats, encode_array
 from envloom._util.errors import UsageError
+from envloom._util.old_versions import OneOf
 
 
 class Opaque(spaces.Space[Any]):
@@ -45,8 +46,8 @@ def _encode_dict(space: spaces.Dict) -> dict[str, Any]:
     return {"kind": "dict", "keys": keys, "spaces": parts}
 
 
-@encode_space.register(spaces.Tuple | spaces.OneOf)
-def _encode_parts(space: spaces.Tuple[Any] | spaces.OneOf[Any]) -> dict[str, Any]:
+@encode_space.register(spaces.Tuple | OneOf)
+def _encode_parts(space: spaces.Tuple[Any] | OneOf[Any]) -> dict[str, Any]:
     kind = "tuple" if isinstance(space, spaces.Tuple) else "one_of"
     return {"kind": kind, "spaces": [encode_space(part) for part in space.spaces]}
 
@@ -108,7 +109,7 @@ def decode_space(about: dict[str, Any]) -> Space:
         case "tuple":
             return spaces.Tuple([decode_space(part) for part in about["spaces"]])
         case "one_of":
-            return spaces.OneOf([decode_space(part) for part in about["spaces"]])
+            return OneOf([decode_space(part) for part in about["spaces"]])
         case "sequence":
             return spaces.Sequence(decode_space(about["space"]), stack=about["stack"])
         case "graph":
@@ -123,7 +124,7 @@ def decode_space(about: dict[str, Any]) -> Space:
             )
             return spaces.Box(low, high, tuple(about["shape"]), dtype.type)
         case "discrete":
-            # Discrete takes no dtype in Gymnasium 1.1, so pass one only where it is needed.
+            # Discrete takes no dtype in older Gymnasiums, so pass one only where it is needed.
             extra: Any = {} if dtype == np.int64 else {"dtype": dtype}
             return spaces.Discrete(about["n"], start=about["start"], **extra)
         case "multi_discrete":

@@ -7,9 +7,10 @@ from typing import Any
 from gymnasium import spaces
 
 from envloom._kernels.classic.base import Classic, box, equals, floats
-from envloom._kernels.exact import sin_cos
+from envloom._kernels.exact import sin_cos, square
 from envloom._kernels.gymnasium_internals import private
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._util.old_versions import GYMNASIUM_0
 
 
 def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
@@ -20,12 +21,17 @@ def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
     env.falls = 0
 
 
+def _squared(value: float) -> Any:
+    """Gymnasium 0.29 has ``x**2`` in place of ``np.square``, which may differ in the last bit."""
+    return square(value) if GYMNASIUM_0 else value * value
+
+
 def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     sine, cosine = sin_cos(env.angle)
     x, speed, angle, spin, tau = env.x, env.speed, env.angle, env.spin, env.tau
     push = env.force_mag * (2 * action - 1)  # a branch here would be mispredicted half the time
-    drive = (push + env.polemass_length * (spin * spin) * sine) / env.total_mass
-    arm = env.length * (4.0 / 3.0 - env.masspole * (cosine * cosine) / env.total_mass)
+    drive = (push + env.polemass_length * _squared(spin) * sine) / env.total_mass
+    arm = env.length * (4.0 / 3.0 - env.masspole * _squared(cosine) / env.total_mass)
     turning = (env.gravity * sine - cosine * drive) / arm
     new_speed = speed + tau * (drive - env.polemass_length * turning * cosine / env.total_mass)
     new_spin = spin + tau * turning
@@ -65,7 +71,7 @@ class CartPole(Classic):
     def read(self, env: Any, record: Any) -> None:
         super().read(env, record)
         record["euler"] = equals(env.kinematics_integrator, "euler", "kinematics_integrator")
-        record["sutton_barto"] = bool(private(env, "_sutton_barto_reward"))
+        record["sutton_barto"] = not GYMNASIUM_0 and bool(private(env, "_sutton_barto_reward"))
         beyond = env.steps_beyond_terminated
         if beyond is not None and (type(beyond) is not int or beyond < 0):
             raise Unsupported(
@@ -75,4 +81,6 @@ class CartPole(Classic):
 
     def write(self, record: Any, env: Any) -> None:
         super().write(record, env)
+        if GYMNASIUM_0 and record["_length"]:  # there, a step leaves a tuple
+            env.state = tuple(env.state)
         env.steps_beyond_terminated = int(record["falls"]) - 1 if record["falls"] else None

@@ -11,13 +11,14 @@ from envloom._kernels.classic.base import Classic, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.stock import PYTHON_NUMBERS, number
+from envloom._util.old_versions import NUMPY_1
 
 _TRACK = ("min_position", "max_position", "max_speed", "goal_position", "goal_velocity")
 _OPTIONS = {"low": -0.6, "high": -0.4}
 _ENDS = ((-1.15, -0.0699), (0.4, 0.0699), (0.58, 0.05), (-0.7, 0.07), (-0.3, -0.07))
 
 # The type that a value has in Gymnasium's code, called its kind here. The result of an operation
-# has the higher of its operands' kinds.
+# has the higher of its operands' kinds. In NumPy 1, each operation here is in float64.
 _PYTHON, _FLOAT32, _FLOAT64 = range(3)
 
 
@@ -40,7 +41,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
 
 def _as(kind: int, value: float) -> Any:
     """Rounds to this kind. For a sum or a product, that gives what float32 arithmetic would."""
-    return np.float64(np.float32(value)) if kind == _FLOAT32 else value
+    return np.float64(np.float32(value)) if kind == _FLOAT32 and not NUMPY_1 else value
 
 
 def step_continuous(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
@@ -70,8 +71,8 @@ def step_continuous(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, b
     if x == _as(x_kind, env.min_position) and speed < 0:
         speed, kind = 0.0, _PYTHON
     arrived = x >= _as(x_kind, env.goal_position) and speed >= _as(kind, env.goal_velocity)
-    obs[0] = env.x = _as(_FLOAT32, x)
-    obs[1] = env.speed = _as(_FLOAT32, speed)
+    obs[0] = env.x = np.float64(np.float32(x))
+    obs[1] = env.speed = np.float64(np.float32(speed))
     env.kind = _FLOAT32
     return (100.0 if arrived else 0.0) - asked * asked * 0.1, arrived
 

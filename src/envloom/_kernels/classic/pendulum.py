@@ -11,6 +11,7 @@ from envloom._kernels.classic.base import Classic, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos, modulo, sin, square, square32
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.stock import PYTHON_NUMBERS
+from envloom._util.old_versions import NUMPY_1
 
 
 def _observe(env: Any, obs: Any) -> None:
@@ -28,21 +29,23 @@ def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
 def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     # In Gymnasium the action is float32, and so is each term with it until it meets a NumPy
     # float64. `wide_torque` and `wide_gain` say that a parameter is such a float64, and
-    # `plain_state` that the state is Python floats, which do not widen a term.
+    # `plain_state` that the state is Python floats, which do not widen a term. In NumPy 1, the
+    # clipped action is always float32, and every term with it is float64.
     if env.wide_torque:
         torque = clip(np.float64(action[0]), -env.max_torque, env.max_torque)
         effort = 0.001 * square(torque)
     else:
         most = np.float64(np.float32(env.max_torque))
         torque = clip(np.float64(action[0]), -most, most)
-        effort = np.float64(np.float32(0.001) * square32(torque))
-    if env.wide_torque or env.wide_gain:
+        narrow = np.float64(np.float32(0.001) * square32(torque))
+        effort = 0.001 * square(torque) if NUMPY_1 else narrow
+    if env.wide_torque or env.wide_gain or NUMPY_1:
         motor = env.gain * torque
     else:
         motor = np.float64(np.float32(env.gain) * np.float32(torque))
     tilt = modulo(env.angle + math.pi, 2 * math.pi) - math.pi
     cost = square(tilt) + 0.1 * square(env.spin)
-    if env.plain_state and not env.wide_torque:
+    if env.plain_state and not (env.wide_torque or NUMPY_1):
         cost = np.float64(np.float32(cost) + np.float32(effort))
     else:
         cost += effort
@@ -87,7 +90,7 @@ class Pendulum(Classic):
         torque = getattr(env, "last_u", None)
         record["torque"] = torque if isinstance(torque, np.floating) else math.nan
         record["wide_gain"] = is_numpy(env.m) or is_numpy(env.l)
-        record["wide_torque"] = is_numpy(env.max_torque)
+        record["wide_torque"] = is_numpy(env.max_torque) and not NUMPY_1
 
     def write(self, record: Any, env: Any) -> None:
         super().write(record, env)

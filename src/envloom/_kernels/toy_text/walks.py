@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -62,7 +63,8 @@ class Walk(Resetting):
         probe.once(self._play_trials, kind, unpatched=[kind, sample])
 
     def _play_trials(self, kind: type) -> None:
-        env = kind(**self.trial)
+        taken = inspect.signature(kind).parameters  # older releases have fewer
+        env = kind(**{name: value for name, value in self.trial.items() if name in taken})
         for seed in range(8):
             probe.require_same_reset(self, env, seed)
             env.s = self.trial_state(env, seed)
