@@ -74,6 +74,7 @@ plugins:
             extensions: [docs/hooks.py]
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             separate_signature: true
             show_root_heading: true

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -95,6 +94,7 @@ class Step:
 
     _rows: Rows
     _reader: Reader
+    _fields: ClassVar[tuple[str, ...]]
     # The fields that `replace` or `to` has set. They cannot be made again from the rows.
     _replaced: frozenset[str] = frozenset()
 
@@ -122,6 +122,9 @@ class Step:
         own = self.__dict__
         own["_rows"] = rows
         own["_reader"] = reader
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = _fields_of(cls)
 
     def __len__(self) -> int:
         return len(self._rows.flags)
@@ -151,10 +154,9 @@ class Step:
             >>> step.replace(reward=step.reward / 4).reward
             array([0.25, 0.25], dtype=float32)
         """
-        known = _fields_of(type(self))
-        unknown = sorted(fields.keys() - set(known))
-        if unknown:
-            raise UsageError(f"cannot replace {unknown}: the fields of a Step are {list(known)}")
+        known = list(self._fields)
+        if unknown := sorted(fields.keys() - set(known)):
+            raise UsageError(f"cannot replace {unknown}: the fields of a Step are {known}")
         kept = {name: value for name, value in self._made().items() if name not in fields}
         values = self._derived(kept, lambda name, value: self._copy(value))
         values.update({name: self._checked(name, value) for name, value in fields.items()})
@@ -244,8 +246,7 @@ class Step:
 
     def _made(self) -> dict[str, Any]:
         """The fields handed out so far. A copy starts from these, as the user may edit them."""
-        known = _fields_of(type(self))
-        return {name: value for name, value in self.__dict__.items() if name in known}
+        return {name: value for name, value in self.__dict__.items() if name in self._fields}
 
     def _derived(self, fields: dict[str, Any], make: Callable[[str, Any], Any]) -> dict[str, Any]:
         """The fields of a copy: ``make(name, value)`` for each, outside any torch or JAX mode."""
@@ -300,14 +301,13 @@ class Step:
         return values
 
 
-@functools.cache
 def _fields_of(kind: type) -> tuple[str, ...]:
     """Every field that has rows: ``replace`` takes these, and copies and pickles keep them."""
     declared = {name: v for base in reversed(kind.__mro__) for name, v in vars(base).items()}
     return tuple(n for n, v in declared.items() if isinstance(v, Field) and n != "running")
 
 
-FIELDS = _fields_of(Step)
+FIELDS = Step._fields = _fields_of(Step)
 # The keys of `as_dict` and of the server's default reply. Programs rely on exactly these.
 DICT_KEYS = (
     *("env_id", "prev_obs", "action", "reward", "terminated", "truncated", "done", "final_obs"),
