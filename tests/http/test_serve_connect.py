@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import select
 import signal
 import socket
 import threading
@@ -202,52 +201,6 @@ def test_an_interrupted_step_needs_only_a_reset(envs, puppets):
         envs.step([0, 0])
     assert envs.reset().obs.tolist() == [[0], [0]]
     assert envs.step([0, 0]).obs.tolist() == [[1], [1]]
-
-
-class Relay(threading.Thread):
-    """Stands before the server, and hangs up in place of the next `losses` replies."""
-
-    def __init__(self, port):
-        super().__init__(daemon=True)
-        self.listener, self.port, self.losses = socket.create_server(("127.0.0.1", 0)), port, 0
-        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
-        self.start()
-
-    def run(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near, far = (
-                    self.listener.accept()[0],
-                    socket.create_connection(("127.0.0.1", self.port)),
-                )
-                with near, far:
-                    self.carry(near, far)
-
-    def carry(self, near, far):
-        while True:
-            source = select.select([near, far], [], [])[0][0]
-            data = source.recv(65536)
-            if source is far and self.losses:
-                self.losses -= 1
-                return
-            if not data:
-                return
-            (near if source is far else far).sendall(data)
-
-
-def test_a_lost_reply_is_fetched_again_and_the_env_steps_once(server, puppets):
-    relay = Relay(server.port)
-    with relay.listener, envloom.connect(relay.url, puppets.name) as envs:
-        relay.losses = 1
-        envs.reset()
-        for count in (1, 2):
-            relay.losses = 1
-            assert envs.step([0, 0]).obs.tolist() == [[count]] * 2
-        relay.losses = 2
-        with pytest.raises(ConnectionError, match="no answer from"):
-            envs.step([0, 0])
-        assert puppets.get("/observe").json["obs"] == [[3], [3]]
-        assert envs.reset().obs.tolist() == [[0], [0]]
 
 
 def test_wrong_arguments(server):

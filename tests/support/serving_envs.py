@@ -53,6 +53,18 @@ class DiesDrawing(Counter):
         return *super().step(action)[:4], {"huge": 10**5000} if action else {}
 
 
+class Talker(gym.Env):
+    """Its info has as many quotation marks as the action says."""
+
+    observation_space, action_space = spaces.Text(4), spaces.Box(0, 10**9, (1,), np.int64)
+
+    def reset(self, *, seed=None, options=None):
+        return "new", {}
+
+    def step(self, action):
+        return "said", 0.0, False, False, {"text": '"' * int(action[0])}
+
+
 class Exotic(gym.Env):
     """What is hard to carry: infinite bounds, nesting, a large int64, an image, bools and text."""
 

@@ -43,13 +43,20 @@ defmodule Envloom do
   end
 
   # Safetensors is the length of a JSON header, the header, then little-endian data. Infos and
-  # text come in the header's metadata, as JSON.
+  # text come in the header's metadata, as JSON. What is too long for it is empty there, and comes
+  # as a tensor of bytes.
   defp tensors(<<length::little-64, header::binary-size(length), data::binary>>) do
     {texts, entries} = header |> Envloom.JSON.decode() |> Map.pop("__metadata__", %{})
-    others = Map.new(texts, fn {name, text} -> {name, Envloom.JSON.decode(text)} end)
+    bytes = fn %{"data_offsets" => [from, to]} -> binary_part(data, from, to - from) end
 
-    for {name, %{"data_offsets" => [from, to]} = entry} <- entries, into: others do
-      flat = values(entry["dtype"], binary_part(data, from, to - from))
+    others =
+      Map.new(texts, fn
+        {name, ""} -> {name, Envloom.JSON.decode(bytes.(entries[name]))}
+        {name, text} -> {name, Envloom.JSON.decode(text)}
+      end)
+
+    for {name, entry} <- Map.drop(entries, Map.keys(texts)), into: others do
+      flat = values(entry["dtype"], bytes.(entry))
       {name, entry["shape"] |> tl() |> List.foldr(flat, &Enum.chunk_every(&2, &1))}
     end
   end

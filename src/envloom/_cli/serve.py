@@ -43,6 +43,9 @@ def serve(
     max_body: Annotated[int, Option(min=1, help="Bytes in a request.")] = Config.max_body,
     lease: Annotated[float, Option(help="Seconds that a batch may lie idle.")] = Config.lease,
     timeout: Annotated[float, Option(help="Seconds that one env call may take.")] = Config.timeout,
+    read_timeout: Annotated[
+        float, Option(help="Seconds that a client may pause within a request.")
+    ] = Config.read_timeout,
     workers: Annotated[
         int | None, Option(min=1, help="Processes for each batch; by default, the usable cores.")
     ] = None,
@@ -50,7 +53,8 @@ def serve(
     """Serves batches of envs over HTTP, to any language."""
     if missing := [name for name in _NEEDS if not installed(name)]:
         raise UsageError(f"serve needs {missing[0]}: install the extra envloom[serve]")
-    for flag, seconds in (("--lease", lease), ("--timeout", timeout)):
+    times = {"--lease": lease, "--timeout": timeout, "--read-timeout": read_timeout}
+    for flag, seconds in times.items():
         if not 0 < seconds < math.inf:
             raise UsageError(f"{flag} must be a number of seconds above 0, got {seconds}")
     from envloom._http.server.run import run
@@ -68,6 +72,7 @@ def serve(
         max_body=max_body,
         lease=lease,
         timeout=timeout,
+        read_timeout=read_timeout,
         workers=workers,
     )
     run(config, token or None)

@@ -68,13 +68,18 @@ def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
 def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecEnv:
     about = json.loads(transport.ask(Request("GET", "")).checked().body)
     response = transport.ask(Request("GET", "/status?tagged=true")).checked()
+    if not response.etag:
+        raise ConnectionError(
+            f"the reply from {transport.url} has no ETag of envloom's, by which other clients are "
+            "noticed: have the proxy pass that header on"
+        )
     status, count = json.loads(response.body), about["num_envs"]
     if status["instance"] != about["instance"]:
         raise Refused("the batch was swapped just now", "swapped")
     spec = BatchSpec(
         0, decode_space(about["observation_space"]), decode_space(about["action_space"]), {}
     )
-    backend = RemoteBackend(transport, spec, count, response.headers["etag"])
+    backend = RemoteBackend(transport, spec, count, response.etag)
     seeds = Seeds(status["next_seeds"])
     seeds.latest = status["seeds"]
     records = Records(EnvStatus(count, about["autoreset"]), seeds, EnvSettings(count))

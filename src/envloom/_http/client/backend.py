@@ -165,7 +165,7 @@ class RemoteBackend:
     def _accept(self, response: Response) -> Response:
         # These statuses mean that If-Match held, so any change of the ETag is this client's own.
         if response.status in (200, 204, 422):
-            self._etag = response.headers.get("etag", self._etag)
+            self._etag = response.etag or self._etag
         return response.checked()
 
     def _send_queued(self) -> None:
@@ -208,7 +208,7 @@ def _renew_lease(
         # An error is ignored here, since the caller's next call will report it.
         with contextlib.closing(transport), contextlib.suppress(ConnectionError):
             response = transport.ask(Request("GET", ""))
-            ours = response.headers.get("etag", "").startswith(f'"{instance}-')
+            ours = response.etag.startswith(f'"{instance}-')
             if response.status in (200, 404) and not ours:  # the batch was swapped or closed
                 return
 

@@ -6,16 +6,19 @@ import http.client
 import json
 import os
 import socket
+import time
 import urllib.parse
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from envloom._backends.protocol import Rejected
+from envloom._http.wire.messages import etags_in
 from envloom._util.errors import EnvError, UsageError, summary
 
 _CONNECT_SECONDS = 10.0
 # A reply may rightly take minutes, so reads have no timeout. TCP's probes find a dead server.
 _KEEPALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 60_000}
+_PAUSES = (0.1, 0.5, 2.0, 4.0, 8.0)  # seconds before each new try, after a proxy's error
 _NOTHING_MOVED = (400, 401, 403, 404, 409, 410, 412, 413, 415, 429)  # HTTP statuses
 
 
@@ -41,17 +44,35 @@ class Response(NamedTuple):
     headers: http.client.HTTPMessage
     body: bytearray  # not bytes, since torch warns of arrays that are read-only
 
+    @property
+    def etag(self) -> str:
+        """The batch's tag, or an empty string if the response has none."""
+        return next(iter(etags_in(self.headers.get("etag", ""))), "")
+
+    def error(self) -> dict[str, Any] | None:
+        """The error in the body of a failure, or ``None`` if that is not envloom's."""
+        try:
+            error: dict[str, Any] = json.loads(self.body)["error"]
+            return error if type(error["code"]) is str and "message" in error else None
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def stands_for_no_reply(self) -> bool:
+        """Whether the request stalled, or a proxy says that it has no reply from the server now."""
+        return self.status == 408 or (
+            (self.status >= 500 or self.status == 429) and self.error() is None
+        )
+
+    def describe(self) -> str:
+        return f"{self.status}: {bytes(self.body[:200])!r}"
+
     def checked(self) -> Response:
         """Returns this response if it is a success. Otherwise raises the matching error."""
         if 200 <= self.status < 300:
             return self
-        try:
-            error = json.loads(self.body)["error"]
-            code, message = error["code"], error["message"]
-        except (ValueError, KeyError, TypeError):  # not envloom's error: a proxy's, perhaps
-            raise ConnectionError(
-                f"the server answered {self.status}: {bytes(self.body[:200])!r}"
-            ) from None
+        if (error := self.error()) is None:
+            raise ConnectionError(f"the server answered {self.describe()}")
+        code, message = error["code"], error["message"]
         if code == "env_error":
             raise EnvError(error["env_id"], error["cause"], error["traceback"])
         if code in ("moved", "swapped"):
@@ -100,7 +121,26 @@ class Transport:
             self._http.close()
 
     def finish(self, request: Request) -> Response:
-        """Reads the reply to a request that was started, and sends it once more if need be."""
+        """Reads the reply to a request that was started, and sends it again if need be.
+
+        Raises:
+            ConnectionError: No reply came. The request may or may not have had its effect.
+        """
+        response, pauses = self._reply(request), iter(_PAUSES)
+        while response.stands_for_no_reply():
+            self._http.close()
+            if (pause := next(pauses, None)) is None:
+                raise ConnectionError(f"no answer from {self.url}, only {response.describe()}")
+            time.sleep(pause)
+            self.start(request)
+            response = self._reply(request)
+        return response
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _reply(self, request: Request) -> Response:
+        """If the connection breaks, this sends the request once more on a new one."""
         if self._http.sock is not None:
             try:
                 return self._receive()
@@ -112,9 +152,6 @@ class Transport:
         except (OSError, http.client.HTTPException) as error:
             self._http.close()
             raise ConnectionError(f"no answer from {self.url} ({summary(error)})") from error
-
-    def close(self) -> None:
-        self._http.close()
 
     def _open(self) -> None:
         self._http.connect()

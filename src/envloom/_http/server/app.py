@@ -61,6 +61,8 @@ class _Endpoint:
             reply = await self._handlers.get(scope["method"], self._otherwise)(scope, receive)
         except (Refusal, BadValue, UsageError) as error:
             reply = refusal_of(error).reply()
+        if scope["method"] == "GET":  # A proxy's cache would answer with a batch's earlier state.
+            reply = reply._replace(headers=[*reply.headers, (b"cache-control", b"no-store")])
         await to_response(reply)(scope, receive, send)
 
 

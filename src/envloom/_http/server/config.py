@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from envloom._envs.catalogue import register
 from envloom._util.errors import UsageError, summary
 
+KEEP_ALIVE = 75  # seconds that a connection may lie idle
 MAX_HEAD = 2**16  # bytes of a request's line and headers that may come before their end
 MAX_NAME = 64  # characters in a batch's name
 MAX_QUEUE = 64  # requests that wait for one batch
@@ -31,6 +32,7 @@ class Config:
     max_body: int = 16 * 2**20
     lease: float = 600.0
     timeout: float = 300.0
+    read_timeout: float = 30.0
     workers: int | None = None
 
     def add_envs(self) -> None:

@@ -9,14 +9,13 @@ import sys
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from envloom._http.server.app import make_app
 from envloom._http.server.batches import Batches
-from envloom._http.server.config import MAX_HEAD, Config
+from envloom._http.server.config import KEEP_ALIVE, Config
+from envloom._http.server.connection import limited_protocol
 from envloom._http.server.guard import is_loopback
 from envloom._http.server.memory import keep_freed_memory
-from envloom._http.wire.messages import Refusal
 from envloom._util.errors import UsageError
 
 
@@ -29,20 +28,21 @@ def run(config: Config, token: str | None) -> None:
         )
     if token and not all("!" <= character <= "~" for character in token):
         raise UsageError("the token must be printable ASCII with no spaces")
-    _require_parser_hooks()
+    protocol = limited_protocol(config.read_timeout)
     config.add_envs()  # so that a mistake shows now, and not with the first batch
     # After its shutdown uvicorn raises the signal again. This makes the exit status 0.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     keep_freed_memory()
     with _listen(config) as listener:
         batches = Batches(config)
-        _Server(_uvicorn_config(make_app(config, token, batches)), batches).run([listener])
+        settings = _uvicorn_config(make_app(config, token, batches), protocol)
+        _Server(settings, batches).run([listener])
 
 
-def _uvicorn_config(app: ASGIApp) -> uvicorn.Config:
+def _uvicorn_config(app: ASGIApp, protocol: type[asyncio.Protocol]) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=_HeaderLimit,
+        http=protocol,
         lifespan="off",
         ws="none",
         log_level="warning",
@@ -50,44 +50,9 @@ def _uvicorn_config(app: ASGIApp) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        timeout_keep_alive=75,
+        timeout_keep_alive=KEEP_ALIVE,
         timeout_graceful_shutdown=2,
     )
-
-
-class _HeaderLimit(HttpToolsProtocol):
-    """Refuses long headers. httptools would gather any amount before the app could refuse it."""
-
-    _head_bytes = 0  # received since the end of the last headers or the last piece of a body
-
-    def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > MAX_HEAD and not self.transport.is_closing():
-            body = Refusal(431, "too_large", f"the headers are over {MAX_HEAD} bytes").reply().body
-            self.transport.write(
-                b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
-                b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%s"
-                % (len(body), body)
-            )
-            self.transport.close()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-
-
-def _require_parser_hooks() -> None:
-    """``_HeaderLimit`` overrides methods that uvicorn does not document, so check for them."""
-    if not all(hasattr(HttpToolsProtocol, hook) for hook in ("on_headers_complete", "on_body")):
-        raise UsageError(
-            f"envloom cannot limit the size of headers with uvicorn {uvicorn.__version__}: "
-            "install an earlier uvicorn"
-        )
 
 
 class _Server(uvicorn.Server):

@@ -18,7 +18,7 @@ from envloom._http.server.replies import ReplyFormat, StepWriter, picture_reply
 from envloom._http.server.requests import read_body, read_query
 from envloom._http.server.routes import BATCH_ROUTES
 from envloom._http.server.screening import screen
-from envloom._http.wire.messages import Call, Refusal, Reply, bad_request, refusal_of
+from envloom._http.wire.messages import Call, Refusal, Reply, bad_request, etags_in, refusal_of
 from envloom._http.wire.values import ValueEncoder, decode_floats, decode_tagged
 from envloom._util.errors import BadValue, EnvError, UsageError, summary
 from envloom._util.frozen import thaw
@@ -212,7 +212,10 @@ class ServedBatch:
     def _require_unchanged(self, call: Call) -> None:
         if call.if_match is None or call.if_match in (self._etag(), b"*"):
             return
-        if call.if_match.startswith(f'"{self.instance}-'.encode()):
+        etags = etags_in(call.if_match.decode("latin-1"))
+        if self._etag().decode() in etags:
+            return
+        if any(etag.startswith(f'"{self.instance}-') for etag in etags):
             raise Refusal(412, "moved", "another client has moved this batch")
         raise Refusal(412, "swapped", "another batch has taken this name")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ JSON = "application/json"
 TENSORS = "application/x-safetensors"
 
 ANSWER_SIZES = struct.Struct("<QQ")  # of the head and the body of an answer from a batch's process
+
+_VERSION = re.compile(r"[0-9a-f]{16}-[0-9]+")  # a batch's instance, and its count of moves
 
 
 class Call(NamedTuple):
@@ -63,6 +66,15 @@ def refusal_of(error: Exception) -> Refusal:
         details = {"env_id": error.env_id, "cause": error.cause, "traceback": error.traceback}
         return Refusal(422, "env_error", f"env {error.env_id} {error.cause}", **details)
     return error if isinstance(error, Refusal) else bad_request(str(error))
+
+
+def etags_in(header: str) -> list[str]:
+    """The batches' tags in an ``ETag`` or ``If-Match`` header, as the server wrote them.
+
+    A proxy that may recode a body weakens its tag, as in ``W/"..."``, or appends ``-gzip`` to it.
+    A tag here stands for the state of a batch and not for those bytes, so it still holds.
+    """
+    return [f'"{version}"' for version in _VERSION.findall(header)]
 
 
 json_text = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode

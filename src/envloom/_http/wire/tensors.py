@@ -2,6 +2,10 @@
 
 A message is the length of a JSON header, the header, and then the memory of each array.
 
+A value that is no array is JSON text in the header's metadata. Where that would take the header
+over the format's limit, the text is a U8 tensor of the same name, and the metadata holds an empty
+string. That is not JSON, so a reader that lacks this rule fails, and does not miss the value.
+
 It is written and read by hand, because the safetensors library takes 25 us to write one small
 tensor, as long as a compiled step of 64 envs, and copies a large one twice. A batch's messages
 repeat a few headers, so each header is made or parsed once, and cached. The library still checks
@@ -36,6 +40,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()} | {np.dtype(bool): "U8"}
 _DTYPES["BOOL"] = np.dtype(np.uint8)
 _METADATA = b'"__metadata__":'
+_MAX_HEADER = 100_000_000  # bytes; the safetensors library refuses more
 _MAX_CACHED_HEADER = 4096  # bytes; a longer header from a client is checked each time
 
 # The headers that the library has passed, each with the size of its message.
@@ -59,10 +64,23 @@ def pack_parts(values: dict[str, Any]) -> tuple[bytes, list[Array]]:
         else:
             texts[name] = json_text(value)
     members, header, order = _header(tuple(entries))
-    if texts:  # the metadata goes last, where `unpack` looks for it
-        metadata = _METADATA + json_text(texts).encode()
-        header = _wrap_header(members + b"," + metadata if members else metadata)
+    if texts:
+        header = _with_metadata(members, texts)
+        for name in sorted(texts, key=lambda name: -len(texts[name])):
+            if len(header) <= _MAX_HEADER:
+                break
+            arrays.append(np.frombuffer(texts[name].encode(), np.uint8))
+            entries.append((name, arrays[-1].dtype, arrays[-1].shape))
+            texts[name] = ""
+            members, _, order = _header(tuple(entries))
+            header = _with_metadata(members, texts)
     return header, list(map(arrays.__getitem__, order))
+
+
+def _with_metadata(members: bytes, texts: dict[str, str]) -> bytes:
+    """Returns a whole header. The metadata goes last, where ``unpack`` looks for it."""
+    metadata = _METADATA + json_text(texts).encode()
+    return _wrap_header(members + b"," + metadata if members else metadata)
 
 
 @functools.lru_cache(maxsize=512)
@@ -92,7 +110,7 @@ def unpack(data: bytes | bytearray) -> tuple[dict[str, Array], dict[str, str]]:
     header, _, metadata = bytes(data[_LENGTH.size : start]).partition(b"," + _METADATA)
     places = _places(header + b"}" if metadata else header)
     arrays = {name: np.ndarray(shape, dtype, data, start + at) for name, shape, dtype, at in places}
-    return arrays, json.loads(metadata.rstrip()[:-1]) if metadata else {}
+    return _with_texts(arrays, json.loads(metadata.rstrip()[:-1])) if metadata else (arrays, {})
 
 
 def unpack_untrusted(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
@@ -110,14 +128,25 @@ def unpack_untrusted(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
                 if len(_checked) >= 256:
                     _checked.clear()
                 _checked[header, len(data)] = places
-        return {
+        arrays = {
             name: np.ndarray(shape, dtype, data, start + at).copy()
             for name, shape, dtype, at in places
-        }, texts
+        }
+        return _with_texts(arrays, texts)
     except KeyError as error:
         raise BadValue(f"tensors of dtype {error} are not taken: send F32 or I64") from None
     except (safetensors.SafetensorError, ValueError, TypeError, OverflowError) as error:
         raise BadValue(f"the body is not valid safetensors ({error!s:.200})") from None
+
+
+def _with_texts(
+    arrays: dict[str, Array], texts: dict[str, str]
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """Moves each text that came as a tensor back among the others."""
+    for name, text in texts.items():
+        if not text and name in arrays:
+            texts[name] = arrays.pop(name).tobytes().decode()
+    return arrays, texts
 
 
 @functools.lru_cache(maxsize=512)
