@@ -3,7 +3,7 @@ BIN := .venv/bin
 BENCHMARKS ?= policy gymnasium_envs compiled kernels atari procgen_speed send_recv rollout overlap sb3_ppo \
 	serving ray_speed journal saving footprint chaos
 
-.PHONY: run test lint docs bench
+.PHONY: run test lint docs bench test-windows
 
 run: .venv/.base
 	$(BIN)/envloom run CartPole-v1 --num-envs 64 --steps 2000 --seed 0
@@ -26,6 +26,24 @@ docs: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m compileall -q src
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; echo; done
+
+# A real Windows Python, under Wine. It needs micromamba, and: apt-get install wine wine64
+test-windows: .venv/.dev .wine/.packages
+	$(BIN)/python tests/windows/under_wine.py $(TESTS)
+
+.wine/.python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.wine/python --platform win-64 \
+		--override-channels --channel conda-forge python=3.11
+	$(PYTHON) -m venv .wine/tools
+	.wine/tools/bin/pip install --quiet uv
+	touch $@
+
+# Unlike pip, uv can choose the dependencies of another platform.
+.wine/.packages: .wine/.python pyproject.toml tests/windows/requirements.txt
+	.wine/tools/bin/uv pip install --quiet --python .wine/tools --python-version 3.11 \
+		--python-platform x86_64-pc-windows-msvc --target .wine/python/Lib/site-packages \
+		-r pyproject.toml -r tests/windows/requirements.txt
+	touch $@
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
+from envloom._backends import windows
 from envloom._backends.compiled.choice import choose
 from envloom._backends.protocol import Backend
 from envloom._backends.ray.options import checked_options
@@ -16,6 +17,7 @@ from envloom._envs.recipe import Recipe
 from envloom._kernels import families
 from envloom._runner.plan import Plan
 from envloom._state.global_generators import GlobalGenerators
+from envloom._util import machine
 from envloom._util.arguments import one_of, positive
 from envloom._util.errors import UsageError
 from envloom._util.machine import available_memory, usable_cores
@@ -38,6 +40,8 @@ class Choice:
     ) -> None:
         one_of(name, "backend", get_args(BackendName))
         count = usable_cores() if workers is None else positive(workers, "workers")
+        if machine.WINDOWS:
+            windows.refuse_workers(name, plan)
         if plan.timeout is not None and name not in _TAKE_A_TIMEOUT:
             raise UsageError(
                 'timeout needs backend="process": nothing can stop a stuck env in the caller\'s '
@@ -56,6 +60,9 @@ class Choice:
         # With more cores, workers would win wherever episodes are short, since resets are Python.
         self._may_be_serial = is_free and not needs_workers and len(recipes) == 1 and count <= 2
         self._name = ("serial" if alone else "process") if name == "auto" else name
+        if machine.WINDOWS and self._name == "process" and self._compiled is None:
+            self._name = "serial"
+            windows.warn_of_serial(plan, workers, recipes[0].worker_init is not None)
         self._workers = min(count, plan.num_envs)
         self.journalled = self._compiled is None
 

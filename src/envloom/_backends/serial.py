@@ -22,6 +22,7 @@ from envloom._runner.operations import Lost, Operation
 from envloom._runner.plan import BatchSpec, Plan
 from envloom._runner.runner import Runner, Trials
 from envloom._runner.watchdog import Watchdog, new_mark
+from envloom._util import machine
 from envloom._util.frozen import Frozen
 from envloom._util.interrupts import Waiting
 
@@ -98,9 +99,16 @@ class SerialBackend:
 def _open_trials(
     recipes: Sequence[Recipe], plan: Plan, spec: BatchSpec, tick: Callable[[], None]
 ) -> Trials:
-    from envloom._backends.process.trial_process import trials_for_caller  # POSIX only
+    from envloom._backends.process.commands import BuildOrder
+    from envloom._backends.process.trial_process import TrialProcess
 
-    return trials_for_caller(recipes, plan, spec, tick)
+    if machine.WINDOWS:
+        from envloom._backends.process.trial_interpreter import starters
+    else:
+        from envloom._backends.process.trial_worker import starters
+
+    order = BuildOrder(range(plan.num_envs), plan)
+    return TrialProcess(starters(recipes, order), order, spec, tick)
 
 
 def _shut_down(runner: Runner, watchdog: Watchdog, owner: int) -> None:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -275,7 +276,7 @@ def _atomic(operation):
 @intrinsic
 def _yield_core(typing):
     def emit(context, builder, signature, arguments):
-        return _call(builder, "sched_yield", _I32)
+        return _call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", _I32)
 
     return types.int32(), emit
 
@@ -284,6 +285,12 @@ def _yield_core(typing):
 def _clock(typing):
     def emit(context, builder, signature, arguments):
         now = cgutils.alloca_once(builder, _I64, 2)
+        if sys.platform == "win32":
+            rate = builder.gep(now, [_I64(1)])
+            _call(builder, "QueryPerformanceCounter", _I32, now)
+            _call(builder, "QueryPerformanceFrequency", _I32, rate)
+            ticks, rate = (builder.sitofp(builder.load(x), ir.DoubleType()) for x in (now, rate))
+            return builder.fptosi(builder.fmul(builder.fdiv(ticks, rate), rate.type(1e9)), _I64)
         _call(builder, "clock_gettime", _I32, _I32(time.CLOCK_MONOTONIC), now)
         seconds, rest = builder.load(now), builder.load(builder.gep(now, [_I64(1)]))
         return builder.add(builder.mul(seconds, _I64(10**9)), rest)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -29,7 +30,7 @@ _SOLO_WINDOW = 8  # the fewest steps in a window without helpers
 _LONGEST_SOLO_WINDOW = 4096  # it grows to this while sharing does not pay
 _SHARED_WINDOW = 32
 
-_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None)  # Linux only
+_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
 class ThreadPool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from envloom._data.layout import Array
 from envloom._data.table import Table
@@ -31,6 +31,9 @@ class Trials(Protocol):
     def apply(self, env_id: int, operation: Operation[_T]) -> _T | Refusal: ...
 
     def close(self) -> None: ...
+
+
+OpenTrials: TypeAlias = Callable[[BatchSpec, Callable[[], None]], Trials]
 
 
 class Runner:
@@ -60,7 +63,7 @@ class Runner:
         recipes: Sequence[Recipe],
         plan: Plan,
         mark: memoryview,
-        open_trials: Callable[[BatchSpec, Callable[[], None]], Trials],
+        open_trials: OpenTrials,
         before_each: Callable[[], None] | None = None,
     ) -> None:
         self.ids, self.plan, self.mark = ids, plan, mark

@@ -18,6 +18,7 @@ import functools
 import inspect
 import io
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -29,6 +30,7 @@ from typing import Any
 from envloom._util import imports
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_WINDOWS_DEVICES = "\\\\.\\"  # how the full path of NUL or of a pipe begins
 _open, _stat, _mkdir = io.open, os.stat, os.mkdir  # the real ones
 
 _diverted: list[_Shadows] = []  # empty unless `divert` was called in this process
@@ -175,8 +177,11 @@ class _Shadows:
             return None
         real, mode = os.path.abspath(os.fsdecode(path)), _mode(path)
         special = mode and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
-        inside = os.path.commonpath([real, self._folder]) == self._folder
-        return None if special or inside else self.root + real
+        inside = os.path.normcase(real + os.sep).startswith(os.path.normcase(self._folder + os.sep))
+        if special or inside or real.startswith(_WINDOWS_DEVICES):
+            return None
+        drive, rest = os.path.splitdrive(real)  # on Windows, each drive gets a folder of its own
+        return self.root + (drive and os.sep + re.sub(r"\W", "_", drive)) + rest
 
 
 def _is_path(value: Any) -> bool:

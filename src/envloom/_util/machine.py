@@ -12,6 +12,8 @@ from pathlib import Path
 
 from envloom._util.errors import UsageError
 
+WINDOWS = sys.platform == "win32"
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _SURELY_FREE = 16 * 2**20  # bytes; to ask the system about less would slow a small rollout
@@ -33,6 +35,10 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """Bytes that can still be allocated, on the machine and within a container's limit."""
+    if WINDOWS:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
     free = _entry(Path("/proc/meminfo"), "MemAvailable:") * 1024
     free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for folder in _cgroup_folders("memory"):
@@ -45,6 +51,10 @@ def available_memory() -> int:
 
 def resident_memory() -> int:
     """Bytes that this process holds, or where that cannot be read, the most it has held."""
+    if WINDOWS:
+        import psutil
+
+        return int(psutil.Process().memory_info().rss)
     pages = _numbers(Path("/proc/self/statm"))
     if pages:
         return pages[1] * os.sysconf("SC_PAGE_SIZE")

@@ -9,18 +9,16 @@ A command is a call of a method of ``Commands``. The reply to it is one of three
 
 from __future__ import annotations
 
-import functools
 import mmap
 import pickle
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVarTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVarTuple
 
 import numpy as np
 
-from envloom._backends.process import fork_cleanup, registry, wire
-from envloom._backends.process.launch import Forks, Fresh, Launcher
+from envloom._backends.process import registry, wire
 from envloom._backends.process.payload import Payload
 from envloom._data.infos import pack
 from envloom._data.layout import Array
@@ -32,13 +30,16 @@ from envloom._runner.building import initialise
 from envloom._runner.loop import StepLoop
 from envloom._runner.operations import Failure, Operation
 from envloom._runner.plan import BatchSpec, Plan
-from envloom._runner.runner import Runner, Trials
+from envloom._runner.runner import OpenTrials, Runner
 from envloom._state import scratch_files
 from envloom._state.global_generators import GlobalGenerators
 from envloom._util import imports, pickling
 from envloom._util.errors import EnvError, UsageError, summary, traceback_of
 from envloom._util.frozen import Frozen
 from envloom._util.shared_memory import make_private
+
+if TYPE_CHECKING:  # this module must also load on Windows
+    from envloom._backends.process.launch import Forks
 
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -107,7 +108,8 @@ class Commands:
 
     Args:
         forks: In a forked worker, the launcher that holds the caller's recipes.
-        open_trials: ``trial_process.trials_for_worker``, whose module imports this one.
+        trials_for: Gives the way to open trials of the envs in an order.
+        discard_writes: In a trial, cuts this process off from the files that it has inherited.
 
     Attributes:
         unsent: A reply that did not fit the mailbox, and waits for ``fetch``.
@@ -123,10 +125,11 @@ class Commands:
         mark: memoryview,
         table_fd: int,
         forks: Forks | None,
-        open_trials: Callable[[Launcher, BuildOrder, BatchSpec, Callable[[], None]], Trials],
+        trials_for: Callable[[BuildOrder], OpenTrials],
+        discard_writes: Callable[[], None],
     ) -> None:
         self._mark, self._table_fd, self._forks = mark, table_fd, forks
-        self._open_trials = open_trials
+        self._trials_for, self._discard_writes = trials_for, discard_writes
         # The global generators as the last reset that seeded them left them, and those that the
         # envs drew from before that reset.
         self._after_seeding: GlobalGenerators | None = None
@@ -152,11 +155,11 @@ class Commands:
         self._modules, self._sources = {*sys.modules, *order.sources}, dict(order.sources)
         imports.keep_sources(self._sources)
         if order.scratch is not None:
-            fork_cleanup.discard_writes()
+            self._discard_writes()
             make_private()
             scratch_files.divert(order.scratch)
         self._matcher = None if order.payload is None else order.payload.install()
-        recipes, launcher = self._program(order)
+        recipes = self._recipes(order)
         initialise(recipes[0], ids.start)
         seeded: list[GlobalGenerators] = []
 
@@ -167,8 +170,7 @@ class Commands:
                 seed_globals(order.seeds or [None], ids.start, entropy)
                 seeded.append(GlobalGenerators())
 
-        for_trials = BuildOrder(ids, order.plan, sources=self._sources)
-        trials = functools.partial(self._open_trials, launcher, for_trials)
+        trials = self._trials_for(BuildOrder(ids, order.plan, order.payload, sources=self._sources))
         self._runner = KernelRunner(ids, recipes, order.plan, self._mark, trials, before_each)
         self._runner.drawn_from = self._global_draws
         if order.seeds is None:
@@ -244,21 +246,20 @@ class Commands:
         self._sources.update(sources := imports.user_sources(new))
         return sources
 
-    def _program(self, order: BuildOrder) -> tuple[Sequence[Recipe], Launcher]:
-        """This worker's recipes, and the launcher of its trial processes."""
+    def _recipes(self, order: BuildOrder) -> Sequence[Recipe]:
         ids, payload = order.ids, order.payload
         if payload is None:
             assert self._forks is not None
             for generator in self._forks.generators if ids.start else ():
                 reseed_fork(generator, ids.start)
-            return recipes_of(self._forks.recipes, ids), self._forks
-        launcher = Fresh(lambda _: payload, None)
+            return recipes_of(self._forks.recipes, ids)
         try:
-            return pickling.adopt(payload.recipes), launcher
+            recipes: list[Recipe] = pickling.adopt(payload.recipes)
         except Exception as error:
             advice = "a worker must be able to import the modules that the factory uses"
             cause = f"could not be loaded ({summary(error)}): {advice}"
             raise EnvError(ids.start, cause, traceback_of(error)) from error
+        return recipes
 
     def _global_draws(self) -> list[str]:
         """The global generators that the envs have drawn from as they played."""

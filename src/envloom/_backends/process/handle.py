@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Sequence
 
 from envloom._backends.pool import Handle, Tag
-from envloom._backends.process import wire
+from envloom._backends.process import descriptors, wire
 from envloom._backends.process.launch import Launcher
 from envloom._backends.process.mailbox import ANSWERED, ASKED, ASKED_AT, LENGTH, POSTED, Mailbox
 from envloom._backends.process.spinning import clock
@@ -23,6 +23,7 @@ from envloom._runner.watchdog import CallTimer, Phase, enter
 from envloom._util.errors import EnvError
 
 WHOLE_STEP = Tag(None)  # the tag of a step by mailbox
+DUMP_STACK = signal.SIGUSR2  # makes a worker report where it is
 
 _SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
@@ -62,7 +63,7 @@ class WorkerProcess(Handle):
         theirs: list[int] = []
         try:
             for caller_reads in (False, True, True):
-                reading, writing = wire.pipe()
+                reading, writing = descriptors.pipe()
                 self._fds.append(reading if caller_reads else writing)
                 theirs.append(writing if caller_reads else reading)
             self._process = launcher.spawn(numbers, (*theirs, *shared))
@@ -138,7 +139,7 @@ class WorkerProcess(Handle):
 
     def end_stuck(self, fault: EnvError) -> Loss:
         """Kills a stuck worker, and adds its stack to the fault."""
-        self._process.send_signal(wire.DUMP_STACK)
+        self._process.send_signal(DUMP_STACK)
         time.sleep(0.05)
         stopped = self.watch.position()[1] is Phase.IDLE  # as by SIGSTOP
         error = EnvError(fault.env_id, fault.cause, self.end())

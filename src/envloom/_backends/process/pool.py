@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from envloom._backends.pool import Deliver, Events, Pool, Tag
 from envloom._backends.process import mailbox, wire
 from envloom._backends.process.commands import PICKLED, Commands, command
+from envloom._backends.process.descriptors import anonymous_file
 from envloom._backends.process.handle import WHOLE_STEP, WorkerProcess, shut_down
 from envloom._backends.process.launch import Launcher
 from envloom._backends.process.mailbox import (
@@ -57,8 +58,8 @@ class ProcessPool(Pool[WorkerProcess]):
         workers: list[WorkerProcess] = []
         free = functools.partial(_free, workers, self._fds, timeout, at_end)
         super().__init__(workers, min(_CHECK_EVERY, timeout / 4) if timeout else _CHECK_EVERY, free)
-        self._fds.append(wire.anonymous_file(len(shards) * mailbox.SIZE))
-        self._fds.append(wire.anonymous_file(0))  # its size is known once the envs are built
+        self._fds.append(anonymous_file(len(shards) * mailbox.SIZE))
+        self._fds.append(anonymous_file(0))  # its size is known once the envs are built
         memory = memoryview(mmap.mmap(self._fds[0], 0))
         workers += [WorkerProcess(ids, Mailbox(memory, i), timeout) for i, ids in enumerate(shards)]
 

@@ -25,7 +25,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from envloom._backends.process import fork_cleanup, wire
+from envloom._backends.process import fork_cleanup
+from envloom._backends.process.descriptors import past_standard
 
 _ANSWER_SECONDS = 60.0
 _MOST_FDS = 8
@@ -145,7 +146,7 @@ def process_status(pid: int) -> list[bytes]:
 
 def _pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    first, second = (socket.socket(fileno=wire.past_standard(end.detach())) for end in ends)
+    first, second = (socket.socket(fileno=past_standard(end.detach())) for end in ends)
     second.setblocking(True)  # whatever socket.setdefaulttimeout has said
     return first, second
 
@@ -177,7 +178,7 @@ def _answer(
 ) -> None:
     """Serves one request. The answer is a number, or the text of an error."""
     message, fds, _, _ = socket.recv_fds(connection, 4096, _MOST_FDS)
-    fds = list(map(wire.past_standard, fds))
+    fds = list(map(past_standard, fds))
     number, request, argument = marshal.loads(message)
     result: int | str
     if request == "reap":

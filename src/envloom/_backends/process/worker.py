@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import fcntl
+import functools
 import mmap
 import os
 import select
@@ -14,8 +15,9 @@ import threading
 import time
 from collections.abc import Sequence
 
-from envloom._backends.process import wire
+from envloom._backends.process import fork_cleanup, wire
 from envloom._backends.process.commands import Commands
+from envloom._backends.process.handle import DUMP_STACK
 from envloom._backends.process.launch import Forks
 from envloom._backends.process.mailbox import (
     ANSWERED,
@@ -30,7 +32,7 @@ from envloom._backends.process.mailbox import (
     Mailbox,
 )
 from envloom._backends.process.spinning import LATE, HomeCore, SpinPolicy, clock
-from envloom._backends.process.trial_process import trials_for_worker
+from envloom._backends.process.trial_worker import trials_for_worker
 
 # Imported now, and not when an operation is unpickled, in case envloom is upgraded during the run.
 from envloom._runner import recovery, saving  # noqa: F401
@@ -144,13 +146,14 @@ def serve(numbers: Sequence[int], fds: Sequence[int], forks: Forks | None) -> No
     os.set_blocking(lifeline, False)
     faulthandler.disable()
     faulthandler.enable(lifeline, all_threads=False)
-    faulthandler.unregister(wire.DUMP_STACK)  # a fork may have inherited a registration
-    faulthandler.register(wire.DUMP_STACK, lifeline, all_threads=False)
+    faulthandler.unregister(DUMP_STACK)  # a fork may have inherited a registration
+    faulthandler.register(DUMP_STACK, lifeline, all_threads=False)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # how the caller stops a call
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # a Ray actor has it blocked
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # so that a background group may print
     mailbox = Mailbox(memoryview(mmap.mmap(mailboxes_fd, 0)), index)
-    handler = Commands(mailbox.mark, table_fd, forks, trials_for_worker)
+    trials = functools.partial(trials_for_worker, forks)
+    handler = Commands(mailbox.mark, table_fd, forks, trials, fork_cleanup.discard_writes)
     try:
         with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
             _obey(handler, mailbox, HomeCore(core), commands, replies)

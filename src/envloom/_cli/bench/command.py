@@ -16,7 +16,7 @@ from envloom._cli.bench.policies import Library
 from envloom._envs.recipe import GymEnv, Recipe
 from envloom._render.window import recipe_for
 from envloom._util.arguments import one_of
-from envloom._util.machine import installed, usable_cores
+from envloom._util.machine import WINDOWS, installed, usable_cores
 
 
 def bench(
@@ -53,7 +53,8 @@ def bench(
         with make_vec(env_id, env_kwargs=kwargs) as envs:  # a broken env raises a clear error
             envs.reset()
             envs.step(envs.sample_actions())
-        backends = ["process", "serial"] if backend is None else [backend]
+        usual = ["serial"] if WINDOWS else ["process", "serial"]
+        backends = usual if backend is None else [backend]
         if backend is None:
             with make_vec(env_id, num_envs, env_kwargs=kwargs) as envs:
                 backends[:0] = ["compiled"] if envs.describe()["backend"] == "compiled" else []
