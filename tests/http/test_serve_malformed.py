@@ -17,8 +17,8 @@ from hypothesis.extra import numpy as arrays
 from oracle import same
 from serving import TENSORS
 
+from envloom._data.space_json import decode_space, encode_space
 from envloom._http.server.requests import parse_json
-from envloom._http.wire.spaces import decode_space, encode_space
 from envloom._http.wire.values import ValueEncoder, decode_tagged
 
 pytestmark = pytest.mark.xdist_group("serve_malformed")

@@ -287,7 +287,7 @@ class Step:
 
     def _carried_over(self, running: Step, kept: Array) -> dict[str, Any]:
         """The replaced values for ``running``, except where a row must look as after a reset."""
-        was_reset = self._rows.auto_reset()[kept]
+        was_reset = np.append(self._rows.auto_reset(), True)[kept]  # -1 is for a new row
         mixed = np.where(was_reset, len(self) + np.arange(len(kept)), kept)
         values: dict[str, Any] = {}
         for name in sorted(self._replaced, key=lambda name: name in _SAME_AFTER_RESET):

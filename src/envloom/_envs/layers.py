@@ -23,6 +23,8 @@ def layers(env: Any) -> list[Any]:
     """The outermost wrapper first, the env itself last."""
     found = [env]
     while True:
+        if below := getattr(type(found[-1]), "envloom_layers", None):  # a PettingZoo env's
+            return [*found, *below(found[-1])]
         inner = _own_attribute(found[-1], "env")
         if not hasattr(inner, "step") or any(inner is layer for layer in found):
             return found

@@ -12,9 +12,14 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from envloom._envs.old_gym import modernise
+from envloom._envs.several_agents import USE_MAKE_MULTI, USE_MAKE_VEC, has_agents
 from envloom._util.shared_memory import is_shared
 
 GymEnv: TypeAlias = gymnasium.Env[Any, Any]
+
+
+class Unsuitable(Exception):
+    """The env that was built does not suit the arguments. The user gets it as a ``UsageError``."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Recipe:
         wrappers: Each takes an env and returns one. The first is the innermost.
         worker_init: It travels here so that it is in one pickle with the factory, and the two
             still share their objects in a worker.
+        join: For an env with several agents, makes one Gymnasium env of it, outside its wrappers.
     """
 
     name: str
@@ -36,6 +42,7 @@ class Recipe:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: tuple[Callable[[Any], Any], ...] = ()
     worker_init: Callable[[], object] | None = None
+    join: Callable[[Any], GymEnv] | None = None
 
     def load(self) -> None:
         """Does the slow work of a first build ahead, so that it does not count in ``timeout``."""
@@ -45,14 +52,28 @@ class Recipe:
             prepare(self.factory)  # a kernel's factory compiles it
 
     def build(self) -> GymEnv:
-        env = modernise(self.factory(**own_kwargs(self.kwargs)))
+        adapt: Callable[[Any], Any] = _of_one_agent if self.join is None else _of_several
+        env = adapt(self.factory(**own_kwargs(self.kwargs)))
         try:
             for wrapper in self.wrappers:
-                env = modernise(wrapper(env))
+                env = adapt(wrapper(env))
+            built: GymEnv = env if self.join is None else self.join(env)
         except BaseException:
             env.close()
             raise
-        return env
+        return built
+
+
+def _of_one_agent(env: Any) -> GymEnv:
+    if has_agents(env):
+        raise Unsuitable(f"{type(env).__name__} {USE_MAKE_MULTI}")
+    return modernise(env)
+
+
+def _of_several(env: Any) -> Any:
+    if not has_agents(env):
+        raise Unsuitable(f"{type(env).__name__} {USE_MAKE_VEC}")
+    return env
 
 
 def recipes_of(recipes: Sequence[Recipe], ids: range) -> list[Recipe]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from envloom._envs.isolation import OwnGenerators
 from envloom._envs.layers import layers, settings
 from envloom._envs.old_gym import OldGym
-from envloom._envs.recipe import Recipe
+from envloom._envs.recipe import Recipe, Unsuitable
 from envloom._render.picture import require_picture
 from envloom._runner.env_state import EnvState
 from envloom._runner.plan import BatchSpec, Plan
@@ -59,6 +59,8 @@ def build_envs(
             generators = None if seeds is None else OwnGenerators(seeds[env_id])
             env = recipe.build() if generators is None else generators.run(recipe.build)
             states.append(EnvState(env_id, env, plan, generators))
+        except Unsuitable as error:
+            raise UsageError(str(error)) from None
         except Exception as error:
             raise fault(mark, error) from error
         enter(mark, env_id, Phase.LOAD)

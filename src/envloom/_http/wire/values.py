@@ -19,38 +19,17 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from envloom._data.layout import Array
+from envloom._data.space_json import NON_FINITE
+from envloom._data.space_json import decode_floats as decode_floats
+from envloom._data.space_json import encode_array as encode_array
 from envloom._util.errors import BadValue
 
 MAX_DEPTH = 32  # levels of nesting in JSON
 
-_NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 
 _JSON_SCALARS = frozenset({type(None), bool, int, str})
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bBhHiIqQefd"}
 _NAMES = {np.dtype(name): name for name in _DTYPES}  # a table, as dtype.name takes 2 us
-
-
-def encode_array(array: Array) -> Any:
-    """Returns a numeric array's exact values as nested lists, in the plain encoding."""
-    if array.dtype.kind != "f" or np.isfinite(array).all():
-        return array.tolist()
-    cells = array.astype(object)
-    cells[np.isnan(array)] = "NaN"
-    cells[array == np.inf] = "Infinity"
-    cells[array == -np.inf] = "-Infinity"
-    return cells.tolist()
-
-
-def decode_floats(value: Any) -> Any:
-    """Turns the strings "Infinity", "-Infinity" and "NaN" in plain JSON into floats."""
-    if type(value) is str:
-        return _NON_FINITE.get(value, value)
-    if type(value) is list:
-        numeric = {*map(type, value)} <= {int, float}
-        return value if numeric else [decode_floats(item) for item in value]
-    if type(value) is dict:
-        return {key: decode_floats(item) for key, item in value.items()}
-    return value
 
 
 class ValueEncoder:
@@ -165,7 +144,7 @@ def _scalar(name: str, item: Any) -> Any:
 
 
 _TAGS: dict[Any, Any] = {
-    "$float": _NON_FINITE.__getitem__,
+    "$float": NON_FINITE.__getitem__,
     "$scalar": lambda parts: _scalar(*parts),
     "$array": lambda parts: _array(*parts),
     "$graph": lambda parts: GraphInstance(**parts),
