@@ -6,7 +6,6 @@ Each test takes the fixture `layout`. `ray_cases.py` imports them all, and gives
 import functools
 
 import gymnasium as gym
-import minigrid  # noqa: F401 (registers its ids for the plain loop)
 import numpy as np
 import pytest
 from conformance import CALLS, SPACES, N, Twin, play
@@ -32,7 +31,7 @@ ENVS = [
     "Pendulum-v1",
     "Blackjack-v1",
     "Taxi-v4",
-    "MiniGrid-DoorKey-8x8-v0",
+    "minigrid:MiniGrid-DoorKey-8x8-v0",
     "LunarLander-v3",
     "Hopper-v5",
 ]

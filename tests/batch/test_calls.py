@@ -13,6 +13,7 @@ from oracle import same
 
 import envloom
 from envloom import UsageError
+from envloom._util.old_versions import GYMNASIUM_0, OneOf
 
 
 def test_a_wrong_call_moves_nothing(batch):
@@ -116,7 +117,11 @@ def test_ordinary_forms_of_actions_are_converted(build):
         (spaces.Dict(a=spaces.Discrete(2)), [{"a": 0}], "2 actions"),
         (spaces.Text(3), "ab", "list of 2"),
         (spaces.Text(3), ["ab", "abcd"], "env 1: .* must lie in"),
-        (spaces.OneOf([spaces.Discrete(2)]), [(0, 1), (0, 2)], "env 1: .* got 2"),
+        *(
+            []
+            if GYMNASIUM_0
+            else [(OneOf([spaces.Discrete(2)]), [(0, 1), (0, 2)], "env 1: .* got 2")]
+        ),
     ],
 )
 def test_wrong_actions_of_each_space_are_refused(build, space, actions, message):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from oracle import derived_seed, same
 
+from envloom._envs.layers import layers
 from envloom._kernels import exact, jit, thread_pool
 from envloom._kernels.classic import STOCK
+from envloom._util.old_versions import GYMNASIUM_0
 
 F64 = np.float64
 # Each dict holds one env's parameters. They cover every type that changes how NumPy rounds.
@@ -46,6 +48,11 @@ def test_every_kernel_has_settings_to_test():
     assert set(STOCK) == set(SETTINGS)
 
 
+def holder(env, name):
+    """The layer that has this attribute, if any. Gymnasium 0.29 has no `set_wrapper_attr`."""
+    return next((layer for layer in reversed(layers(env)) if name in dir(layer)), None)
+
+
 def compare(envs, bare, steps, options=None):
     """Steps a batch and its bare envs side by side. Returns the terminations and truncations.
 
@@ -68,7 +75,7 @@ def compare(envs, bare, steps, options=None):
             assert (step.terminated[i], step.truncated[i]) == (terminated, truncated)
             ends += terminated, truncated
         if index % 50 == 0:  # the state is float64, so it shows more than the observation
-            for name in filter(bare[0].has_wrapper_attr, STATE):
+            for name in (name for name in STATE if holder(bare[0], name)):
                 same(envs.get_attr(name), [env.get_wrapper_attr(name) for env in bare], name)
     assert envs._core.session.backend.name == "compiled"
     return ends
@@ -89,8 +96,10 @@ def test_parameters_for_each_env(build, env_id, options):
     bare = [gym.make(env_id, **kwargs) for _ in settings]
     for i, own in enumerate(settings):
         for name, value in own.items():
+            if GYMNASIUM_0 and name == "_sutton_barto_reward":
+                continue
             envs.set_attr(name, value, [i])
-            bare[i].set_wrapper_attr(name, value)
+            setattr(holder(bare[i], name), name, value)
             same(envs.get_attr(name, [i]), [value])
     terminations, truncations = compare(envs, bare, 400, options)
     assert terminations or env_id == "Pendulum-v1"

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from oracle import derived_seed, row_of
 
 import envloom
+from envloom._util.old_versions import GYMNASIUM_0, OneOf
 
 N = 5
 
@@ -49,7 +50,7 @@ FIXED = st.one_of(
 SHAPELESS = st.one_of(
     st.builds(lambda: spaces.Text(5, min_length=0)),
     st.builds(spaces.Sequence, FIXED, stack=st.booleans()),
-    st.builds(spaces.OneOf, st.lists(FIXED, min_size=1, max_size=3)),
+    st.nothing() if GYMNASIUM_0 else st.builds(OneOf, st.lists(FIXED, min_size=1, max_size=3)),
     st.builds(lambda: spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3))),
 )
 SPACES = st.recursive(

@@ -77,8 +77,9 @@ class Mp4(VideoFile):
         # Without these tags, players guess the colour matrix from the picture's size.
         options |= {"colorspace": "smpte170m", "color_range": "tv"}
         stream: Any = self._container.add_stream("libx264", self._rate, options)
-        stream.height, stream.width = height + height % 2, width + width % 2
-        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width = height + height % 2, width + width % 2
+        codec.pix_fmt = "yuv420p"
         self._stream, self._size = stream, (height, width)
 
 

@@ -12,16 +12,24 @@ import gc
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import gymnasium
 import numpy as np
 
 from envloom._util import plain
 from envloom._util.errors import CheckpointError, UsageError, summary
 
 FORMAT, VERSION = "envloom checkpoint", 2
+# The major versions of the libraries that decide how envs round. A file that names none is from
+# before envloom ran on any others than `_FIRST_LIBRARIES`.
+_LIBRARIES = "NumPy {} and Gymnasium {}".format(
+    *(library.__version__.partition(".")[0] for library in (np, gymnasium))
+)
+_FIRST_LIBRARIES = "NumPy 2 and Gymnasium 1"
 
 Where: TypeAlias = str | os.PathLike[str]
 
@@ -35,6 +43,7 @@ def pack(state: dict[str, Any], about: dict[str, Any]) -> bytes:
         "format": FORMAT,
         "version": str(VERSION),
         "sha256": hashlib.sha256(data).hexdigest(),
+        "libraries": _LIBRARIES,
         "about": json.dumps(about),
     }
     return bytes(save({"state": np.frombuffer(data, np.uint8)}, metadata))
@@ -58,6 +67,13 @@ def unpack(content: bytes, name: str) -> dict[str, Any]:
         raise CheckpointError(f"{name} is cut short or damaged ({summary(error)})") from None
     if hashlib.sha256(data).hexdigest() != metadata.get("sha256"):
         raise CheckpointError(f"{name} is damaged: its checksum does not match")
+    if (theirs := metadata.get("libraries", _FIRST_LIBRARIES)) != _LIBRARIES:
+        warnings.warn(
+            f"{name} was saved with {theirs!s:.80}, and this is {_LIBRARIES}. An env may compute "
+            "other numbers here, so the load may be refused, or the future may differ",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     try:
         with _no_collections():
             return dict(plain.loads(data, defer=True))

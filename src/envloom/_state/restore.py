@@ -24,6 +24,7 @@ from envloom._state.attributes import Attributes, Baseline, Place, holds, is_mut
 from envloom._state.walk import NO_STATE, Node, Path, parts, roots, walk
 from envloom._util import plain
 from envloom._util.imports import module_of
+from envloom._util.old_versions import NUMPY_1
 from envloom._util.pickling import GENERATORS, is_global_generator
 from envloom._util.shared_memory import is_shared
 from envloom._util.value_types import as_base_generator
@@ -213,6 +214,8 @@ def _set_generator(old: Any, new: Any) -> bool:
     elif isinstance(old, np.random.RandomState):
         old.set_state(new.get_state(legacy=False))
     elif type(old.bit_generator) is type(new.bit_generator):
+        if NUMPY_1:  # whose state lacks the seed sequence, from which `spawn` makes others
+            old.bit_generator.__init__(new.bit_generator.seed_seq)
         old.bit_generator.__setstate__(new.bit_generator.__getstate__())  # with its seed sequence
     else:
         return False

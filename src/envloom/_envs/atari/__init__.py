@@ -17,7 +17,11 @@ from envloom._envs.recipe import Recipe
 from envloom._util.errors import UsageError
 from envloom._util.machine import installed
 
-_NEEDS = {"ale_py": "ale-py", "cv2": "OpenCV"}
+# OpenCV is in no extra, since several packages provide `cv2` and each would overwrite the others.
+_NEEDS = {
+    "ale_py": "the extra envloom[atari]",
+    "cv2": "OpenCV (`pip install opencv-python-headless`)",
+}
 
 
 def names() -> list[str]:
@@ -29,9 +33,8 @@ def recipe(
     game: str, kwargs: Mapping[str, Any], autoreset: bool, levels: Sequence[int] | None
 ) -> Recipe:
     """An Atari level is only a reset seed, so ``levels`` needs no check here."""
-    for module, package in _NEEDS.items():
-        if not installed(module):
-            raise UsageError(f"atari/{game} needs {package}; install the extra envloom[atari]")
+    if missing := [package for module, package in _NEEDS.items() if not installed(module)]:
+        raise UsageError(f"atari/{game} needs {' and '.join(missing)}")
     rom = games.find(game)
     factory = functools.partial(_build, rom, checked_settings(kwargs, autoreset))
     return Recipe(f"atari/{games.title(rom)}", factory, (f"{__name__}.env",))
