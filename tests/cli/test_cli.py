@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import subprocess
 import sys
 from importlib import metadata
@@ -61,7 +60,7 @@ def test_run_with_no_finished_episode(envloom):
 
 
 def test_run_shows_a_bar_on_a_terminal():
-    reader, terminal = pty.openpty()
+    reader, terminal = os.openpty()
     line = [COMMAND, "run", "CartPole-v1", "--num-envs", "1", "--steps", "300"]
     environment = {**os.environ, "TERM": "xterm"}
     subprocess.run(line, stderr=terminal, stdout=subprocess.DEVNULL, env=environment, check=True)

@@ -5,7 +5,6 @@ import importlib
 import itertools
 import math
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -341,7 +340,7 @@ def test_there_is_a_bar_on_a_terminal_only(serial, capfd):
         "envloom.evaluate(envs, lambda step: [1], 5, progress=False);"
         "envloom.evaluate(envs, lambda step: [1], 7)"
     )
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     try:
         environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
         subprocess.run([sys.executable, "-c", source], stderr=terminal, env=environment, check=True)

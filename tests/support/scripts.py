@@ -20,9 +20,8 @@ def started(folder, source):
     path.write_text(textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, path]
-    with subprocess.Popen(
-        command, cwd=folder, env=ENVIRONMENT, process_group=0, **pipes
-    ) as process:
+    group = {} if sys.platform == "win32" else {"process_group": 0}
+    with subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, **group, **pipes) as process:
         try:
             yield process
         finally:
@@ -50,7 +49,7 @@ def all_end(pids, seconds=10):
     return not any(map(alive, pids))
 
 
-def kill(envs, worker=0, how=signal.SIGKILL):
+def kill(envs, worker=0, how=None):
     pid = envs.worker_pids[worker]
-    os.kill(pid, how)
+    os.kill(pid, how or signal.SIGKILL)
     assert all_end([pid])

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PYTHON = ROOT / ".wine" / "python"
+WINE = (ROOT / ".wine").resolve()
+PYTHON = WINE / "python"
 
 
 def as_windows_sees(*paths):
@@ -29,13 +30,14 @@ def main():
     ):
         variables = {
             **os.environ,
-            "WINEPREFIX": str(ROOT / ".wine" / "prefix"),
+            "WINEPREFIX": str(WINE / "prefix"),
             "WINEPATH": as_windows_sees(PYTHON, PYTHON / "Library" / "bin"),
             "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=",  # nothing to download, no dialog
+            # Microsoft's own C library comes with this Python. Wine is to download and show nothing.
+            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
             "PYTHONPATH": as_windows_sees(ROOT / "tests" / "windows"),
-            "NUMBA_CACHE_DIR": as_windows_sees(ROOT / ".wine" / "numba"),
-            "PYTHONPYCACHEPREFIX": as_windows_sees(ROOT / ".wine" / "bytecode"),
+            "NUMBA_CACHE_DIR": as_windows_sees(WINE / "numba"),
+            "PYTHONPYCACHEPREFIX": as_windows_sees(WINE / "bytecode"),
             "PYTHONDONTWRITEBYTECODE": "",
             "SERVER_URL": server.url,
             "SERVER_FOLDER": as_windows_sees(folder),

@@ -9,8 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from envloom._http.server.config import Config
+from envloom._util import machine
 from envloom._util.errors import UsageError
-from envloom._util.machine import installed
 
 _NEEDS = ("starlette", "uvicorn", "httptools", "msgspec", "PIL")
 _TOKEN = "ENVLOOM_TOKEN"
@@ -51,7 +51,12 @@ def serve(
     ] = None,
 ) -> None:
     """Serves batches of envs over HTTP, to any language."""
-    if missing := [name for name in _NEEDS if not installed(name)]:
+    if machine.WINDOWS:
+        raise UsageError(
+            "serve needs worker processes, which envloom does not have on Windows: run it under "
+            "WSL or on another machine, and use envloom.connect from here"
+        )
+    if missing := [name for name in _NEEDS if not machine.installed(name)]:
         raise UsageError(f"serve needs {missing[0]}: install the extra envloom[serve]")
     times = {"--lease": lease, "--timeout": timeout, "--read-timeout": read_timeout}
     for flag, seconds in times.items():

@@ -1,0 +1,67 @@
+"""A pytest plugin that says which tests run on Windows. `under_wine.py` loads it."""
+
+import contextlib
+import itertools
+import os
+import sys
+import urllib.parse
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+sys.path.insert(0, str(TESTS / "support"))
+
+import serving  # noqa: E402
+
+FILES = ["windows", "adapters", "cli", "collect", "data", "kernels", "runner", "util", "backends/test_compiled_batch.py", "backends/test_conformance.py", "backends/test_conformance_compiled.py", "batch/test_calls.py", "batch/test_checkpoints.py", "batch/test_make.py", "envs/test_atari.py", "envs/test_family.py", "envs/test_isolate_random.py", "envs/test_old_gym.py", "http/test_serve_connect.py", "render/test_record.py", "state/test_saves_only_read.py", "state/test_set_order.py"]
+
+# Tests whose own code needs what Windows or Wine lacks, by the start of their names.
+LEFT_OUT = {}
+
+
+def pytest_configure(config):
+    if config.args_source is not pytest.Config.ArgsSource.ARGS:
+        config.args = [str(TESTS / name) for name in FILES]
+    serving.running = _linux_server
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = tuple(itertools.chain(*LEFT_OUT.values()))
+    config.hook.pytest_deselected(items=[x for x in items if x.name.startswith(left_out)])
+    items[:] = [x for x in items if not x.name.startswith(left_out)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test that asks for workers is skipped, once envloom has refused in its own words."""
+    try:
+        return (yield)
+    except BaseException as error:
+        if _is_refusal(error):
+            pytest.skip("it needs workers")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
+
+
+def _is_refusal(error):
+    while error is not None:
+        if "which envloom does not have on Windows" in str(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class _Elsewhere(serving.Server):
+    def __init__(self):
+        self.url, self.folder = os.environ["SERVER_URL"], Path(os.environ["SERVER_FOLDER"])
+        self.port, self.token = urllib.parse.urlsplit(self.url).port, None
+        self._numbers = itertools.count()
+
+
+def _linux_server(folder, *flags, token=None):
+    if token or flags != ("--workers", "1"):
+        pytest.skip("it needs a server of its own")
+    return contextlib.nullcontext(_Elsewhere())
