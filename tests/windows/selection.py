@@ -14,7 +14,30 @@ sys.path.insert(0, str(TESTS / "support"))
 
 import serving  # noqa: E402
 
-FILES = ["windows", "adapters", "cli", "collect", "data", "kernels", "runner", "util", "backends/test_compiled_batch.py", "backends/test_conformance.py", "backends/test_conformance_compiled.py", "batch/test_calls.py", "batch/test_checkpoints.py", "batch/test_make.py", "envs/test_atari.py", "envs/test_family.py", "envs/test_isolate_random.py", "envs/test_old_gym.py", "http/test_serve_connect.py", "render/test_record.py", "state/test_saves_only_read.py", "state/test_set_order.py"]
+FILES = [
+    "windows",
+    "adapters",
+    "cli",
+    "collect",
+    "data",
+    "kernels",
+    "runner",
+    "util",
+    "backends/test_compiled_batch.py",
+    "backends/test_conformance.py",
+    "backends/test_conformance_compiled.py",
+    "batch/test_calls.py",
+    "batch/test_checkpoints.py",
+    "batch/test_make.py",
+    "envs/test_atari.py",
+    "envs/test_family.py",
+    "envs/test_isolate_random.py",
+    "envs/test_old_gym.py",
+    "http/test_serve_connect.py",
+    "render/test_record.py",
+    "state/test_saves_only_read.py",
+    "state/test_set_order.py",
+]
 
 # Tests whose own code needs what Windows or Wine lacks, by the start of their names.
 LEFT_OUT = {}

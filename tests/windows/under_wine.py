@@ -33,7 +33,7 @@ def main():
             "WINEPREFIX": str(WINE / "prefix"),
             "WINEPATH": as_windows_sees(PYTHON, PYTHON / "Library" / "bin"),
             "WINEDEBUG": "-all",
-            # Microsoft's own C library comes with this Python. Wine is to download and show nothing.
+            # Take Microsoft's C library, which comes with this Python. Download and show nothing.
             "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
             "PYTHONPATH": as_windows_sees(ROOT / "tests" / "windows"),
             "NUMBA_CACHE_DIR": as_windows_sees(WINE / "numba"),
