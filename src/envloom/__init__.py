@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from envloom._collect.gap import SplitsEvaluation
     from envloom._collect.rollout import Rollout, rollout
     from envloom._collect.splits import Splits, make_splits
+    from envloom._data.normalize.normalizer import Normalizer
+    from envloom._data.normalize.settings import Normalize
     from envloom._data.step import Step
     from envloom._envs.catalogue import list_envs, register
     from envloom._http.client.connect import connect
@@ -38,6 +40,8 @@ __all__ = [
     "Env",
     "EnvError",
     "Evaluation",
+    "Normalize",
+    "Normalizer",
     "Record",
     "Rollout",
     "Splits",
@@ -71,6 +75,8 @@ _MODULES = {
     "_http.client.connect": ("connect",),
     "_envs.catalogue": ("list_envs", "register"),
     "_collect.splits": ("Splits", "make_splits"),
+    "_data.normalize.settings": ("Normalize",),
+    "_data.normalize.normalizer": ("Normalizer",),
     "_data.step": ("Step",),
     "_batch.vec_env": ("VecEnv",),
     "_render.recording": ("Record",),

@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from envloom._data.action_masks import allowed_actions
 from envloom._data.arrays import Arrays
 from envloom._data.layout import OBJECT, Array, Layout, Leaf, Space, check_nesting, children
 from envloom._data.trees import Objects
@@ -209,9 +210,14 @@ class ActionSampler:
             self._spaces = self._seeded_spaces()
             restore(self._spaces, generators)
 
-    def sample(self, ids: Array) -> Any:
+    def sample(self, ids: Array, mask: Array | None = None) -> Any:
+        """``mask`` has a row for each of ``ids``."""
         if self._spaces is None:
             self._spaces = self._seeded_spaces()
+        if mask is not None:
+            space, generator = self._layout.space, self._spaces[0].np_random
+            actions = allowed_actions(space, mask, generator, ids, self._num_envs)
+            return self._arrays.adopt(actions, self._layout.name)
         leaves: list[Any] = []
         for leaf, space in zip(self._layout.leaves, self._spaces, strict=True):
             batch = space.sample()

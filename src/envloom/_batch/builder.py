@@ -18,6 +18,8 @@ from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
 from envloom._data.arrays import Arrays, Dtype, arrays_for
 from envloom._data.levels import checked_levels
+from envloom._data.normalize.normalizer import Normalizer
+from envloom._data.normalize.scaler import Scaler, checked_normalize
 from envloom._data.reader import Reader
 from envloom._data.seeds import Seeds
 from envloom._envs.catalogue import name_of
@@ -48,6 +50,7 @@ class Arguments:
     device: Any
     obs_dtype: Any
     transform: Any
+    normalize: Any
     wrappers: Any
     env_kwargs: Any
     levels: Any
@@ -69,6 +72,7 @@ class Builder:
     Attributes:
         name: The env's, or each env's if they differ.
         seeds: One for each env, for the next batch that is built.
+        normalize: As it was given.
     """
 
     def __init__(self, given: Arguments) -> None:
@@ -91,6 +95,7 @@ class Builder:
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be callable, got {transform!r:.80}")
         self._form = arrays, _obs_dtype(given.obs_dtype, arrays), transform
+        self.normalize = checked_normalize(given.normalize)
         self._isolate = flag(given.isolate_random, "isolate_random")
         recipes = _recipes(sources, given, plan)
         self._kwargs = own_kwargs(given.env_kwargs or {})
@@ -100,20 +105,28 @@ class Builder:
         asked = given.backend, given.workers, given.ray_options
         self._choice = Choice(*asked, recipes, self._plan)
 
-    def build(self, seeds: list[int | None] | None = None) -> VecEnv:
+    def build(
+        self, seeds: list[int | None] | None = None, view: Normalizer | None = None
+    ) -> VecEnv:
+        """``view`` is a frozen normaliser, to use in place of ``normalize``."""
         plan, seeds = self._plan, seeds or self.seeds
         backend = self._start(seeds)
         try:
             obs, action = layouts = backend.spec.layouts()
             reader = Reader(obs, action, *self._form)
+            scaler = None
+            if self.normalize is not None:
+                scaler = Scaler(view or self.normalize, obs, plan.num_envs)
+                reader = reader.of_normalized(scaler.layout, scaler.raw)
             records = Records(
-                EnvStatus(plan.num_envs, plan.autoreset),
+                EnvStatus(plan.num_envs, plan.autoreset, reader.raw_columns),
                 Seeds(seeds),
                 EnvSettings(plan.num_envs),
                 Journal(action, plan.num_envs) if self._choice.journalled else None,
+                scaler,
             )
             session = Session(backend, records, self._max_restarts if plan.restart else None)
-            description = self._description(backend, reader)
+            description = self._description(backend, reader, scaler)
             known_as = identity(description, layouts, self._kwargs, plan.levels)
             return VecEnv(BatchCore(session, reader, description, known_as))
         except BaseException:
@@ -129,7 +142,9 @@ class Builder:
             logging.getLogger("envloom").warning("restarting: env %d %s", error.env_id, error.cause)
         return self._choice.start(seeds, self._isolate)
 
-    def _description(self, backend: Backend, reader: Reader) -> dict[str, Any]:
+    def _description(
+        self, backend: Backend, reader: Reader, scaler: Scaler | None
+    ) -> dict[str, Any]:
         plan, record = self._plan, self._plan.record
         device, dtype = reader.arrays.device, reader.obs_dtype
         return {
@@ -144,6 +159,7 @@ class Builder:
             "device": None if device is None else str(device),
             "obs_dtype": dtype and str(dtype.native).removeprefix("torch."),
             "transform": None if reader.transform is None else name_of(reader.transform),
+            "normalize": scaler and scaler.describe(),
             "timeout": plan.timeout,
             "on_fault": "restart" if plan.restart else "raise",
             "max_restarts": self._max_restarts,

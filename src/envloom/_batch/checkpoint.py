@@ -61,8 +61,9 @@ class Checkpoints:
             require_same(state["identity"], self._present_identity())
             histories = list(map(stored.load_history, state["envs"]))
             status, rows = state["status"], state["rows"] and stored.load_rows(state["rows"])
+            raw = rows and records.status.raw(rows)
             last_rows = [
-                LastRow.of(rows, env_id) if records.status.has_row(status[env_id]) else None
+                LastRow.of(raw, env_id) if records.status.has_row(status[env_id]) else None
                 for env_id in range(self._identity["num_envs"])
             ]
             staging = [StageLoad(*pair) for pair in zip(histories, last_rows, strict=True)]
@@ -74,11 +75,15 @@ class Checkpoints:
             }
             seed, generators = state["sampler"]
             generators = generators and stored.load_attributes(generators)
+            scaler = records.scaler
+            load_statistics = None if scaler is None else scaler.loader(state["normalizer"])
 
         def commit() -> None:
             records.seeds.latest, records.seeds.unused = seeds
             records.settings.options, records.settings.attributes = options, attributes
             self._sampler.load(seed, generators)
+            if load_statistics is not None:
+                load_statistics()
             self._commit(histories, status, rows)
             self._resolve_classes(rows)
 
@@ -113,6 +118,7 @@ class Checkpoints:
                 for i, own in settings.attributes.items()
             },
             "sampler": [seed, generators and stored.store_attributes(generators)],
+            "normalizer": records.scaler and records.scaler.state(),
         }
 
     def _histories(self) -> list[History | Refusal]:

@@ -63,6 +63,11 @@ class BatchCore:
         self.supervisor.require_open()
         return self.status.at_rest(env_ids)
 
+    def action_mask(self, env_ids: Any) -> Any:
+        """The latest mask of these envs as a NumPy array, or ``None`` if they have none."""
+        self.supervisor.require_open()
+        return self.reader.on_host.action_mask(self.status.latest(env_ids))
+
     def ask(self, env_ids: Any, operation: EnvOperation) -> list[Any]:
         return self.guard.run(lambda: self.session.ask(self.at_rest(env_ids), operation))
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from envloom._batch.vec_env import VecEnv, core_of
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array
+from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.step import SingleStep, Step, reader_of, rows_of
 from envloom._data.trees import map_leaves
 from envloom._state.checkpoint_file import Where
@@ -46,6 +47,11 @@ class Env:
     def obs_shape(self) -> Any:
         """The shape of an observation, after `transform`."""
         return self._batch.obs_shape
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        """The running statistics, or `None` if the env was made without `normalize=`."""
+        return self._batch.normalizer
 
     @property
     def worker_pids(self) -> list[int]:
@@ -99,8 +105,11 @@ class Env:
         """Returns the latest `Step`, without stepping."""
         return _single(self._batch.observe())
 
-    def sample_action(self) -> Any:
+    def sample_action(self, *, masked: bool = False) -> Any:
         """Returns a random valid action. A seeded env repeats them.
+
+        Args:
+            masked: If true, it is one that the latest `Step.action_mask` allows.
 
         Example:
             >>> with envloom.make("Pendulum-v1", seed=0) as env:
@@ -110,7 +119,7 @@ class Env:
         """
         if not len(self._batch.observe().running):
             raise UsageError("the episode has finished: call reset() first")
-        return map_leaves(lambda leaf: leaf[0], self._batch.sample_actions())
+        return map_leaves(lambda leaf: leaf[0], self._batch.sample_actions(masked=masked))
 
     sample_actions = sample_action  # so that one policy can serve an Env and a VecEnv
 

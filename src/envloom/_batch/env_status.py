@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from envloom._data.layout import Array
+from envloom._data.normalize.columns import RawColumns
 from envloom._data.rows import Rows
 from envloom._data.values import as_numbers
 from envloom._state.history import LastRow
@@ -29,7 +30,9 @@ class EnvStatus:
     in order, which has the fast paths.
     """
 
-    def __init__(self, num_envs: int, autoreset: bool) -> None:
+    def __init__(self, num_envs: int, autoreset: bool, raw: RawColumns | None = None) -> None:
+        """With ``raw``, the rows that it records have been normalised."""
+        self._raw = raw
         self.every = np.arange(num_envs, dtype=np.int64)
         self.autoreset = autoreset
         self._status = np.full(num_envs, _UNRESET, np.uint8)
@@ -177,11 +180,16 @@ class EnvStatus:
         return bool(self._status[env_id] == _RUNNING)
 
     def rows_of(self, env_id: int) -> Rows:
-        """The latest row of an env that has been reset, even if it is now in flight."""
-        return self._whole().take(np.array([env_id]))
+        """The latest raw row of an env that has been reset, even if it is now in flight."""
+        return self.raw(self._whole().take(np.array([env_id])))
 
     def last_row(self, env_id: int) -> LastRow | None:
-        return LastRow.of(self._whole(), env_id) if self.has_row(self._status[env_id]) else None
+        has_row = self.has_row(self._status[env_id])
+        return LastRow.of(self.raw(self._whole()), env_id) if has_row else None
+
+    def raw(self, rows: Rows) -> Rows:
+        """Rows that this has recorded, as the envs gave them."""
+        return rows if self._raw is None else self._raw.rows(rows)
 
     @staticmethod
     def has_row(status: int) -> bool:

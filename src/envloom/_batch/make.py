@@ -10,6 +10,8 @@ from envloom._batch.builder import Arguments, Builder
 from envloom._batch.env import Env
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
+from envloom._data.normalize.normalizer import Normalizer
+from envloom._data.normalize.settings import Normalize
 from envloom._data.seeds import Seed
 from envloom._render.recording import Record
 from envloom._runner.plan import Start
@@ -31,6 +33,7 @@ def make_vec(
     device: Any = None,
     obs_dtype: Any = None,
     transform: Callable[[Any], Any] | None = None,
+    normalize: Normalize | Normalizer | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
     levels: Iterable[int] | None = None,
@@ -70,6 +73,9 @@ def make_vec(
         obs_dtype: A dtype to which observations are cast, once they are on the device.
         transform: A pure function that is applied to a batch of observations, after `obs_dtype`.
             It must treat each row by itself, because it is also called on parts of a batch.
+        normalize: A `Normalize`, to normalise observations and rewards with running statistics
+            over the whole batch, before `obs_dtype` and `transform`. With another batch's
+            `normalizer.frozen()`, this one uses that batch's statistics and never changes them.
         wrappers: Functions that take one env and return it wrapped, innermost first.
         env_kwargs: Arguments for the env's constructor. Each env gets its own copy.
         levels: A range or list of ints, from which each episode draws one. Procgen takes it as
@@ -124,6 +130,7 @@ def make_vec(
         device=device,
         obs_dtype=obs_dtype,
         transform=transform,
+        normalize=normalize,
         wrappers=wrappers,
         env_kwargs=env_kwargs,
         levels=levels,
@@ -150,6 +157,7 @@ def make(
     device: Any = None,
     obs_dtype: Any = None,
     transform: Callable[[Any], Any] | None = None,
+    normalize: Normalize | Normalizer | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
     levels: Iterable[int] | None = None,
@@ -177,6 +185,7 @@ def make(
         obs_dtype: A dtype to which observations are cast.
         transform: A pure function of a batch of observations. It is given a batch of one, so the
             same function serves `make` and `make_vec`.
+        normalize: A `Normalize`, or a batch's `normalizer.frozen()`.
         wrappers: Functions that take the env and return it wrapped, innermost first.
         env_kwargs: Arguments for the env's constructor.
         levels: A range or list of ints, from which each episode draws its level.
@@ -215,6 +224,7 @@ def make(
             device=device,
             obs_dtype=obs_dtype,
             transform=transform,
+            normalize=normalize,
             wrappers=wrappers,
             env_kwargs=env_kwargs,
             levels=levels,

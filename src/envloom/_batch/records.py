@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from envloom._batch.env_settings import EnvSettings
 from envloom._batch.env_status import EnvStatus
+from envloom._data.normalize.scaler import Scaler
 from envloom._data.seeds import Seeds
 from envloom._state.journal import Journal
 
@@ -16,3 +17,4 @@ class Records:
     seeds: Seeds
     settings: EnvSettings
     journal: Journal | None = None  # None for a back end that can give an env's state at any time
+    scaler: Scaler | None = None  # None unless the batch normalises

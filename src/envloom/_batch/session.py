@@ -41,7 +41,7 @@ class Session:
 
     def __init__(self, backend: Backend, records: Records, max_restarts: int | None = None) -> None:
         self.backend, self.records, self.status = backend, records, records.status
-        journal = records.journal
+        journal, self._scaler = records.journal, records.scaler
         self.restarter = self.journalling = None
         if journal is not None and max_restarts is not None:
             self.restarter = Restarter(backend, records, max_restarts)
@@ -59,6 +59,8 @@ class Session:
             records.seeds.mark_used(seeds, listed)
             records.settings.keep_options(options, listed)
             self.supervisor.require_open()
+            if self._scaler is not None:
+                rows = self._scaler.moved(rows, ids)
             self.status.record(rows, ids)
             if self.journalling is not None:
                 self.journalling.journal.note(listed, map(Reset, seeds, options))
@@ -179,6 +181,8 @@ class Session:
             rows = self.restarter.stepped(rows, ids, actions)
         elif self.journalling is not None:
             self.journalling.journal.stepped(ids, actions)
+        if self._scaler is not None:
+            rows = self._scaler.moved(rows, ids)
         self.status.record(rows, ids)
         return rows
 

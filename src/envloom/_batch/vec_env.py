@@ -13,8 +13,10 @@ from envloom._batch.batch import Batch, EnvIds, Options, guarded
 from envloom._batch.batch import core_of as core_of
 from envloom._batch.core import BatchCore
 from envloom._data.layout import Space
+from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.seeds import Seed
 from envloom._data.step import Step
+from envloom._util.arguments import flag
 
 
 class VecEnv(Batch):
@@ -30,7 +32,8 @@ class VecEnv(Batch):
 
     Attributes:
         num_envs: The number of envs.
-        single_observation_space: One env's observation space, before `obs_dtype` and `transform`.
+        single_observation_space: One env's observation space, before `normalize`, `obs_dtype` and
+            `transform`.
         single_action_space: One env's action space.
         action_size: The outputs that a policy network needs: `n` for a Discrete space, else the
             number of values in one action. It is `None` if actions have no fixed shape.
@@ -48,7 +51,7 @@ class VecEnv(Batch):
         """Not for users: call `make_vec`."""
         super().__init__(core)
         self._reader, self._checker = core.reader, core.checker
-        self.single_observation_space = copy.deepcopy(core.reader.obs_layout.space)
+        self.single_observation_space = copy.deepcopy(core.reader.raw.obs_layout.space)
         self.single_action_space = copy.deepcopy(core.reader.action_layout.space)
         self.action_size = action_size(core.reader.action_layout)
 
@@ -70,6 +73,12 @@ class VecEnv(Batch):
         such as text, has `None`.
         """
         return self._reader.obs_shape()
+
+    @property
+    def normalizer(self) -> Normalizer | None:
+        """The running statistics, or `None` if the batch was made without `normalize=`."""
+        scaler = self._core.records.scaler
+        return None if scaler is None else scaler.normalizer
 
     def reset(self, seed: Seed = None, options: Options = None, env_ids: EnvIds = None) -> Step:
         """Starts a new episode in every env, or in some.
@@ -190,8 +199,12 @@ class VecEnv(Batch):
         return Step(self._status.latest(), self._reader)
 
     @guarded
-    def sample_actions(self) -> Any:
+    def sample_actions(self, *, masked: bool = False) -> Any:
         """Returns a random valid action for each running env. A seeded batch repeats them.
+
+        Args:
+            masked: If true, each is one that the env's latest `Step.action_mask` allows, if it has
+                a mask.
 
         Example:
             >>> with envloom.make_vec("Pendulum-v1", 3, seed=0, backend="serial") as envs:
@@ -200,4 +213,6 @@ class VecEnv(Batch):
             (3, 1)
         """
         self._core.supervisor.require_open()
-        return self._core.sampler.sample(self._status.to_sample())
+        ids = self._status.to_sample()
+        mask = self._core.action_mask(ids) if flag(masked, "masked") and len(ids) else None
+        return self._core.sampler.sample(ids, mask)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from envloom._data.layout import Array, Layout
+from envloom._data.layout import Array
+from envloom._data.normalize.columns import NormalizedRows
+from envloom._data.reader import Reader
 from envloom._data.rows import MergedRows, Rows
 from envloom._data.table import PickedRows
 
@@ -29,9 +31,11 @@ _plain_columns = operator.attrgetter(*(f.name for f in fields(Rows) if f.type ==
 _Finals = tuple[Array, list[Array]]
 
 
-def bytes_per_step(num_envs: int, obs: Layout, action: Layout) -> int:
+def bytes_per_step(num_envs: int, reader: Reader) -> int:
     """The least memory that a buffer needs for one step of the whole batch."""
-    return num_envs * (obs.row_bytes + action.row_bytes + _ROW_BYTES) + _BLOCK_BYTES
+    row = reader.obs_layout.row_bytes + reader.action_layout.row_bytes + _ROW_BYTES
+    raw = 0 if reader.raw_columns is None else reader.raw_columns.row_bytes
+    return num_envs * (row + raw) + _BLOCK_BYTES
 
 
 class RolloutBuffer:
@@ -77,12 +81,29 @@ class RolloutBuffer:
         # Other kinds of rows decode a column when it is first read, and trimming would decode them
         # all. Such a block has its frames swapped for the pooled copies instead, two steps later,
         # when the batch has stopped using it.
-        if type(rows) in (Rows, PickedRows, MergedRows):
+        if type(rows) in (Rows, PickedRows, MergedRows, NormalizedRows):
             self._trim(len(blocks) - 1)
         if len(blocks) > 2 and (old := blocks[-3]).obs:
             if blocks[-2].prev_obs is old.obs:
                 blocks[-2].prev_obs = frames[-3]
             old.obs = frames[-3]
+
+    def view(
+        self,
+        leaves: Callable[[list[Array]], list[Array]],
+        rows: Callable[[Rows], Rows] = lambda rows: rows,
+    ) -> RolloutBuffer:
+        """A buffer over the same memory, whose frames and blocks have been through these."""
+        view = RolloutBuffer.__new__(RolloutBuffer)
+        vars(view).update(
+            num_envs=self.num_envs,
+            _large=self._large,
+            _pool=None,
+            _blocks=list(map(rows, self._blocks)),
+            _frames=list(map(leaves, self._frames)),
+            _finals={i: (kept, own and leaves(own)) for i, (kept, own) in self._finals.items()},
+        )
+        return view
 
     def drop_frames(self) -> None:
         """Frees large frames. ``obs`` and ``final_obs`` must not be called after this."""

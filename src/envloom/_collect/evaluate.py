@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +16,11 @@ from envloom._collect.decision import Policy, check_batch, check_policy, decide
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
 from envloom._collect.repeats import episodes_repeat, fingerprint
+from envloom._collect.success import successes, wilson_interval
 from envloom._data import seeds as seeding
+from envloom._data.infos import thaw_info
 from envloom._data.layout import Array
+from envloom._data.reader import info_cells
 from envloom._data.rows import FAULT, OVER, Rows
 from envloom._data.seeds import Seeds
 from envloom._data.step import rows_of
@@ -49,6 +54,7 @@ class Evaluation:
         seeds: int64. Each episode's seed. Pass them as `seeds` to play the same episodes again.
         levels: int64. Each episode's level, or -1 if the batch has no levels.
         stopped: bool. `max_steps` ended the episode, so its return covers only those steps.
+        final_info: A tuple with the info dict of each episode's last step.
 
     Example:
         >>> with envloom.make_vec("CartPole-v1", 2, backend="serial") as envs:
@@ -64,6 +70,7 @@ class Evaluation:
     seeds: Array
     levels: Array
     stopped: Array
+    final_info: tuple[dict[str, Any], ...] = ()  # which is also what an older pickle has
 
     @property
     def mean(self) -> float:
@@ -79,6 +86,24 @@ class Evaluation:
         """
         return interval(self.mean, spread_of(self))
 
+    @property
+    def success_rate(self) -> float | None:
+        """The share of episodes in whose last info `"is_success"` or `"success"` is true.
+
+        It is `None` if no episode has either key. Otherwise, one that has neither has failed.
+        """
+        succeeded = successes(self.final_info)
+        return None if succeeded is None else float(succeeded.mean())
+
+    @property
+    def success_ci95(self) -> tuple[float, float] | None:
+        """The low and high ends of Wilson's 95% interval for `success_rate`, if there is one.
+
+        Episodes count as they do for `ci95`.
+        """
+        rate = self.success_rate
+        return None if rate is None else wilson_interval(rate, _groups(self))
+
     def __len__(self) -> int:
         return len(self.returns)
 
@@ -86,13 +111,20 @@ class Evaluation:
         low, high = self.ci95
         stopped = f", stopped={self.stopped.sum()}" if self.stopped.any() else ""
         figures = f"mean={self.mean:.5g}, ci95=({low:.5g}, {high:.5g})"
+        if (ends := self.success_ci95) is not None:
+            figures += f", success_rate={self.success_rate:.3g}"
+            figures += f", success_ci95=({ends[0]:.3g}, {ends[1]:.3g})"
         return f"Evaluation({figures}, episodes={len(self)}{stopped})"
 
 
 def spread_of(result: Evaluation) -> Spread:
-    """The spread of the mean return. Episodes that share a level or a seed are not independent."""
-    groups = result.levels if result.levels.min() >= 0 else result.seeds
-    return spread_of_mean(result.returns, groups)
+    """The spread of the mean return."""
+    return spread_of_mean(result.returns, _groups(result))
+
+
+def _groups(result: Evaluation) -> Array:
+    """Episodes that share a level or a seed are not independent."""
+    return result.levels if result.levels.min() >= 0 else result.seeds
 
 
 def evaluate(
@@ -109,7 +141,8 @@ def evaluate(
 
     Each episode has its own seed, so the result does not depend on `num_envs`, and short episodes
     are not favoured. The episodes that the batch was in are abandoned, and it needs a `reset`
-    afterwards. To evaluate during training, use a second batch.
+    afterwards. To evaluate during training, use a second batch. The batch's `normalizer` is used
+    but not updated, and the returns are raw.
 
     Args:
         envs: A batch, which need not have been reset. Env `i % num_envs` plays episode `i`.
@@ -164,7 +197,11 @@ def run_evaluation(
     evaluator, sampler_state = _Evaluator(envs, listed, max_steps), core.sampler.state()
     # The batch gets its own seeds and its action sampler back afterwards. Otherwise, training
     # would go through the same episodes and random actions after every evaluation.
-    with core.records.seeds.overridden(), progress_bar(label, len(listed), progress) as report:
+    with (
+        core.records.seeds.overridden(),
+        contextlib.nullcontext() if core.records.scaler is None else core.records.scaler.paused(),
+        progress_bar(label, len(listed), progress) as report,
+    ):
         try:
             core.status.set_aside(None)
             evaluator.run(policy, report)
@@ -173,7 +210,7 @@ def run_evaluation(
             core.sampler.load(*sampler_state)
     if evaluator.env_ignores_seeds():
         warnings.warn(_REPEATS_WARNING, RuntimeWarning, stacklevel=3)
-    return evaluator.result
+    return dataclasses.replace(evaluator.result, final_info=tuple(evaluator.final_infos))
 
 
 class _Evaluator:
@@ -190,6 +227,7 @@ class _Evaluator:
         self._episode = np.arange(envs.num_envs)  # the number of the episode that each env is in
         count = len(seeds)
         self._starts = [0] * count  # the fingerprint of each episode's first observation
+        self.final_infos: list[Any] = [None] * count
         lengths, levels = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self.result = Evaluation(
             np.zeros(count), lengths, np.array(seeds, np.int64), levels, np.zeros(count, bool)
@@ -275,6 +313,9 @@ class _Evaluator:
         result.lengths[episodes] = rows.episode_length[ended]
         result.levels[episodes] = self._core.reader.on_host.level(rows)[ended]
         result.stopped[episodes] = ~rows.flagged(OVER)[ended]
+        infos = map(thaw_info, info_cells(rows, True)[ended], rows.env_id[ended].tolist())
+        for episode, info in zip(episodes.tolist(), infos, strict=True):
+            self.final_infos[episode] = info
 
     def _begin_next(self, rows: Rows, ended: Array) -> Rows:
         """Starts the next episode in each ended env that has one. Returns the rows to act on."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,16 +17,22 @@ from envloom._collect.collectors import Collector, OverlappingCollector
 from envloom._collect.decision import Policy, check_batch, check_policy
 from envloom._collect.extras import Extras
 from envloom._data import pickles
+from envloom._data.action_masks import mask_leaves, mask_of_leaves
 from envloom._data.layout import OBJECT, Array
-from envloom._data.reader import Reader
+from envloom._data.reader import Reader, info_cells
 from envloom._data.rows import FAULT
-from envloom._data.step import Step, reader_of
+from envloom._data.step import Step, reader_of, rows_of
 from envloom._data.trees import is_array, map_leaves
 from envloom._data.values import as_numbers
 from envloom._util import pickling
 from envloom._util.arguments import flag, positive
 from envloom._util.errors import BadValue, UsageError
 from envloom._util.machine import require_rollout_memory
+
+_NO_OVERLAP = (
+    "overlap=True has no effect on a batch that updates its normalizer: each half would be "
+    "normalised before the other is known, which gives other numbers"
+)
 
 
 def rollout(
@@ -49,7 +56,8 @@ def rollout(
         overlap: If true, one half of the envs steps while the policy decides for the other half.
             This is faster if the policy mostly waits, as it does for a GPU. The result is the
             same, provided that each action depends only on its own row. A batch without worker
-            processes ignores this argument.
+            processes ignores this argument. So does one that updates its own `normalizer`, with a
+            warning.
 
     Returns:
         A `Rollout`.
@@ -73,9 +81,11 @@ def rollout(
     if core.description["autoreset"]:  # without it, the episodes may end long before `steps`
         if steps is None:
             raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
-        layouts = core.reader.obs_layout, core.reader.action_layout
-        require_rollout_memory(steps, bytes_per_step(envs.num_envs, *layouts))
+        require_rollout_memory(steps, bytes_per_step(envs.num_envs, core.reader))
     overlaps = flag(overlap, "overlap") and envs.worker_pids and envs.num_envs > 1
+    if overlaps and envs.normalizer is not None and not envs.normalizer.is_frozen:
+        warnings.warn(_NO_OVERLAP, RuntimeWarning, stacklevel=2)
+        overlaps = False
     collector = (OverlappingCollector if overlaps else Collector)(envs, policy, steps)
     buffer, extras = collector.buffer, collector.extras
     try:
@@ -128,6 +138,8 @@ class Rollout:
         level: int64. The level of `final_obs`, or -1.
         fault: bool. The env failed and was restarted, so this entry is not a transition.
         mask: bool. This entry is a real transition, and neither padding nor a fault.
+        action_mask: bool. The actions that `obs` allowed, or `None` if the env has no mask.
+        raw: A `Rollout` of the same transitions before normalisation, with the same `extras`.
         last: A `Step` with the latest row of every env. The next rollout continues from it.
         shape: `(T, N)`. `len(rollout)` is `T`.
 
@@ -178,6 +190,40 @@ class Rollout:
     def mask(self) -> Any:
         real = ~self._buffer.after.flagged(FAULT)
         return self._laid_out(self._reader.arrays.adopt(real, "mask"))
+
+    @functools.cached_property
+    def action_mask(self) -> Any:
+        reader = self._reader
+        if leaves := mask_leaves(reader.obs_layout):
+            columns = self._buffer.view(lambda all_: [all_[i] for i in leaves]).obs(None)
+            return self._laid_out(reader.arrays.adopt(mask_of_leaves(columns), "action_mask"))
+        mask = reader.action_mask(self._buffer.before)
+        return None if mask is None else self._laid_out(mask)
+
+    @property
+    def raw(self) -> Rollout:
+        return self if self._reader.raw_columns is None else self._raw
+
+    def info_array(self, key: Any, default: Any = ..., final: bool = False) -> Any:
+        """Returns one key of the infos as a `[T, N, ...]` array, as `Step.info_array` does.
+
+        Args:
+            key: The key, or a tuple of keys for a value in nested dicts.
+            default: The value for the entries that lack the key. Without it, they are an error.
+                Padding is zero in any case.
+            final: If true, it reads `final_info`, which is what each action's step returned.
+                Otherwise it reads `info`, which belongs to `obs`.
+
+        Example:
+            >>> with envloom.make_vec("Taxi-v4", 2, backend="serial") as envs:
+            ...     _ = envs.reset()
+            ...     data = envloom.rollout(envs, lambda step: [0, 1], steps=8)
+            >>> data.info_array("prob", final=True).shape
+            (8, 2)
+        """
+        rows = self._buffer.after if flag(final, "final") else self._buffer.before
+        cells = info_cells(rows, final)
+        return self._laid_out(self._reader.info_array(cells, rows.env_id, key, default))
 
     def obs_at(self, index: Any) -> Any:
         """Returns a copy of `obs[index]`, without making the whole of `obs`.
@@ -250,10 +296,21 @@ class Rollout:
     def _reader(self) -> Reader:
         return reader_of(self.last)
 
+    @functools.cached_property
+    def _raw(self) -> Rollout:
+        columns, raw = self._reader.raw_columns, Rollout.__new__(Rollout)
+        assert columns is not None
+        buffer = self._buffer.view(columns.obs, columns.rows)
+        last = Step(columns.rows(rows_of(self.last)), self._reader.raw)
+        vars(raw).update(_buffer=buffer, last=last, shape=self.shape, extras=self.extras)
+        return raw
+
     def _all_frames(self, read: Callable[[None], list[Array]], other: str) -> Any:
         """Makes ``obs`` or ``final_obs``. ``other`` is the name of the one that this is not."""
         value = self._laid_out(self._observations(read(None)))
-        if other in self.__dict__:  # both have been made, so nothing needs the raw frames
+        if other in self.__dict__ and self._buffer.has_large_rows:
+            # Both have been made. Once these two have what they need, nothing needs the frames.
+            _ = self.raw, mask_leaves(self._reader.obs_layout) and self.action_mask
             self._buffer.drop_frames()
         return value
 

@@ -16,6 +16,7 @@ from envloom._batch.vec_env import VecEnv, core_of
 from envloom._collect.decision import Policy, check_policy
 from envloom._collect.evaluate import run_evaluation
 from envloom._collect.gap import SplitsEvaluation
+from envloom._data.normalize.normalizer import Normalizer
 from envloom._render.recording import Record
 from envloom._runner.operations import SetAttr
 from envloom._state import checkpoint_file
@@ -45,7 +46,9 @@ def make_splits(
         valid: The number of validation levels.
         test: The number of test levels.
         **arguments: Any other arguments of `make_vec` except `levels`, for all three batches.
-            With `record`, each split records into a subfolder with its name.
+            With `record`, each split records into a subfolder with its name. With
+            `normalize`, only `train` updates the statistics, and the other two have a frozen view
+            of them. Either then builds `train` too.
 
     Returns:
         A `Splits`. Close it, or use it in a `with` statement.
@@ -175,7 +178,7 @@ class Splits:
         plan = policy, episodes, seed, None, max_steps, progress
         valid = run_evaluation(self.valid, "evaluating valid", *plan)
         test = run_evaluation(self.test, "evaluating test", *plan)
-        with self._builders["train"].build() as copy:
+        with self._builders["train"].build(view=self._view()) as copy:
             if "train" in self._built:
                 _copy_settings(self.train, copy)
             return SplitsEvaluation(run_evaluation(copy, "evaluating train", *plan), valid, test)
@@ -277,7 +280,7 @@ class Splits:
             seeds, saved = list(state["seeds"]), dict(state["splits"])
         # A split that the saved run had not yet used goes back to the state of a new batch.
         for name in self._built.keys() - saved.keys():
-            with self._builders[name].build(seeds) as new:
+            with self._build(name, seeds) as new:
                 saved[name] = core_of(new).checkpoints().state()
         with contextlib.ExitStack() as stack:  # if one split is refused, none is changed
             for name in self.levels:
@@ -298,5 +301,13 @@ class Splits:
     def _batch(self, name: str) -> VecEnv:
         if name not in self._built:
             self._require_open()
-            self._built[name] = self._builders[name].build()
+            self._built[name] = self._build(name)
         return self._built[name]
+
+    def _build(self, name: str, seeds: list[int | None] | None = None) -> VecEnv:
+        return self._builders[name].build(seeds, None if name == "train" else self._view())
+
+    def _view(self) -> Normalizer | None:
+        """The frozen normaliser of every batch but ``train``, if the splits normalise."""
+        normalizer = None if self._builders["train"].normalize is None else self.train.normalizer
+        return None if normalizer is None else normalizer.frozen()

@@ -44,6 +44,7 @@ _AS_PYTHON: dict[type, tuple[str, Callable[[Any], Any]]] = {
     kind: (name, type(kind(0).item())) for name, kind in _NUMBERS.items()
 }
 _FLOAT64, _ARRAY = np.float64, np.ndarray
+MISSING = object()  # the value of a key that an info does not have
 
 
 class FloatOrInt(NamedTuple):
@@ -79,6 +80,28 @@ def thaw_info(cell: FrozenInfo | _Scalars, env_id: int) -> Any:
     return cell.info(env_id) if isinstance(cell, _Scalars) else thaw(cell)
 
 
+def thaw_value(cell: FrozenInfo | _Scalars, env_id: int, path: Sequence[Any]) -> Any:
+    """The value under these nested keys, or ``MISSING``. It thaws no more than it must."""
+    is_frozen = isinstance(cell, dict)
+    value: Any = cell if is_frozen else thaw_info(cell, env_id)
+    for key in path:
+        if not (type(value) is dict or isinstance(value, Mapping)) or key not in value:
+            return MISSING
+        value = value[key]
+    return _thawed(value) if is_frozen else value
+
+
+def record_values(text: str, records: Sequence[bytes], path: Sequence[Any]) -> Any:
+    """One key of many records of this format as a new array, or ``None`` if they lack it."""
+    if len(path) != 1 or (entry := _record_entries(text).get(path[0])) is None:
+        return None
+    kind, code, shape, offset = entry
+    # A FloatOrInt starts with its value, so it is read as a float64.
+    stored = np.dtype((_FLOAT64 if kind == "float or int" else code, tuple(shape)))
+    values = _ARRAY(len(records), stored, b"".join(records), offset, (len(records[0]),))
+    return values.astype(_DTYPES.get(kind.removeprefix("python "), values.dtype), order="C")
+
+
 def record_format(dtype: np.dtype[Any], examples: Mapping[str, Any]) -> str:
     """Says how to read these keys from a record, each in the type of its example.
 
@@ -96,9 +119,15 @@ def record_format(dtype: np.dtype[Any], examples: Mapping[str, Any]) -> str:
 
 
 @functools.lru_cache(maxsize=256)
+def _record_entries(text: str) -> dict[str, list[Any]]:
+    """The kind, the stored type, the shape and the offset of each key."""
+    return {key: entry for key, *entry in json.loads(text)}
+
+
+@functools.lru_cache(maxsize=256)
 def _record_reader(text: str) -> tuple[list[str], list[Callable[[Any], Any]], Any]:
     keys, casts, codes = [], [], "<"
-    for key, kind, code, shape, offset in json.loads(text):
+    for key, (kind, code, shape, offset) in _record_entries(text).items():
         stored = np.dtype(code)
         codes += f"{offset - struct.calcsize(codes)}x"
         if kind == "array":

@@ -53,6 +53,16 @@ class Layout:
     def row_bytes(self) -> int:
         return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in self.leaves)
 
+    def under(self, key: str) -> range:
+        """The positions of the leaves under this key of a Dict. It is empty if there is none."""
+        start = 0
+        for name, part in children(self.space) or ():
+            count = sum(1 for _ in _leaves(part, ""))
+            if name == key:
+                return range(start, start + count)
+            start += count
+        return range(0)
+
     def split(self, value: Any, *, loosely: bool = False) -> list[Any]:
         """The leaves of one value, in order. Raises ``BadValue`` if its nesting is wrong.
 

@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from envloom._data.action_masks import mask_of
 from envloom._data.arrays import Arrays, Dtype
+from envloom._data.info_arrays import info_array
 from envloom._data.infos import thaw_info
 from envloom._data.layout import OBJECT, Array, Layout, Leaf
+from envloom._data.normalize.columns import RawColumns
 from envloom._data.rows import (
     DONE,
     FAULT,
@@ -49,7 +52,13 @@ class Reader:
 
     Each call gives a new value, which shares memory with nothing. Pickles of a ``Step`` hold a
     reader, so the names of its attributes are part of their format.
+
+    Attributes:
+        obs_layout: That of the observations in the rows, which may have been normalised.
+        raw_columns: Finds the raw values in the rows, if they have been.
     """
+
+    raw_columns: RawColumns | None = None
 
     def __init__(
         self,
@@ -59,26 +68,56 @@ class Reader:
         obs_dtype: Dtype | None,
         transform: Callable[[Any], Any] | None,
     ) -> None:
-        self.obs_layout, self.action_layout = obs, action
-        self.arrays = arrays
-        self.obs_dtype = obs_dtype
-        self.transform = transform
-        self._unsure = {leaf.name for leaf in obs.leaves if _may_not_fit(leaf, obs_dtype)}
-        # The usual observation is one array that needs no change. Its short cut saves 1.5 us.
-        flat = not (obs.nested or obs.leaves[0].shapeless)
-        self._plain = flat and obs_dtype is None and transform is None
+        self.action_layout, self.arrays = action, arrays
+        self.obs_dtype, self.transform = obs_dtype, transform
         self._plain_action = not (action.nested or action.leaves[0].shapeless)
         self._numpy = type(arrays) is Arrays  # saves the call of `adopt`
+        self._set_obs_layout(obs)
+
+    def _set_obs_layout(self, obs: Layout) -> None:
+        self.obs_layout = obs
+        self._unsure = {leaf.name for leaf in obs.leaves if _may_not_fit(leaf, self.obs_dtype)}
+        # The usual observation is one array that needs no change. Its short cut saves 1.5 us.
+        flat = not (obs.nested or obs.leaves[0].shapeless)
+        self._plain = flat and self.obs_dtype is None and self.transform is None
 
     def on(self, device: Any) -> Reader:
-        reader = copy.copy(self)
+        reader = self._copy()
         reader.arrays = type(self.arrays)(device)
+        return reader
+
+    def of_normalized(self, obs: Layout, raw_columns: RawColumns | None) -> Reader:
+        """A reader like this one, for rows whose observations have this layout."""
+        reader = self._copy()
+        reader.raw_columns = raw_columns
+        Reader._set_obs_layout(reader, obs)
+        return reader
+
+    @property
+    def raw(self) -> Reader:
+        """The reader of the rows that ``raw_rows`` gives."""
+        return self if self.raw_columns is None else self._raw
+
+    def raw_rows(self, rows: Rows) -> Rows:
+        return rows if self.raw_columns is None else self.raw_columns.rows(rows)
+
+    @functools.cached_property
+    def _raw(self) -> Reader:
+        assert self.raw_columns is not None
+        return self.of_normalized(self.raw_columns.layout, None)
+
+    def _copy(self) -> Reader:
+        reader = copy.copy(self)
+        for cached in ("_raw", "on_host"):
+            vars(reader).pop(cached, None)
         return reader
 
     @functools.cached_property
     def on_host(self) -> Reader:
-        """A reader of raw NumPy arrays, which keeps the 64-bit types that JAX would narrow."""
-        return Reader(self.obs_layout, self.action_layout, Arrays(None), None, None)
+        """A reader of plain NumPy arrays, which keeps the 64-bit types that JAX would narrow."""
+        reader = Reader(self.obs_layout, self.action_layout, Arrays(None), None, None)
+        reader.raw_columns = self.raw_columns
+        return reader
 
     def outside_modes(self, make: Callable[..., _T], *args: Any, given: Any = None) -> _T:
         """As ``Arrays.outside_modes``. ``given`` is a tree of the values that the user put in."""
@@ -117,8 +156,14 @@ class Reader:
         return Objects(map(thaw_info, rows.info.tolist(), rows.env_id.tolist()))
 
     def final_info(self, rows: Rows) -> Any:
-        frozen = _patch(rows.info, rows.auto_reset(), rows.final_info)
-        return Objects(map(thaw_info, frozen.tolist(), rows.env_id.tolist()))
+        return Objects(map(thaw_info, info_cells(rows, True).tolist(), rows.env_id.tolist()))
+
+    def info_array(self, cells: Array, env_ids: Array, key: Any, default: Any) -> Any:
+        return self.arrays.adopt(info_array(cells, env_ids, key, default), f"info[{key!r}]")
+
+    def action_mask(self, rows: Rows) -> Any:
+        mask = mask_of(rows, self.obs_layout)
+        return None if mask is None else self.arrays.adopt(mask, "action_mask")
 
     def action(self, rows: Rows) -> Any:
         if self._plain_action and not rows.opening:
@@ -182,7 +227,7 @@ class Reader:
 
     def _batch(self, layout: Layout, columns: list[Array], dtype: Dtype | None) -> Any:
         leaves = []
-        for leaf, column in zip(layout.leaves, columns, strict=True):
+        for leaf, column in zip(layout.leaves, columns, strict=self.raw_columns is None):
             if leaf.shapeless:
                 cells = column.tolist()  # text, such as MiniGrid's mission, needs no thawing
                 leaves.append(Objects(map(thaw, cells) if bytes in map(type, cells) else cells))
@@ -191,6 +236,11 @@ class Reader:
                 _check_cast(column, leaf, dtype)
             leaves.append(self.arrays.copy(column, leaf.name, dtype and dtype.native))
         return layout.join(leaves)
+
+
+def info_cells(rows: Rows, final: bool) -> Array:
+    """The valid frozen ``info`` or ``final_info`` of each row."""
+    return _patch(rows.info, rows.auto_reset(), rows.final_info) if final else rows.info
 
 
 def since_reset(rows: Rows, column: Array) -> Array:

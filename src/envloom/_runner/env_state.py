@@ -21,6 +21,7 @@ from envloom._envs.layers import get_time_limit, layers, past_stock_wrappers, se
 from envloom._envs.recipe import GymEnv
 from envloom._render.picture import frame_rate, picture
 from envloom._render.recording import Recorder
+from envloom._runner.mask_method import WithMask, masking_layer
 from envloom._runner.plan import Plan
 from envloom._runner.watchdog import PHASES, Phase
 from envloom._state.attributes import Baseline
@@ -138,6 +139,7 @@ class EnvState(StepFields):
         self.fault: EnvError | None = None
         self.on_release: Callable[[], None] | None = None
         self._has_default_options = _has_default_options(*map(type, layers(env)))
+        self._masking_layer = masking_layer(env)
         self._time_limit: Any = None
         self.sync_wrappers()
 
@@ -153,14 +155,16 @@ class EnvState(StepFields):
 
     def reset(self, seed: int | None) -> Any:
         """Calls the env's own ``reset``, with the options that the user has set."""
-        options = self.settings.options
+        options, env = self.settings.options, self.env
+        if self._masking_layer is not None:
+            env = self._with_mask(env)
         if seed is not None and self.generators is not None:
             self.generators.seed(seed)
         if options is None and self._has_default_options:
-            return self.run(self.env.reset, seed=seed)
+            return self.run(env.reset, seed=seed)
         if self.generators is None:  # saves a call, which counts where episodes are short
-            return self.env.reset(seed=seed, options=thaw(options))
-        return self.run(self.env.reset, seed=seed, options=thaw(options))
+            return env.reset(seed=seed, options=thaw(options))
+        return self.run(env.reset, seed=seed, options=thaw(options))
 
     def start_recording(self, plan: Plan) -> None:
         """Does nothing unless the plan names this env."""
@@ -177,7 +181,7 @@ class EnvState(StepFields):
         # An engine's episode length runs on after a lost life, but a TimeLimit's count does not.
         if self.engine is None and self.recorder is None:
             inner, self._time_limit = past_stock_wrappers(self.env, self.length)
-            self.target = self._isolated(inner)
+            self.target = self._isolated(self._with_mask(inner))
             if self._time_limit is not None:
                 _, self.limit = get_time_limit(self._time_limit)
 
@@ -186,7 +190,7 @@ class EnvState(StepFields):
         self.release_kernel()
         if self._time_limit is not None:
             set_elapsed_steps(self._time_limit, self.length)
-        self.target = self._isolated(self.env)
+        self.target = self._isolated(self._with_mask(self.env))
         if self.recorder is not None:
             self.target = _Recorded(self.target, self.env, self.recorder)
         self.limit, self._time_limit = _NO_LIMIT, None
@@ -196,6 +200,9 @@ class EnvState(StepFields):
         if (release := self.on_release) is not None:
             self.on_release = None
             release()
+
+    def _with_mask(self, layer: Any) -> Any:
+        return layer if self._masking_layer is None else WithMask(layer, self._masking_layer)
 
     def _isolated(self, layer: Any) -> Any:
         if self.generators is None:

@@ -49,6 +49,7 @@ def identity(
         "action space": [list(action), action],
         "time limit": settings["time_limit"],
         "isolate_random": settings["isolate_random"] or None,  # version 1 has no such entry
+        "normalize": settings["normalize"],
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import base_vec_env as sb3
 
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.vec_env import VecEnv, core_of
 from envloom._data.layout import Array, Space
 from envloom._data.step import Step
 from envloom._util.errors import UsageError
 from envloom.adapters import _env_access as access
 from envloom.adapters._stepper import Stepper
+
+_MASKS = "action_masks"  # the method that sb3-contrib asks for
 
 
 class SB3Adapter(sb3.VecEnv):
@@ -31,7 +34,7 @@ class SB3Adapter(sb3.VecEnv):
     def __init__(self, envs: VecEnv, space: Space | None) -> None:
         self._stepper = Stepper(envs, space)
         self.batch = envs
-        self._waiting = False
+        self._waiting = self._has_reset = False
         self._start = time.time()
         # An env that records its own statistics keeps them. It may record them below wrappers that
         # cut episodes or clip rewards, so the batch's totals would be the wrong ones.
@@ -54,6 +57,7 @@ class SB3Adapter(sb3.VecEnv):
                 f"{len(self._options)}"
             )
         self.reset_infos = list(self._stepper.reset(None, self._seeds, self._options).values())
+        self._has_reset = True
         self._reset_seeds()
         self._reset_options()
         return self._stepper.obs()
@@ -95,9 +99,14 @@ class SB3Adapter(sb3.VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         """Returns whether every env has an attribute, even one that cannot be copied.
 
+        For `"action_masks"` it is also true if the envs have a `Step.action_mask`. Before the first
+        reset that cannot be known, and it is taken to be so.
+
         Args:
             attr_name: The attribute.
         """
+        if attr_name == _MASKS and not self._has_mask_method:
+            return not self._has_reset or core_of(self.batch).action_mask(None) is not None
         try:
             return super().has_attr(attr_name)
         except TypeError as error:
@@ -137,12 +146,21 @@ class SB3Adapter(sb3.VecEnv):
     ) -> list[Any]:
         """Calls a method of each env, and returns copies of the results.
 
+        If the envs have no method `"action_masks"`, that name gives their `Step.action_mask`.
+
         Args:
             method_name: The method.
             *method_args: Its positional arguments.
             indices: The envs to call.
             **method_kwargs: Its keyword arguments.
         """
+        if method_name == _MASKS and not self._has_mask_method:
+            if (mask := core_of(self.batch).action_mask(None)) is None:
+                raise AttributeError(
+                    f"the envs have no method {_MASKS!r}, and no 'action_mask' in their "
+                    "observations or infos"
+                )
+            return list(mask[self._ids(indices)])
         return access.call(self.batch, method_name, method_args, method_kwargs, self._ids(indices))
 
     def env_is_wrapped(self, wrapper_class: type, indices: sb3.VecEnvIndices = None) -> list[bool]:
@@ -157,6 +175,16 @@ class SB3Adapter(sb3.VecEnv):
         """
         wrapped = access.is_wrapped(self.batch, wrapper_class, self._ids(indices))
         return [found or wrapper_class is Monitor for found in wrapped]
+
+    @functools.cached_property
+    def _has_mask_method(self) -> bool:
+        try:
+            self.batch.get_attr(_MASKS)
+        except (AttributeError, UsageError):  # a served batch cannot be asked
+            return False
+        except TypeError:  # it is there, but is bound to what cannot be pickled
+            pass
+        return True
 
     def _ids(self, indices: sb3.VecEnvIndices) -> list[int]:
         listed = [int(indices)] if isinstance(indices, np.integer) else self._get_indices(indices)

@@ -16,6 +16,7 @@ from envloom._batch.session import Session
 from envloom._batch.vec_env import VecEnv
 from envloom._data.arrays import Arrays, arrays_for
 from envloom._data.layout import Array
+from envloom._data.normalize.scaler import Scaler, checked_normalize
 from envloom._data.reader import Reader
 from envloom._data.rows import Rows
 from envloom._data.seeds import Seeds
@@ -43,19 +44,19 @@ class _RemoteVecEnv(VecEnv):
         return step
 
 
-def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
+def attach(url: Any, name: Any, token: Any, array: str, device: Any, normalize: Any) -> VecEnv:
     """Does the work of ``connect``."""
     for label, text in (("url", url), ("name", name)):
         if not isinstance(text, str) or not text or not text.isprintable():
             raise UsageError(f"{label} must be a printable str, got {text!r:.80}")
     if token is not None and not (isinstance(token, str) and all("!" <= c <= "~" for c in token)):
         raise UsageError("token must be a str of printable ASCII with no spaces")
-    arrays = arrays_for(array, device)
+    arrays, normalize = arrays_for(array, device), checked_normalize(normalize)
     address = f"{url.rstrip('/')}/v1/envs/{urllib.parse.quote(name, safe='')}"
     for _ in range(_ATTEMPTS):
         transport = Transport(address, token)
         try:
-            return _attach(transport, arrays, {"url": url, "name": name})
+            return _attach(transport, arrays, normalize, {"url": url, "name": name})
         except BaseException as error:
             transport.close()
             if not isinstance(error, Refused):
@@ -65,7 +66,7 @@ def attach(url: Any, name: Any, token: Any, array: str, device: Any) -> VecEnv:
     raise UsageError(f"another client keeps moving the batch {name!r}; only one may drive it")
 
 
-def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecEnv:
+def _attach(transport: Transport, arrays: Arrays, normalize: Any, where: dict[str, str]) -> VecEnv:
     about = json.loads(transport.ask(Request("GET", "")).checked().body)
     response = transport.ask(Request("GET", "/status?tagged=true")).checked()
     if not response.etag:
@@ -82,12 +83,18 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
     backend = RemoteBackend(transport, spec, count, response.etag)
     seeds = Seeds(status["next_seeds"])
     seeds.latest = status["seeds"]
-    records = Records(EnvStatus(count, about["autoreset"]), seeds, EnvSettings(count))
+    reader = Reader(*spec.layouts(), arrays, None, None)
+    if scaler := normalize and Scaler(normalize, reader.obs_layout, count):
+        reader = reader.of_normalized(scaler.layout, scaler.raw)
+    env_status = EnvStatus(count, about["autoreset"], reader.raw_columns)
+    records = Records(env_status, seeds, EnvSettings(count), scaler=scaler)
     options = records.settings.options_with(decode_tagged(status["options"]), range(count))
     records.settings.keep_options(options, range(count))
     if status["started"]:
         ids = None if len(status["started"]) == count else np.array(status["started"], np.int64)
         rows = _latest_rows(backend, ids, records.status.every)
+        if scaler is not None:
+            rows = scaler.placed(rows, ids)
         # EnvStatus takes a row's prev_obs from the row before it, so record such a row first.
         before = rows.with_columns(rows.columns(), opening=True)
         before.obs = rows.prev_obs
@@ -98,7 +105,7 @@ def _attach(transport: Transport, arrays: Arrays, where: dict[str, str]) -> VecE
         settings["levels"] = range(levels["start"], levels["stop"], levels["step"])
     device = None if arrays.device is None else str(arrays.device)
     settings |= {"backend": backend.name, "array": arrays.name, "device": device}
-    reader = Reader(*spec.layouts(), arrays, None, None)
+    settings["normalize"] = scaler and scaler.describe()
     envs = _RemoteVecEnv(BatchCore(Session(backend, records), reader, settings))
     backend.keep_lease(about["instance"], about["lease"])
     return envs

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from envloom._batch.vec_env import VecEnv
+from envloom._data.normalize.normalizer import Normalizer
+from envloom._data.normalize.settings import Normalize
 
 
 def connect(
@@ -14,6 +16,7 @@ def connect(
     token: str | None = None,
     array: Literal["numpy", "torch", "jax"] = "numpy",
     device: Any = None,
+    normalize: Normalize | Normalizer | None = None,
 ) -> VecEnv:
     """Returns a `VecEnv` for a batch that is running in `envloom serve`.
 
@@ -31,6 +34,7 @@ def connect(
         token: The server's token, if it has one.
         array: The library of every array in a `Step`.
         device: The device of those arrays, for torch and JAX.
+        normalize: As for `make_vec`. The statistics are kept by this client.
 
     Returns:
         The batch. Close it, or use it in a `with` block.
@@ -58,4 +62,4 @@ def connect(
     """
     from envloom._http.client.attach import attach
 
-    return attach(url, name, token, array, device)
+    return attach(url, name, token, array, device, normalize)
