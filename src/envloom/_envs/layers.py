@@ -67,7 +67,8 @@ def past_stock_wrappers(
             limit = env
         elif type(env) is PassiveEnvChecker:
             stepped = getattr(env, "checked_step", False)
-            if not (stepped and getattr(env, "checked_data_reuse", True)):
+            # Gymnasium 0.29 lacks this check, and warns if it has to forward the name.
+            if not stepped or _own_attribute(env, "checked_data_reuse") is False:
                 return env, limit
         elif not ((type(env) is OrderEnforcing and env.has_reset) or also(env)):
             return env, limit
