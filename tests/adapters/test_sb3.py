@@ -15,9 +15,19 @@ from gymnasium import spaces
 from oracle import same
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    VecCheckNan,
+    VecEnv,
+    VecExtractDictObs,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+    VecTransposeImage,
+)
 
 from envloom import UsageError
 from envloom.adapters import to_sb3
@@ -71,6 +81,16 @@ def test_it_equals_dummy_under_wrappers(batch, wrap):
     compare(wrap(to_sb3(batch(factory, 3))), wrap(dummy(factory, 3)))
 
 
+def test_it_equals_dummy_under_the_wrappers_for_pictures(serial):
+    def wrap(envs):
+        pictures = VecExtractDictObs(envs, "image")
+        return VecCheckNan(VecTransposeImage(VecFrameStack(pictures, 2, "last")), True)
+
+    space = spaces.Dict(DICT.spaces | {"image": spaces.Box(0, 255, (8, 8, 3), np.uint8)})
+    factory = functools.partial(Sampler, space, BOX)
+    compare(wrap(to_sb3(serial(factory, 2))), wrap(dummy(factory, 2)))
+
+
 def test_a_torch_batch_with_a_transform(serial):
     plain = functools.partial(Sampler, DICT, BOX)
 
@@ -119,6 +139,42 @@ def test_attributes_and_methods(batch):
         envs.get_attr("length", -4)
     with pytest.raises(UsageError, match="env_ids"):
         envs.env_method("add", env_ids=[0])
+
+
+def test_indices_may_repeat_or_be_empty(serial):
+    class Tally(Counter):
+        def bump(self):
+            self.count += 1
+            return self.count
+
+    def asked(envs, indices):
+        return (
+            envs.env_method("bump", indices=indices),
+            envs.get_attr("count", indices),
+            envs.set_attr("length", 7, indices),
+            envs.get_attr("length"),
+            envs.env_is_wrapped(ClipRewardEnv, indices),
+        )
+
+    ours, theirs = to_sb3(serial(Tally, 3)), dummy(Tally, 3)
+    for indices in ([], [0, 2, 0, -1, 0], np.array([1, 1]), range(2)):
+        assert asked(ours, indices) == asked(theirs, indices)
+
+
+@pytest.mark.parametrize("wrappers", [[], [Monitor], [gym.wrappers.RecordEpisodeStatistics]])
+@pytest.mark.filterwarnings("ignore:The environment is already wrapped")
+def test_it_has_the_methods_of_monitor(serial, wrappers):
+    factory = functools.partial(Sampler, BOX, BOX)
+    ours, theirs = to_sb3(serial(factory, 2, wrappers=wrappers)), dummy(factory, 2)
+    compare(*(VecMonitor(envs) for envs in (ours, theirs)), 30)
+    for name in ("get_episode_rewards", "get_episode_lengths", "get_total_steps"):
+        assert ours.has_attr(name)
+        assert ours.env_method(name, indices=[1, 0, 1]) == theirs.env_method(
+            name, indices=[1, 0, 1]
+        )
+    assert ours.get_attr("total_steps") == [30, 30]
+    times, lengths = ours.env_method("get_episode_times"), ours.env_method("get_episode_lengths")
+    assert [len(own) for own in times if own == sorted(own)] == list(map(len, lengths))
 
 
 def test_has_attr_of_what_cannot_be_pickled(serial):
@@ -182,6 +238,17 @@ def test_render_and_close(serial):
         batch.reset()
 
 
+def test_envs_that_can_draw_have_the_render_mode_that_make_vec_env_gives(serial):
+    ours, theirs = VecNormalize(to_sb3(serial("CartPole-v1", 2))), make_vec_env("CartPole-v1", 2)
+    for envs in (ours, theirs):
+        envs.seed(0)
+        envs.reset()
+    assert ours.render_mode == theirs.render_mode == "rgb_array"  # VecVideoRecorder asserts this.
+    same(ours.render(), theirs.render())
+    same(ours.env_method("render", indices=1), theirs.env_method("render", indices=1))
+    assert to_sb3(serial(Counter)).render_mode is None
+
+
 def test_evaluation_scores_whole_atari_games(serial):
     class Fire:
         def predict(self, obs, **_):
@@ -219,6 +286,7 @@ def test_a_served_batch(tmp_path):
         envs = VecNormalize(to_sb3(batch))
         compare(envs, VecNormalize(dummy(factory, 2)), 30)
         assert envs.env_is_wrapped(ClipRewardEnv) == [False, False]
+        assert envs.env_method("get_total_steps") == [30, 30]
 
 
 def integer_box_env():

@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import threading
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -12,9 +14,12 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torchrl import envs as rl
 from torchrl.collectors import Collector
+from torchrl.record import PixelRenderTransform
 
 from envloom import UsageError
+from envloom._data.layout import Layout
 from envloom.adapters import to_torchrl
+from envloom.adapters._torchrl_specs import codecs_by_key
 
 BOX = spaces.Box(-1, 1, (3,), np.float32)
 PICTURE = spaces.Box(0, 255, (2, 2, 3), np.uint8)
@@ -142,6 +147,98 @@ def test_a_partial_step(serial):
     assert after["observation"].ravel().tolist() == [1, 1, 2]
     assert after["reward"].ravel().tolist() == [0, 0, 1]
     assert after["done"].ravel().tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("ending", [(True, False), (False, True)])
+def test_an_env_that_ends_within_a_frame_skip_sits_the_rest_out(serial, ending):
+    # Counter raises if it is stepped past its end.
+    batch = serial([functools.partial(Counter, length, ending) for length in (1, 5, 6)])
+    env = rl.TransformedEnv(to_torchrl(batch), rl.FrameSkipTransform(3))
+    data = env.rollout(4, break_when_any_done=False)["next"].apply(lambda x: x[..., 0])
+    assert data["observation"].tolist() == [[1, 1, 1, 1], [3, 5, 3, 5], [3, 6, 3, 6]]
+    assert data["reward"].tolist() == [[1, 1, 1, 1], [3, 2, 3, 2], [3, 3, 3, 3]]
+    done = [[1, 1, 1, 1], [0, 1, 0, 1], [0, 1, 0, 1]]
+    assert (
+        data["done"].tolist() == data["terminated" if ending[0] else "truncated"].tolist() == done
+    )
+    with pytest.raises(UsageError, match="env 0 has finished"):
+        env.rand_step(env.step_mdp(env.rand_step(env.reset())))
+
+
+class Arcade(Counter):
+    """It stands still after its end, and has lives in a console that cannot be copied."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    render_mode = "rgb_array"
+
+    def __init__(self):
+        super().__init__()
+        self.console = types.SimpleNamespace(lock=threading.Lock(), lives=self.lives)
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = (options or {}).get("length") or int(self.np_random.integers(2, 7))
+        return result
+
+    def step(self, action):
+        ended = self.count == self.length
+        return (self.observe(), 0.0, True, False, {}) if ended else super().step(action)
+
+    def lives(self):
+        return (self.length - self.count) // 2
+
+    def render(self):
+        return np.full((2, 2, 3), self.count, np.uint8)
+
+
+@pytest.mark.filterwarnings("ignore:The base_env is not a gym env")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda: rl.Compose(rl.StepCounter(5), rl.FrameSkipTransform(2), rl.RewardSum()),
+        lambda: rl.EndOfLifeTransform(eol_attribute="unwrapped.console.lives"),
+        PixelRenderTransform,
+    ],
+    ids=["frame-skip", "end-of-life", "render"],
+)
+def test_it_equals_serial_env_under_transforms_that_reach_into_it(serial, transform):
+    bases = to_torchrl(serial(Arcade, 2)), serial_env(Arcade, 2)
+    bases[1].reset()  # SerialEnv has no attributes before it has started.
+    assert_same_rollouts(*(rl.TransformedEnv(base, transform()) for base in bases), 8)
+
+
+def test_attributes_and_methods_are_those_of_the_envs(batch):
+    env = to_torchrl(batch(lambda: gym.wrappers.TimeLimit(Counter(), 9), 2))
+    env.rand_step(env.reset())
+    assert (env.length, env.add(1, b=2), env.num_workers) == ([3, 3], [4, 4], 2)
+    first = env.unwrapped[0]
+    env.rand_step(env.reset())
+    assert (first.resets, first.add(5)) == (2, 6)
+    assert not hasattr(env, "made_up")
+    for wrong in (first.step, first.reset, lambda: setattr(first, "length", 1)):
+        with pytest.raises(UsageError):
+            wrong()
+    env.close()
+    assert not hasattr(env, "length")
+
+
+def test_each_env_can_have_its_own_reset_arguments(serial):
+    ours, theirs = to_torchrl(serial(Arcade, 2)), serial_env(Arcade, 2)
+    for env in (ours, theirs):
+        env.reset(list_of_kwargs=[{"seed": 4}, {"options": {"length": 20}}])
+    assert ours.length == [env.unwrapped.length for env in theirs._envs]
+    with pytest.raises(UsageError, match="list_of_kwargs must be 2 dicts"):
+        ours.reset(list_of_kwargs=[{}])
+
+
+@pytest.mark.parametrize("bound", [2.5, np.inf])
+def test_a_spec_for_mps_is_float32_before_it_is_moved(bound):
+    layout = Layout(spaces.Box(-bound, bound, (2,), np.float64), "obs")
+    for device, dtype in [("mps", torch.float32), ("cpu", torch.float64)]:
+        [(_, codec)] = codecs_by_key(layout, "observation", False, torch.device(device))
+        spec = codec.spec()
+        assert spec.dtype == spec.space.low.dtype == spec.space.high.dtype == dtype
+        assert spec.space.high.tolist() == [min(bound, torch.finfo(dtype).max)] * 2
 
 
 def test_it_feeds_a_collector(batch):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from envloom._batch.vec_env import VecEnv, core_of
+from envloom._runner.inspection import Has
 from envloom._runner.operations import IsWrapped
 from envloom._util.errors import UsageError
 
@@ -48,6 +49,15 @@ def first_attr(envs: VecEnv, name: str, default: Any) -> Any:
         return envs.get_attr(name, [0])[0]
     except (AttributeError, UsageError):
         return default
+
+
+def has(envs: VecEnv, name: str, ids: Sequence[int]) -> list[bool]:
+    """Whether each env has an attribute. The envs of a served batch have none."""
+    core = core_of(envs)
+    core.at_rest(ids)
+    return (
+        core.ask(ids, Has(name)) if core.description["backend"] != "remote" else [False] * len(ids)
+    )
 
 
 def is_wrapped(envs: VecEnv, kind: type, ids: Sequence[int]) -> list[bool]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -17,9 +16,11 @@ from envloom._data.layout import Array, Space
 from envloom._data.step import Step
 from envloom._util.errors import UsageError
 from envloom.adapters import _env_access as access
+from envloom.adapters import _sb3_monitor as monitor
 from envloom.adapters._stepper import Stepper
 
 _MASKS = "action_masks"  # the method that sb3-contrib asks for
+_Ask: TypeAlias = Callable[[list[int]], list[Any]]  # gives a result for each of some envs
 
 
 class SB3Adapter(sb3.VecEnv):
@@ -35,14 +36,18 @@ class SB3Adapter(sb3.VecEnv):
         self._stepper = Stepper(envs, space)
         self.batch = envs
         self._waiting = self._has_reset = False
-        self._start = time.time()
+        self._log = monitor.EpisodeLog(envs.num_envs)
         # An env that records its own statistics keeps them. It may record them below wrappers that
         # cut episodes or clip rewards, so the batch's totals would be the wrong ones.
         every, kinds = range(envs.num_envs), (Monitor, gymnasium.wrappers.RecordEpisodeStatistics)
         self._has_monitor = np.any([access.is_wrapped(envs, kind, every) for kind in kinds], axis=0)
-        self._lacks_render_mode = access.first_attr(envs, "render_mode", ...) is ...
+        metadata = access.first_attr(envs, "metadata", None)
+        self._own_render_mode = access.first_attr(envs, "render_mode", None)
+        # A batch draws with no render mode, but SB3 asks for one. Its make_vec_env gives this one.
+        draws = metadata is None or "rgb_array" in metadata.get("render_modes", ())
+        self._usual_render_mode = "rgb_array" if draws else None
         super().__init__(envs.num_envs, self._stepper.observations.space, envs.single_action_space)
-        self.metadata = access.first_attr(envs, "metadata", self.metadata)
+        self.metadata = self.metadata if metadata is None else metadata
 
     def reset(self) -> Any:
         """Resets every env, and returns the observations.
@@ -94,7 +99,9 @@ class SB3Adapter(sb3.VecEnv):
 
     def get_images(self) -> Sequence[Array | None]:
         """Returns a picture of each env."""
-        return access.render(self.batch, "rgb_array" if self.render_mode == "rgb_array" else None)
+        return access.render(
+            self.batch, "rgb_array" if self._own_render_mode == "rgb_array" else None
+        )
 
     def has_attr(self, attr_name: str) -> bool:
         """Returns whether every env has an attribute, even one that cannot be copied.
@@ -107,12 +114,9 @@ class SB3Adapter(sb3.VecEnv):
         """
         if attr_name == _MASKS and not self._has_mask_method:
             return not self._has_reset or core_of(self.batch).action_mask(None) is not None
-        try:
-            return super().has_attr(attr_name)
-        except TypeError as error:
-            if "cannot be pickled" not in str(error):
-                raise
-        return True
+        if attr_name in monitor.NAMES or attr_name == "render_mode":
+            return True
+        return all(access.has(self.batch, attr_name, range(self.num_envs)))
 
     def get_attr(self, attr_name: str, indices: sb3.VecEnvIndices = None) -> list[Any]:
         """Returns a copy of an attribute of each env.
@@ -123,9 +127,11 @@ class SB3Adapter(sb3.VecEnv):
         """
         ids = self._ids(indices)
         # SB3 and each of its wrappers ask for this one, and a served batch has no attributes.
-        if attr_name == "render_mode" and self._lacks_render_mode:
-            return [None] * len(ids)
-        return self.batch.get_attr(attr_name, ids)
+        if attr_name == "render_mode" and self._own_render_mode is None:
+            return [self._usual_render_mode] * len(ids)
+        return self._ask(
+            attr_name, ids, lambda some: self.batch.get_attr(attr_name, some), lambda x: x
+        )
 
     def set_attr(self, attr_name: str, value: Any, indices: sb3.VecEnvIndices = None) -> None:
         """Sets an attribute of each env.
@@ -135,7 +141,7 @@ class SB3Adapter(sb3.VecEnv):
             value: The value, of which each env gets a copy.
             indices: The envs to change.
         """
-        access.set_attr(self.batch, attr_name, value, self._ids(indices))
+        access.set_attr(self.batch, attr_name, value, list(dict.fromkeys(self._ids(indices))))
 
     def env_method(
         self,
@@ -161,34 +167,47 @@ class SB3Adapter(sb3.VecEnv):
                     "observations or infos"
                 )
             return list(mask[self._ids(indices)])
-        return access.call(self.batch, method_name, method_args, method_kwargs, self._ids(indices))
+        ids = self._ids(indices)
+        if method_name == "render" and self._own_render_mode is None and self.render_mode:
+            return [self.batch.render([i])[0] for i in ids]
+        call = functools.partial(access.call, self.batch, method_name, method_args, method_kwargs)
+        return self._ask(
+            method_name, ids, call, lambda method: method(*method_args, **method_kwargs)
+        )
 
     def env_is_wrapped(self, wrapper_class: type, indices: sb3.VecEnvIndices = None) -> list[bool]:
         """Returns whether each env has a wrapper of a class.
 
         For `Monitor` it is always true, because that is how SB3 asks whether it can rely on
-        `info["episode"]`.
+        `info["episode"]`. `env_method` then has the methods of `Monitor` too.
 
         Args:
             wrapper_class: The class to look for.
             indices: The envs to look at.
         """
-        wrapped = access.is_wrapped(self.batch, wrapper_class, self._ids(indices))
+        ask = functools.partial(access.is_wrapped, self.batch, wrapper_class)
+        wrapped = _in_rounds(ask, self._ids(indices))
         return [found or wrapper_class is Monitor for found in wrapped]
 
     @functools.cached_property
     def _has_mask_method(self) -> bool:
-        try:
-            self.batch.get_attr(_MASKS)
-        except (AttributeError, UsageError):  # a served batch cannot be asked
-            return False
-        except TypeError:  # it is there, but is bound to what cannot be pickled
-            pass
-        return True
+        return all(access.has(self.batch, _MASKS, range(self.num_envs)))
 
     def _ids(self, indices: sb3.VecEnvIndices) -> list[int]:
         listed = [int(indices)] if isinstance(indices, np.integer) else self._get_indices(indices)
         return [i + self.num_envs if -self.num_envs <= i < 0 else i for i in listed]
+
+    def _ask(
+        self, name: str, ids: list[int], ask: _Ask, from_log: Callable[[Any], Any]
+    ) -> list[Any]:
+        """Asks the envs. For a name of ``Monitor``'s, the log answers where an env lacks it."""
+        if name not in monitor.NAMES:
+            return _in_rounds(ask, ids)
+        has = _in_rounds(functools.partial(access.has, self.batch, name), ids)
+        return [
+            ask([i])[0] if own else from_log(self._log.read(i, name))
+            for i, own in zip(ids, has, strict=True)
+        ]
 
     def _receive(self) -> Step:
         self._waiting = False
@@ -196,16 +215,30 @@ class SB3Adapter(sb3.VecEnv):
 
     def _result(self, step: Step) -> sb3.VecEnvStepReturn:
         infos = list(step.final_info)
+        self._log.steps += 1
         for info in infos:
             info["TimeLimit.truncated"] = False
         for i, obs, reset_info in self._stepper.reset_at_once(step):
             info, self.reset_infos[i] = infos[i], reset_info
             info["TimeLimit.truncated"] = not step.terminated[i]
             info["terminal_observation"] = obs
-            if step.episode_over[i] and not self._has_monitor[i] and "episode" not in info:
-                info["episode"] = {
-                    "r": round(step.episode_return.item(i), 6),
-                    "l": step.episode_length.item(i),
-                    "t": round(time.time() - self._start, 6),
-                }
+            if not step.episode_over[i]:
+                continue
+            if self._has_monitor[i] or "episode" in info:
+                self._log.add_reported(i, info.get("episode"))
+            else:
+                totals = step.episode_return.item(i), step.episode_length.item(i)
+                info["episode"] = self._log.add(i, *totals)
         return self._stepper.obs(), step.reward, step.done, infos
+
+
+def _in_rounds(ask: _Ask, ids: list[int]) -> list[Any]:
+    """Asks in the order of ``ids``. SB3 may name an env twice, which a batch's call may not."""
+    results: list[Any] = []
+    distinct: dict[int, None] = {}
+    for i in ids:
+        if i in distinct:
+            results += ask(list(distinct))
+            distinct.clear()
+        distinct[i] = None
+    return results + ask(list(distinct)) if distinct else results

@@ -16,13 +16,16 @@ from envloom._util.errors import UsageError
 Key = tuple[str, ...]
 
 
-def codecs_by_key(layout: Layout, name: str, categorical: bool) -> list[tuple[Key, Codec]]:
+def codecs_by_key(
+    layout: Layout, name: str, categorical: bool, device: torch.device
+) -> list[tuple[Key, Codec]]:
     """The tensordict key and the codec of each leaf of a space.
 
     Args:
         name: ``"observation"`` or ``"action"``. A Dict's entries lie at the root of the tensordict,
             and any other space under this name.
         categorical: Discrete values are indices, and not one-hot.
+        device: Where the tensors will be, which decides whether they can be float64.
     """
     space = layout.space
     if not isinstance(space, spaces.Dict):
@@ -31,13 +34,16 @@ def codecs_by_key(layout: Layout, name: str, categorical: bool) -> list[tuple[Ke
         keys = _keys(space, ())
         if name == "observation" and name not in space.spaces:
             keys = [(name, *key[1:]) if key[0] == "state" else key for key in keys]
-    return [(key, _codec(leaf, categorical)) for key, leaf in zip(keys, layout.leaves, strict=True)]
+    return [
+        (key, _codec(leaf, categorical, device))
+        for key, leaf in zip(keys, layout.leaves, strict=True)
+    ]
 
 
-def _codec(leaf: Leaf, categorical: bool) -> Codec:
+def _codec(leaf: Leaf, categorical: bool, device: torch.device) -> Codec:
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
-        return _Indices(leaf) if categorical else _OneHot(leaf)
-    return _Objects(leaf) if leaf.shapeless else Codec(leaf)
+        return (_Indices if categorical else _OneHot)(leaf, device)
+    return (_Objects if leaf.shapeless else Codec)(leaf, device)
 
 
 class Codec:
@@ -47,18 +53,21 @@ class Codec:
     scalar the shape ``[1]``.
     """
 
-    def __init__(self, leaf: Leaf) -> None:
-        self.leaf = leaf
+    def __init__(self, leaf: Leaf, device: torch.device) -> None:
+        self.leaf, self._device = leaf, device
 
     def spec(self) -> Any:
         """The TorchRL spec of one env's value."""
         space: Any = self.leaf.space
-        shape, dtype = torch.Size(self.leaf.shape or (1,)), _dtype(self.leaf)
+        shape, dtype = torch.Size(self.leaf.shape or (1,)), _dtype(self.leaf, self._device)
         if isinstance(space, spaces.MultiBinary):
             return specs.Binary(shape[-1], shape, dtype=dtype)
         if np.isinf(space.low).all() and np.isinf(space.high).all():
             return specs.Unbounded(shape, dtype=dtype)
-        low, high = (torch.tensor(bound).reshape(shape) for bound in (space.low, space.high))
+        low, high = (
+            torch.from_numpy(bound.copy()).to(dtype).reshape(shape)
+            for bound in (space.low, space.high)
+        )
         return specs.Bounded(low, high, shape, dtype=dtype)
 
     def encode(self, batch: Any) -> Any:
@@ -72,8 +81,8 @@ class Codec:
 class _Indices(Codec):
     """Discrete values as indices. TorchRL counts from 0, whatever the space's ``start`` is."""
 
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__(leaf)
+    def __init__(self, leaf: Leaf, device: torch.device) -> None:
+        super().__init__(leaf, device)
         space: Any = leaf.space
         counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
         self._counts = np.asarray(counts, np.int64)
@@ -81,7 +90,7 @@ class _Indices(Codec):
         self._start = torch.tensor(space.start) if np.any(space.start) else None
 
     def spec(self) -> Any:
-        shape, dtype = torch.Size(self.leaf.shape), _dtype(self.leaf)
+        shape, dtype = torch.Size(self.leaf.shape), _dtype(self.leaf, self._device)
         if self._equal_counts:
             return specs.Categorical(int(self._counts.max()), shape, dtype=dtype)
         return specs.MultiCategorical(torch.tensor(self._counts), shape, dtype=dtype)
@@ -97,8 +106,8 @@ class _Indices(Codec):
 class _OneHot(_Indices):
     """Discrete values as one-hot vectors, joined end to end if their lengths differ."""
 
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__(leaf)
+    def __init__(self, leaf: Leaf, device: torch.device) -> None:
+        super().__init__(leaf, device)
         self._sizes: list[int] = self._counts.ravel().tolist()
         shape = (*leaf.shape, self._sizes[0]) if self._equal_counts else (sum(self._sizes),)
         self._shape = torch.Size(shape)
@@ -148,8 +157,10 @@ class _Objects(Codec):
         return value.tolist()
 
 
-def _dtype(leaf: Leaf) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, leaf.dtype)).dtype
+def _dtype(leaf: Leaf, device: torch.device) -> torch.dtype:
+    """MPS has no float64, and the batch gives float32 there."""
+    dtype = torch.from_numpy(np.empty(0, leaf.dtype)).dtype
+    return torch.float32 if dtype == torch.float64 and device.type == "mps" else dtype
 
 
 def _keys(space: Space, prefix: Key) -> list[Key]:
