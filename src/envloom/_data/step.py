@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
@@ -10,11 +11,13 @@ from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 import numpy as np
 
 from envloom._data import pickles, trees
-from envloom._data.layout import Array
-from envloom._data.reader import Reader, since_reset
+from envloom._data.infos import freeze_info
+from envloom._data.layout import OBJECT, Array
+from envloom._data.reader import Reader, info_cells, since_reset
 from envloom._data.rows import Rows
 from envloom._data.values import as_numbers
 from envloom._util import pickling
+from envloom._util.arguments import flag
 from envloom._util.errors import BadValue, UsageError
 
 _T = TypeVar("_T")
@@ -79,6 +82,9 @@ class Step:
         running: A `Step` of the rows that await an action, as a policy should see them. An env
             that has started a new episode looks as it would after a reset. One that has finished
             and was not reset is left out.
+        action_mask: bool. The actions that `obs` allows, from the `"action_mask"` of the
+            observation or the info, or from the env's `action_masks()`. `None` if it has none.
+        raw: A `Step` of the same rows, as a batch without `normalize=` would have given them.
 
     Example:
         >>> with envloom.make_vec("CartPole-v1", 3, seed=0, backend="serial") as envs:
@@ -125,6 +131,43 @@ class Step:
 
     def __init_subclass__(cls) -> None:
         cls._fields = _fields_of(cls)
+
+    # These two are made from the rows alone, so `replace` takes neither and changes neither.
+
+    @functools.cached_property
+    def action_mask(self) -> Any:
+        return self._unbatched(self._reader.action_mask(self._rows))
+
+    @functools.cached_property
+    def raw(self) -> Self:
+        return type(self)(self._reader.raw_rows(self._rows), self._reader.raw)
+
+    def info_array(self, key: Any, default: Any = ..., final: bool = False) -> Any:
+        """Returns one key of the infos as an array of the batch's kind, with a row for each env.
+
+        Args:
+            key: The key, or a tuple of keys for a value in nested dicts.
+            default: The value for the rows that lack the key. Without it, they are an error.
+            final: If true, it reads `final_info`, which is what the step itself returned. Otherwise
+                it reads `info`, which after an automatic reset is that reset's.
+
+        Raises:
+            UsageError: A row lacks the key, or the values are not numbers of one shape.
+
+        Example:
+            >>> with envloom.make_vec("FrozenLake-v1", 2, backend="serial") as envs:
+            ...     step = envs.reset()
+            >>> step.info_array("prob"), step.info_array("absent", default=0.5)
+            (array([1, 1]), array([0.5, 0.5]))
+        """
+        rows, name = self._rows, "final_info" if flag(final, "final") else "info"
+        if name in self._replaced:
+            infos = getattr(self, name)
+            infos = infos if isinstance(infos, Sequence) else [infos]
+            cells = np.fromiter(map(freeze_info, infos), OBJECT, len(self))
+        else:
+            cells = info_cells(rows, final)
+        return self._unbatched(self._reader.info_array(cells, rows.env_id, key, default))
 
     def __len__(self) -> int:
         return len(self._rows.flags)
@@ -186,7 +229,7 @@ class Step:
         return _assemble(type(self), self._rows, reader, replaced, values)
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns every field except `running`, by name."""
+        """Returns every field except `running`, `action_mask` and `raw`, by name."""
         return {name: getattr(self, name) for name in DICT_KEYS}
 
     @staticmethod
@@ -258,6 +301,9 @@ class Step:
 
     def _batched(self) -> Step:
         return self
+
+    def _unbatched(self, array: Any) -> Any:
+        return array
 
     def _copy(self, value: Any) -> Any:
         return trees.take(value, np.arange(len(self)))
@@ -347,6 +393,9 @@ class SingleStep(Step):
             )
         return Step(self._rows, self._reader)
 
+    def _unbatched(self, array: Any) -> Any:
+        return None if array is None else self._reader.outside_modes(operator.getitem, array, 0)
+
     def _copy(self, value: Any) -> Any:
         return copy.deepcopy(value)
 
@@ -388,6 +437,7 @@ def _form(reader: Reader) -> str:
     """Describes what two steps must have in common to be joined."""
     leaves = reader.obs_layout.leaves + reader.action_layout.leaves
     shapes = ", ".join(f"{leaf.name} {leaf.dtype}{list(leaf.shape)}" for leaf in leaves)
+    shapes += "" if reader.raw_columns is None else f", normalised from {_form(reader.raw)},"
     return f"{shapes} in {reader.arrays.name} on {reader.arrays.device or 'the default device'}"
 
 
