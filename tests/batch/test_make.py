@@ -168,11 +168,11 @@ def test_a_batch_that_cannot_fit_is_refused_with_the_figure(batch):
     ids=["cgroup v2", "cgroup v1"],
 )
 def test_a_containers_limits_on_cores_and_memory_are_read(tmp_path, monkeypatch, membership, files):
-    for name, text in {**files, "membership": membership}.items():
+    for name, text in {**files, "self/cgroup": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "_PROCESSES", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     assert (machine.usable_cores(), machine.available_memory()) == (3, 4000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})

@@ -12,6 +12,7 @@ from envloom._backends.protocol import Backend
 from envloom._batch.core import BatchCore
 from envloom._batch.env_settings import EnvSettings
 from envloom._batch.env_status import EnvStatus
+from envloom._batch.rank_seeds import warn_if_shared
 from envloom._batch.records import Records
 from envloom._batch.session import Session
 from envloom._batch.vec_env import VecEnv
@@ -110,6 +111,7 @@ class Builder:
     ) -> VecEnv:
         """``view`` is a frozen normaliser, to use in place of ``normalize``."""
         plan, seeds = self._plan, seeds or self.seeds
+        warn_if_shared(self.name, seeds)
         backend = self._start(seeds)
         try:
             obs, action = layouts = backend.spec.layouts()

@@ -11,6 +11,7 @@ import numpy as np
 
 from envloom._data import modes
 from envloom._data.layout import Array
+from envloom._data.uploads import upload
 from envloom._data.values import fit, integer_range
 from envloom._util.errors import BadValue, UsageError, summary
 from envloom._util.machine import installed
@@ -123,9 +124,10 @@ class TorchArrays(Arrays):
         tensor = self._torch.from_numpy(host)
         if self.device.type != "cuda":
             return tensor.to(self.device)
-        # A pinned buffer per upload, from torch's pool. The pool lends it again only once the
-        # stream has read it, so a later step cannot overwrite a copy that is under way.
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return upload(tensor, self.device, self._torch.Tensor.pin_memory, self._wait)
+
+    def _wait(self) -> None:
+        self._torch.cuda.current_stream(self.device).synchronize()
 
     def move(self, array: Any) -> Any:
         if self.device.type == "mps" and array.dtype == self._torch.float64:

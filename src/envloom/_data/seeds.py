@@ -40,11 +40,16 @@ def checked(seed: Any) -> int:
 
 
 class Seeds:
-    """The latest seed of each env, and whether a reset has used it yet."""
+    """The latest seed of each env, and whether a reset has used it yet.
+
+    Attributes:
+        are_overridden: An evaluation is seeding the envs.
+    """
 
     def __init__(self, seeds: list[int | None]) -> None:
         self.latest = list(seeds)
         self.unused = list(seeds)
+        self.are_overridden = False
 
     def for_reset(self, given: list[int | None], ids: Sequence[int]) -> list[int | None]:
         pairs = zip(given, ids, strict=True)
@@ -67,8 +72,10 @@ class Seeds:
         """Lets an evaluation seed the envs. They get new seeds afterwards, independent of those."""
         latest, unused = list(self.latest), list(self.unused)
         try:
+            self.are_overridden = True
             yield
         finally:
+            self.are_overridden = False
             ids = range(len(latest))
             fresh = expand(np.random.SeedSequence().entropy, ids)
             self.latest = latest

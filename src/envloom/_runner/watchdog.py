@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import enum
 import threading
-import time
 import warnings
 from collections.abc import Iterable
 
 from envloom._util.errors import BadValue, EnvError, summary, traceback_of
+from envloom._util.stopwatch import Stopwatch
 
 WARN_AFTER = 60.0  # seconds in one call before a warning, when there is no timeout
 _LOAD_SECONDS = 60.0  # starting a worker and importing may take this long, whatever the timeout
@@ -78,10 +78,17 @@ def fault(mark: memoryview, error: Exception) -> EnvError:
 
 
 class CallTimer:
-    """Times the call that a mark shows. It starts at its first look, so it can only be late."""
+    """Times the call that a mark shows. It starts at its first look, so it can only be late.
 
-    def __init__(self, mark: memoryview, timeout: float | None) -> None:
+    It leaves out the time for which the job was stopped, since the env was then stopped too.
+
+    Args:
+        every: The most seconds between two looks, while the caller is waiting.
+    """
+
+    def __init__(self, mark: memoryview, timeout: float | None, every: float = 0.05) -> None:
         self._mark, self._timeout = mark, timeout
+        self._clock = Stopwatch(min(2 * every, timeout / 3) if timeout else 2 * every)
         self.restart()
 
     def restart(self) -> None:
@@ -99,7 +106,7 @@ class CallTimer:
 
     def look(self) -> tuple[int, Phase, float]:
         """Returns the env, its phase, and the seconds since this call was first seen."""
-        now, seen = time.monotonic(), (self._mark[0], self._mark[1])
+        now, seen = self._clock.read(), (self._mark[0], self._mark[1])
         if seen != self._seen:
             self._seen, self._since, self._warned = seen, now, False
         env_id, phase = divmod(seen[0], PHASES)
@@ -128,7 +135,7 @@ class Watchdog(threading.Thread):
 
     def __init__(self, marks: Iterable[memoryview]) -> None:
         super().__init__(name="envloom-watchdog", daemon=True)
-        self._timers = [CallTimer(mark, None) for mark in marks]
+        self._timers = [CallTimer(mark, None, WARN_AFTER / 20) for mark in marks]
         self._stopped = threading.Event()
         self.start()
 

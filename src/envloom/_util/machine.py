@@ -7,30 +7,59 @@ import importlib.util
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from envloom._util import ranks
+from envloom._util.affinity import allowed_cores, unbinding
 from envloom._util.errors import UsageError
 
 WINDOWS = sys.platform == "win32"
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+_PROCESSES = Path("/proc")
 _SURELY_FREE = 16 * 2**20  # bytes; to ask the system about less would slow a small rollout
 
 
 def usable_cores() -> int:
-    """The cores in this process's affinity mask, or fewer if its container has a quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for folder in _cgroup_folders("cpu"):
+    """The cores that this process may use, or its share of them if it is one rank of several."""
+    cores = _cores_of(0)
+    share = ranks.slurm_cores(cores) or cores
+    if local := ranks.local():
+        count, launcher = local
+        # The launcher has what all its ranks have together. So a rank that has been given its own
+        # part of that, by affinity or by a quota, does not divide that part again.
+        with contextlib.suppress(OSError):
+            if allowed_cores() <= allowed_cores(launcher):
+                _warn_if_bound(launcher)
+                together = _cores_of(launcher)
+                share = min(together, ranks.slurm_cores(together) or together) // count
+    return max(min(cores, share), 1)
+
+
+def _cores_of(pid: int) -> int:
+    """The cores in a process's affinity mask, or fewer if its container has a quota."""
+    cores = len(allowed_cores(pid))
+    for folder in _cgroup_folders("cpu", pid):
         quota = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),
             *_numbers(folder / "cpu.cfs_period_us"),
         ]
         if len(quota) == 2:  # "max" and -1, for no quota, are not read as numbers
             cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return max(cores, 1)
+    return cores
+
+
+def _warn_if_bound(launcher: int) -> None:
+    """torchrun imports torch, so OpenMP binds it too. Its earlier cores are then past finding."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and unbinding(ranks.variables_of(launcher)):
+        warnings.warn(
+            f"OpenMP has bound torchrun itself, so all its ranks and their workers share the cores "
+            f"{sorted(allowed_cores(launcher))}: unset OMP_PROC_BIND and OMP_PLACES for torchrun",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def available_memory() -> int:
@@ -89,9 +118,9 @@ def _size(amount: float) -> str:
     return f"{amount:,.1f} {unit}"
 
 
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, in cgroup v1 or v2."""
-    for line in _text(_MEMBERSHIP).splitlines():
+def _cgroup_folders(controller: str, pid: int = 0) -> Iterator[Path]:
+    """A process's control group and those above it, in cgroup v1 or v2."""
+    for line in _text(_PROCESSES / str(pid or "self") / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))

@@ -21,6 +21,7 @@ from envloom._backends.process.spinning import clock
 from envloom._backends.protocol import Loss
 from envloom._runner.watchdog import CallTimer, Phase, enter
 from envloom._util.errors import EnvError
+from envloom._util.stopwatch import Stopwatch
 
 WHOLE_STEP = Tag(None)  # the tag of a step by mailbox
 DUMP_STACK = signal.SIGUSR2  # makes a worker report where it is
@@ -183,11 +184,11 @@ def shut_down(workers: Sequence[WorkerProcess], timeout: float | None) -> None:
         for worker in waiting:
             worker.hang_up()
             worker.watch.restart()
-        start = time.monotonic()
+        stopwatch = Stopwatch(0.1)
         interrupted = False
         while waiting:
             time.sleep(0.002)
-            elapsed = time.monotonic() - start
+            elapsed = stopwatch.read()
             interrupt = elapsed > _INTERRUPT_AFTER and not interrupted
             interrupted |= interrupt
             for worker in waiting:

@@ -24,6 +24,7 @@ from envloom._backends.process.template import Child, Template
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
 from envloom._runner.plan import Start
+from envloom._util.affinity import unbinding, unbound
 from envloom._util.pickling import GENERATORS
 
 _log = logging.getLogger("envloom")
@@ -69,9 +70,11 @@ def launcher_for(
     generators = [value for _, value in references.held() if issubclass(type(value), GENERATORS)]
 
     def main(numbers: list[int], fds: list[int], template: Template) -> None:
+        os.environ.update(unbinding())
         worker.serve(numbers, fds, Forks(template, recipes, generators, None))
 
-    return Forks(Template.fork(main, threads), recipes, generators, threads)
+    with unbound():
+        return Forks(Template.fork(main, threads), recipes, generators, threads)
 
 
 class Fresh:
@@ -82,11 +85,16 @@ class Fresh:
     def __init__(self, payload: Callable[[range], Payload | None], threads: int | None) -> None:
         self.payload = payload
         self._path = list(map(str, sys.path))
-        self._variables = {**os.environ, **(thread_limits(threads) if threads else {})}
+        self._variables = {
+            **os.environ,
+            **unbinding(),
+            **(thread_limits(threads) if threads else {}),
+        }
         self._folder = ""
         with contextlib.suppress(OSError):
             self._folder = os.getcwd()
 
+    @unbound()
     def spawn(self, numbers: Sequence[int], fds: Sequence[int]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, ",".join(map(str, (*numbers, *fds))), *self._path],

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import mmap
 import os
-import time
 from collections.abc import Callable, Sequence
 
 from envloom._backends.pool import Deliver, Events, Pool, Tag
@@ -30,7 +29,6 @@ from envloom._util.errors import EnvError
 
 # All in seconds.
 _CHECK_EVERY = 0.05
-_SUSPENDED = 2.0  # a sleep this long means that the whole job was stopped, as by Ctrl-Z
 _ABANDONED_SECONDS = 5.0  # how long a call whose result nobody wants may go on, with no timeout
 
 _PICKLED_BYTE = PICKLED[0]
@@ -199,14 +197,6 @@ class ProcessPool(Pool[WorkerProcess]):
     def _note_delay(self) -> None:
         # Only the last reply counts, as the caller may have shared a core with its worker.
         self._spin_policy.note_delay(max(worker.words[ANSWERED_AT] for worker in self.workers))
-
-    def _sleep(self) -> Events:
-        start = time.monotonic()
-        events = super()._sleep()
-        if time.monotonic() - start > _SUSPENDED:
-            for worker in self.workers:
-                worker.watch.restart()
-        return events
 
     def _sleep_until_nudged(
         self, late: list[WorkerProcess], deliver: Deliver[WorkerProcess]

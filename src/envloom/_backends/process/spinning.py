@@ -16,6 +16,8 @@ import os
 import time
 from collections.abc import Callable
 
+from envloom._util.affinity import allowed_cores
+
 clock = time.perf_counter_ns  # it is the same clock in every process
 
 _SPIN = 2_000_000
@@ -51,7 +53,7 @@ class SpinPolicy:
 
 def home_cores(workers: int) -> list[int]:
     """A core for each worker if there are as many of both. Otherwise -1, for any core."""
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    cores = sorted(allowed_cores())
     return cores if len(cores) == workers > 1 else [-1] * workers
 
 

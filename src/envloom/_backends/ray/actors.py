@@ -22,6 +22,7 @@ from envloom._backends.ray.options import RayOptions
 from envloom._backends.ray.relay import CallerContext, Relay, Status
 from envloom._util import interrupts
 from envloom._util.errors import EnvError, UsageError, summary
+from envloom._util.stopwatch import Stopwatch
 from envloom._util.version import __version__
 
 _log = logging.getLogger("envloom")
@@ -199,11 +200,11 @@ class NoActor(EnvError):
 
 def _results(calls: list[Any], seconds: float) -> list[Any]:
     """Each call's result, or Ray's error, or a ``TimeoutError``."""
-    deadline, waiting = time.monotonic() + seconds, calls
+    stopwatch, waiting = Stopwatch(0.5), calls
     while waiting:  # the waits are short, so that Ctrl-C is noticed soon
         interrupts.check()
         waiting = ray.wait(waiting, num_returns=len(waiting), timeout=0.1)[1]
-        if time.monotonic() > deadline:
+        if stopwatch.read() > seconds:
             break
     results: list[Any] = []
     for call in calls:

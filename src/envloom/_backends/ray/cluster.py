@@ -20,6 +20,7 @@ from typing import Any
 
 import ray
 
+from envloom._util.affinity import unbound
 from envloom._util.errors import UsageError, summary
 from envloom._util.machine import environment, usable_cores
 
@@ -86,7 +87,7 @@ class _LocalRay:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
             )
-            with confined(Path(home)):
+            with confined(Path(home)), unbound():
                 if threading.current_thread() is threading.main_thread():
                     start()
                 else:  # Ray's processes die with the thread that starts them, so that one must last

@@ -20,7 +20,8 @@ from envloom._cli.bench.policies import Library, Policy, action_batches, mlp
 from envloom._cli.bench.timing import Loop, Window, timed
 from envloom._data.layout import Space
 from envloom._envs.recipe import GymEnv
-from envloom._util.machine import usable_cores
+from envloom._util.affinity import unbinding, unbound
+from envloom._util.machine import environment, usable_cores
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ def on_every_core(
             share = slice(index, None, cores)
             arguments = (cloudpickle.dumps(loop), share, theirs)
             process = context.Process(target=_run_windows, args=arguments, daemon=True)
-            process.start()
+            with unbound(), environment(unbinding()):
+                process.start()
             theirs.close()
             pipes.append(ours)
             processes.append(process)
