@@ -47,6 +47,30 @@ def test_gyms_own_cartpole(batch):
         same(step.obs[1], bare.reset() if done else obs)
 
 
+@pytest.mark.parametrize("start", ["fork", "fresh"])
+def test_an_id_that_the_script_gave_to_old_gym(build, start, request):
+    gym.register(
+        "OldPole-v0", entry_point="gym.envs.classic_control:CartPoleEnv", max_episode_steps=2
+    )
+    request.addfinalizer(lambda: gym.envs.registry.env_specs.pop("OldPole-v0"))
+    envs = build("OldPole-v0", seed=[4], backend="process", start=start)
+    same(envs.reset().obs[0], gym.make("OldPole-v0").reset(seed=4))
+    assert [envs.step([0]).truncated[0] for _ in range(2)] == [False, True]
+    assert envloom.list_envs("OldPole", tag="gym") == ["OldPole-v0"]
+    with pytest.raises(envloom.UsageError, match="nearest are OldPole-v0"):
+        build("Oldpole-v0")
+
+
+def test_gymnasium_has_an_id_of_both_unless_gym_is_named(build):
+    def homes(name):
+        envs = build(name, backend="serial")
+        return type(envs.get_attr("action_space")[0]).__module__, envs.describe()["env"]
+
+    assert homes("CartPole-v1") == ("gymnasium.spaces.discrete", "CartPole-v1")
+    assert homes("gym:CartPole-v1") == ("gym.spaces.discrete", "CartPole-v1")
+    assert homes("Taxi-v3") == ("gym.spaces.discrete", "Taxi-v3")
+
+
 def test_seeds_options_and_the_time_limit(batch):
     envs = batch(lambda: gym.wrappers.TimeLimit(Walk(), 2), 3, seed=[5, 6, 7])
     step = envs.reset(options=[{}, {"start": 8}, {"start": 9}])

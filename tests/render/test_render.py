@@ -149,6 +149,35 @@ def test_pygame_is_not_loaded_until_needed_and_then_says_nothing_and_leaves_sigt
     assert (result.stdout, result.stderr) == ("-15\n", "")
 
 
+def test_highway_env_and_minatar_give_the_bare_envs_pictures(tmp_path):
+    source = f"""
+        import os, gymnasium
+        from highway_env.envs import MergeEnv
+        from PIL import Image
+        pictures = []
+        for driver in ("", "dummy"):  # many scripts set the second
+            os.environ["SDL_VIDEODRIVER"] = driver
+            record = envloom.Record({str(tmp_path)!r} + "/" + driver, format="png")
+            with envloom.make_vec(MergeEnv, seed=[0], record=record) as envs:
+                envs.reset(), envs.step([1])
+                pictures.append(envs.render()[0])
+            pictures.append(Image.open(record.folder / "env0-episode00000/000001.png"))
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"
+        bare = MergeEnv(render_mode="rgb_array")
+        bare.reset(seed=0), bare.step(1)
+        assert bare.render().std() > 10
+        assert all((np.asarray(picture) == bare.render()).all() for picture in pictures)
+
+        with envloom.make_vec("MinAtar/Breakout-v1", seed=[0]) as env:  # from an entry point
+            env.reset()
+            bare = gymnasium.make("MinAtar/Breakout-v1", render_mode="rgb_array")
+            bare.reset(seed=0)
+            assert env.render().max() > 200
+            assert abs(env.render() - bare.render() * 255).max() <= 0.5
+    """
+    run(source)
+
+
 # Modes and frames
 
 
@@ -159,6 +188,26 @@ def test_any_mode_has_a_picture_and_keeps_its_own_output(build, mode):
     envs.reset(), plain.reset(), bare.reset()
     same(envs.render(), plain.render())
     np.testing.assert_equal(envs.call("render")[0], bare.render())
+
+
+class HoldsAnEnv(Counter):
+    def __init__(self, name, render_mode=None):
+        super().__init__()
+        self.inner = gymnasium.make(name, render_mode=render_mode)
+
+    def render(self):
+        self.inner.reset(seed=0)
+        return self.inner.render()
+
+    def inner_mode(self):
+        return self.inner.render_mode
+
+
+def test_an_inner_env_gets_the_mode_for_the_picture_alone(build):
+    envs = build(HoldsAnEnv, env_kwargs={"name": "CartPole-v1"})
+    envs.reset()
+    same(envs.render()[0], HoldsAnEnv("CartPole-v1", "rgb_array").render())
+    assert envs.call("inner_mode") == [None]
 
 
 def test_a_wrapper_may_change_the_picture(build):
@@ -172,9 +221,13 @@ def test_a_wrapper_may_change_the_picture(build):
 
 
 @pytest.mark.parametrize(
-    "frame", [np.full((2, 4), 7), np.full((2, 4, 1), 7), np.full((2, 4, 4), 7, np.uint8)]
+    "frame",
+    [
+        *(np.full((2, 4), 7), np.full((2, 4, 1), 7), np.full((2, 4, 4), 7, np.uint8)),
+        *(np.full((2, 4, 3), 6.8 / 255), np.full((2, 4), 7, np.float32)),
+    ],
 )
-def test_grey_rgba_and_wide_integers_become_rgb(build, frame):
+def test_grey_rgba_wide_integers_and_floats_become_rgb(build, frame):
     envs = build(lambda: Draws(frame))
     envs.reset()
     same(envs.render(), np.full((1, 2, 4, 3), 7, np.uint8))
@@ -186,7 +239,9 @@ def test_grey_rgba_and_wide_integers_become_rgb(build, frame):
         (Counter, "Counter has no picture: it does not implement render"),
         (lambda: gym.make("Taxi-v3"), r"TaxiEnv has no picture.*'ansi', 'human'"),
         (lambda: Draws(None), "returned None.*render_mode"),
-        (lambda: Draws(np.ones((2, 2, 3))), r"drew float64 \[2, 2, 3\]"),
+        (lambda: Draws(np.full((2, 2, 3), 1.5)), r"drew float64 \[2, 2, 3\].*floats from 0 to 1"),
+        (lambda: Draws(np.full((2, 2, 3), -0.5)), "drew float64"),
+        (lambda: Draws(np.full((2, 2, 3), np.nan)), "drew float64"),
         (lambda: Draws(np.full((2, 2, 3), 256)), "from 0 to 255"),
         (lambda: Draws(np.ones((0, 2, 3), np.uint8)), r"drew uint8 \[0, 2, 3\]"),
         (lambda: Draws("text"), "Draws drew"),
@@ -250,6 +305,65 @@ def test_mujoco_envs_each_draw_their_own_picture(backend, variables):
     result = run(MUJOCO + source, **variables)
     assert result.stdout.split() == [backend]
     assert "Exception ignored" not in result.stderr
+
+
+@needs(libraries=["EGL", "EGL_mesa"])
+def test_every_way_of_drawing_with_mujoco_gets_opengl():
+    source = """
+    import gc, os, gymnasium, gymnasium_robotics, mujoco, shimmy
+    from gymnasium.envs.mujoco.mujoco_rendering import OffScreenViewer
+
+    class Box(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+        drawer = None
+        def __init__(self, colour, render_mode=None):
+            self.model = mujoco.MjModel.from_xml_string(
+                f"<mujoco><asset><texture name='t' builtin='flat' rgb1='{colour}' width='8'/>"
+                "<material name='m' texture='t'/></asset><visual><quality offsamples='0'/></visual>"
+                "<worldbody><geom type='box' size='1 1 1' material='m'/></worldbody></mujoco>"
+            )
+            self.data = mujoco.MjData(self.model)
+            mujoco.mj_forward(self.model, self.data)
+        def reset(self, seed=None, options=None):
+            return 0, {}
+        def step(self, action): ...
+
+    class WithRenderer(Box):
+        def render(self):
+            self.drawer = self.drawer or mujoco.Renderer(self.model, 24, 32)
+            self.drawer.update_scene(self.data)
+            return self.drawer.render()
+
+    class WithViewer(Box):
+        def render(self):
+            self.drawer = self.drawer or OffScreenViewer(self.model, self.data, 32, 24)
+            return self.drawer.render("rgb_array")
+
+    size = {"width": 32, "height": 24}
+    cases = [
+        *((kind, {"colour": x}) for kind in (WithViewer, WithRenderer) for x in ("1 0 0", "0 0 1")),
+        ("PointMaze_UMaze-v3", size),
+        ("dm_control/cartpole-swingup-v0", {"render_kwargs": size}),
+    ]
+    batches, first = [], []
+    for env, kwargs in cases:
+        batches.append(envloom.make_vec(env, seed=[0], backend="serial", env_kwargs=kwargs))
+        batches[-1].reset()
+        first.append(batches[-1].render()[0])
+    np.testing.assert_equal([envs.render()[0] for envs in batches], first)
+    batches[1].render(), batches.pop(0).close(), gc.collect()
+    np.testing.assert_equal([envs.render()[0] for envs in batches], first[1:])
+    assert "MUJOCO_GL" not in os.environ
+
+    os.environ["MUJOCO_GL"] = "egl"
+    bares = []
+    for (env, kwargs), picture in zip(cases, first):
+        make = env if callable(env) else lambda **given: gymnasium.make(env, **given)
+        bares.append(make(render_mode="rgb_array", **kwargs))
+        bares[-1].reset(seed=0)
+        assert picture.std() > 5 and (picture == bares[-1].render()).all(), env
+    """
+    run(source)
 
 
 def test_a_renderer_without_gymnasiums_private_members_draws_unaided(build):
@@ -382,5 +496,7 @@ def test_human_mode_with_no_display_says_so(build, monkeypatch):
         build("CartPole-v1", env_kwargs=human)
     with pytest.raises(envloom.EnvError, match="no display"):
         build("InvertedPendulum-v5", env_kwargs=human)
+    with pytest.raises(envloom.EnvError, match="no display"):
+        build(HoldsAnEnv, env_kwargs=human | {"name": "InvertedPendulum-v5"})
     with pytest.raises(UsageError, match='"human" or "rgb_array"'):
         build("atari/Pong", env_kwargs={"render_mode": "ansi"})

@@ -1,7 +1,7 @@
 """Turns what the user passes as ``env`` into a ``Recipe``, and lists the known names.
 
-A name is looked up in the built-in ``FAMILIES``, then among those given to ``register``, and then
-in Gymnasium's registry.
+A name is looked up in the built-in ``FAMILIES``, then among those given to ``register``, then
+in Gymnasium's registry, and last in old Gym's.
 
 To add a family with names such as ``chess/Blitz``:
 
@@ -15,11 +15,14 @@ on every back end that steps Python envs. ``atari/`` and ``procgen/`` are the ex
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import fnmatch
 import functools
 import importlib
+import importlib.metadata
+import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
@@ -27,7 +30,7 @@ from typing import Any, Protocol
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from envloom._envs import atari, procgen
+from envloom._envs import atari, old_gym, procgen, safety
 from envloom._envs.recipe import Recipe
 from envloom._util.errors import UsageError, summary
 
@@ -115,13 +118,14 @@ def factories() -> dict[str, Callable[..., Any]]:
 def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
     """Lists the names that `make` and `make_vec` accept.
 
-    It imports MiniGrid and ale-py if they are installed, so that their ids are listed too.
+    It imports MiniGrid and ale-py if they are installed, so that their ids are listed too. Those
+    of any other package, and of old Gym, are listed once you have imported it.
 
     Args:
         pattern: Part of a name, or a glob such as `"*-v5"` that the whole name must match. Case
             does not matter.
         tag: `"atari"`, `"procgen"`, `"gymnasium"`, a group of Gymnasium ids such as `"mujoco"` or
-            `"minigrid"`, or a tag given to `register`.
+            `"minigrid"`, `"gym"` for the ids that only old Gym has, or a tag given to `register`.
 
     Returns:
         The names that match both, sorted.
@@ -195,6 +199,8 @@ def _gymnasium_id(given: str) -> Recipe:
     modules = [module] if module else []
     if module and (error := _try_import(module)):
         raise UsageError(f"{given!r} needs the module {module} ({summary(error)})")
+    if module == "gym" and (recipe := _old_gym_id(name, modules)):
+        return recipe
     spec = _find(name)
     for package, (pattern, advice) in _PACKAGES.items():
         if spec is None and pattern.match(name) and (error := _try_import(package)):
@@ -202,11 +208,44 @@ def _gymnasium_id(given: str) -> Recipe:
     spec = spec or _find(name)
     if spec is None:
         list_envs()  # imports all of _PACKAGES, for an id such as Pong-v4 that fits no pattern
+        _load_plugin(name)
         spec = _find(name)
     if spec is None:
+        if recipe := _old_gym_id(name, modules):
+            return recipe
         raise UsageError(f"there is no env named {given!r}{_suggestion(name)}{IMPORT_HINT}")
-    factory = functools.partial(gymnasium.make, spec.id)
+    factory = functools.partial(
+        safety.make if safety.needs_own_make(spec) else gymnasium.make, spec.id
+    )
     return Recipe(spec.id, factory, (*modules, *_entry_module(spec)))
+
+
+def _old_gym_id(name: str, modules: list[str]) -> Recipe | None:
+    # The name may be a mere typo, so neither Gym's notice of its retirement nor a broken
+    # installation of it may hide the error about that.
+    with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
+        importlib.import_module("gym")
+    if (spec := old_gym.find(name)) is None:
+        return None
+    factory = functools.partial(old_gym.make, name)
+    return Recipe(name, factory, ("gym", *modules, *_entry_module(spec)))
+
+
+def _load_plugin(name: str) -> None:
+    """Registers ids such as ``MinAtar/...``, whose package leaves that to an entry point.
+
+    Gymnasium ran those until version 1.0.
+    """
+    prefix = name.partition("/")[0] + "/"
+    if "/" not in name or any(id_.startswith(prefix) for id_ in gymnasium.registry):
+        return
+    for plugin in importlib.metadata.entry_points(group="gymnasium.envs", name=prefix[:-1]):
+        try:
+            register_envs = plugin.load()
+        except ImportError as error:
+            raise UsageError(f"{name!r} needs {plugin.module} ({summary(error)})") from error
+        if callable(register_envs):
+            register_envs()
 
 
 def _find(name: str) -> EnvSpec | None:
@@ -228,7 +267,8 @@ def _suggestion(name: str) -> str:
 
 
 def _tags_by_name() -> dict[str, frozenset[str]]:
-    tagged = {id_: frozenset({"gymnasium", _group(s)}) for id_, s in gymnasium.registry.items()}
+    tagged = dict.fromkeys(old_gym.specs(), frozenset({"gym"}))
+    tagged |= {id_: frozenset({"gymnasium", _group(s)}) for id_, s in gymnasium.registry.items()}
     for prefix, family in FAMILIES.items():
         tagged |= dict.fromkeys(family.names(), frozenset({prefix}))
     return tagged | {name: tags for name, (_, tags) in _registered.items()}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import inspect
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import gymnasium
@@ -33,6 +36,24 @@ def modernise(env: Any) -> gymnasium.Env[Any, Any]:
         if _ANY_KEYWORD in keywords or keywords >= {"seed", "options"}:
             return env
     return OldGym(env)
+
+
+def specs() -> MutableMapping[str, Any]:
+    """Old Gym's registry, by id. It is empty unless ``gym`` has been imported."""
+    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    return getattr(registry, "env_specs", registry)  # a plain dict from gym 0.24 on
+
+
+def find(env_id: str) -> Any:
+    """The spec of an id in old Gym's registry, or ``None``."""
+    with contextlib.suppress(Exception):  # some versions raise for text that is not an id
+        if env_id in specs():
+            return specs()[env_id]
+    return None
+
+
+def make(env_id: str, /, **kwargs: Any) -> Any:
+    return importlib.import_module("gym").make(env_id, **kwargs)
 
 
 class OldGym(gymnasium.Env[Any, Any]):

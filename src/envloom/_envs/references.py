@@ -16,7 +16,7 @@ from typing import Any
 
 import gymnasium
 
-from envloom._envs import catalogue
+from envloom._envs import catalogue, old_gym
 from envloom._envs.recipe import Recipe
 from envloom._util.imports import is_users, module_of
 from envloom._util.pickling import nested_code
@@ -98,15 +98,16 @@ class References:
         return (kind, getattr(item, "__dict__", None)) if own else ()
 
     def _named(self, name: str) -> Iterable[Any]:
-        """What a string may stand for: a Gymnasium id, a registered name or a module."""
-        spec = gymnasium.registry.get(name)
+        """What a string may stand for: an id of either Gym, a registered name or a module."""
+        spec = gymnasium.registry.get(name) or old_gym.find(name)
         if spec is None:
             return catalogue.factories().get(name), sys.modules.get(name)
+        kwargs = getattr(spec, "kwargs", None)  # private before gym 0.22
         if not isinstance(spec.entry_point, str):
-            return spec.entry_point, spec.kwargs
+            return spec.entry_point, kwargs
         module, _, attribute = spec.entry_point.partition(":")
         entry = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
-        return entry, spec.kwargs, *self._env_module(module)
+        return entry, kwargs, *self._env_module(module)
 
     def _env_module(self, name: str) -> list[Any]:
         """Returns an env's module for searching, if it is the user's. Else only notes it."""

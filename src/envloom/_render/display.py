@@ -10,6 +10,11 @@ from typing import Any
 
 from envloom._util.machine import environment
 
+# Some envs, such as highway-env's, take the driver "dummy" to mean that nobody is looking, and draw
+# nothing. "offscreen" opens no window either, and SDL takes the first of the two that it has. The
+# second variable keeps that driver from loading OpenGL.
+_NO_WINDOW = {"SDL_VIDEODRIVER": "offscreen,dummy", "SDL_FRAMEBUFFER_ACCELERATION": "0"}
+
 
 def has_display() -> bool:
     if sys.platform in ("darwin", "win32"):
@@ -17,16 +22,21 @@ def has_display() -> bool:
     return bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
 
 
-def quiet_pygame() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def quiet_pygame() -> Iterator[None]:
     """If an env starts pygame within this block, pygame leaves the rest of the program alone.
 
     It would otherwise print a greeting, look for audio devices and swallow SIGTERM. Environment
     variables are the only way to tell it so. They are put back when the block ends.
     """
-    video = {} if has_display() else {"SDL_VIDEODRIVER": "dummy"}
-    return default_variables(
-        PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_NO_SIGNAL_HANDLERS="1", **video
-    )
+    driver = os.environ.get("SDL_VIDEODRIVER") or (None if has_display() else "dummy")
+    with (
+        environment(_NO_WINDOW if driver == "dummy" else {}),
+        default_variables(
+            PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_NO_SIGNAL_HANDLERS="1"
+        ),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def own_context(renderer: Any) -> Iterator[None]:
     """Within this block, a renderer from ``renderer_of`` can draw in ``"rgb_array"`` mode."""
     viewers = renderer._viewers  # noqa: SLF001 (checked in renderer_of)
     if (viewer := viewers.get("rgb_array")) is not None:
-        with contextlib.nullcontext() if viewer in _kept else _current(viewer.opengl_context):
+        with contextlib.nullcontext() if viewer in _kept else made_current(viewer):
             yield
         return
     previous = renderer.viewer
@@ -171,8 +171,9 @@ def _thread(pid: int) -> ThreadPoolExecutor:
 
 
 @contextlib.contextmanager
-def _current(context: Any) -> Iterator[None]:
+def made_current(viewer: Any) -> Iterator[None]:
     """Makes the context of a viewer that the env made itself current, on the env's thread."""
+    context = viewer.opengl_context
     if hasattr(context, "as_current"):
         with context.as_current():
             yield

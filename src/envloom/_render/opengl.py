@@ -1,16 +1,19 @@
 """Finds an OpenGL library with which MuJoCo can draw here, with or without a display.
 
-Left alone, Gymnasium picks GLFW, which fails with no display.
+Left alone, Gymnasium, dm_control and MuJoCo itself pick GLFW, which fails with no display.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 
-from envloom._render.display import has_display
+from envloom._render.display import default_variables, has_display
 from envloom._util.errors import UsageError
 
 _PROBE = """
@@ -21,6 +24,8 @@ mujoco.MjrContext(mujoco.MjModel.from_xml_string("<mujoco/>"), 100)
 os._exit(0)
 """
 _PROBE_SECONDS = 60
+# The modules that read MUJOCO_GL only as they are imported. Later MuJoCos have the second.
+_CHOOSERS = ("dm_control._render", "mujoco.rendering.classic.gl_context", "mujoco.gl_context")
 
 
 def backend() -> str:
@@ -46,6 +51,40 @@ def backend() -> str:
         "MuJoCo needs EGL or OSMesa to draw with no display, and neither works here. On Debian or "
         f"Ubuntu, `apt-get install libosmesa6` ({tried})"
     )
+
+
+def instead_of_glfw() -> str | None:
+    """The library for an env that sets up OpenGL itself, or ``None`` if its default will do."""
+    if name := os.environ.get("MUJOCO_GL"):
+        return name
+    if sys.platform != "linux" or (has_display() and _problem("glfw") is None):
+        return None
+    return backend()
+
+
+@contextlib.contextmanager
+def chosen() -> Iterator[None]:
+    """Within this block, whatever sets up OpenGL for MuJoCo takes a library that works."""
+    if (name := instead_of_glfw()) is None:
+        yield
+        return
+    with default_variables(MUJOCO_GL=name):
+        for module in _CHOOSERS:
+            if module in sys.modules:
+                _choose_again(module)
+        yield
+
+
+@functools.cache
+def _choose_again(name: str) -> None:
+    """Runs a module again, now that ``MUJOCO_GL`` is set.
+
+    That changes it for the whole process, but there is no other way: the user's script imports it
+    before envloom has a say, and its first choice would end the process at the first picture.
+    """
+    module = importlib.reload(sys.modules[name])
+    if hasattr(module, "GLContext"):
+        vars(sys.modules["mujoco"])["GLContext"] = module.GLContext
 
 
 @functools.cache

@@ -17,11 +17,13 @@ from envloom._data.layout import Array
 from envloom._envs.engine import Engine
 from envloom._envs.layers import layers
 from envloom._envs.recipe import GymEnv
-from envloom._render import mujoco_viewer, opengl
 from envloom._render.display import own_canvas, quiet_pygame
+from envloom._render.held import attributes, held_by
+from envloom._render.mujoco_drawing import require_opengl, with_opengl
 from envloom._util.errors import UsageError
 
 _ADVICE = 'if it must know when it is built, pass env_kwargs={"render_mode": "rgb_array"}'
+_ROUNDING = 0.001  # by which a blend of floats may pass 0 or 1
 
 
 def picture(env: GymEnv) -> Array:
@@ -34,9 +36,9 @@ def picture(env: GymEnv) -> Array:
     if isinstance(core, Engine):
         return _as_rgb(stack[0].render(), core)
     _require_mode(stack)
-    renderer = mujoco_viewer.renderer_of(core)
-    context = contextlib.nullcontext() if renderer is None else mujoco_viewer.own_context(renderer)
-    with quiet_pygame(), own_canvas(core), _generators_restored(core), _in_rgb_mode(core), context:
+    held = held_by(core)
+    context = with_opengl(held)
+    with quiet_pygame(), own_canvas(core), _generators_restored(core), _in_rgb_mode(held), context:
         try:
             frame = stack[0].render()
         except DependencyNotInstalled as error:
@@ -52,8 +54,7 @@ def require_picture(env: GymEnv) -> None:
     """Raises the ``UsageError`` of ``picture``, as far as it can be known before a reset."""
     stack = _drawing_layers(env)
     _require_mode(stack)
-    if mujoco_viewer.renderer_of(stack[-1]) is not None:
-        opengl.backend()
+    require_opengl(held_by(stack[-1]))
 
 
 def frame_rate(env: GymEnv) -> float:
@@ -97,9 +98,12 @@ def _require_mode(stack: list[Any]) -> None:
 
 
 @contextlib.contextmanager
-def _in_rgb_mode(core: Any) -> Iterator[None]:
-    """Sets the mode only for this block, since some envs draw at every step if they have one."""
-    mode = getattr(core, "render_mode", None)
+def _in_rgb_mode(held: list[Any]) -> Iterator[None]:
+    """Sets the mode only for this block, since some envs draw at every step if they have one.
+
+    An env may have passed its mode on to an inner env or a simulator, so those get the new one too.
+    """
+    core, mode = held[0], getattr(held[0], "render_mode", None)
     if mode == "rgb_array":
         yield
         return
@@ -107,6 +111,15 @@ def _in_rgb_mode(core: Any) -> Iterator[None]:
         core.render_mode = "rgb_array"
     except AttributeError:
         raise UsageError(f"{_name(core)}'s render_mode cannot be changed: {_ADVICE}") from None
+    inner = [
+        x
+        for x in held[1:]
+        if hasattr(type(x), "render") and attributes(x).get("render_mode", "") == mode
+    ]
+    for drawer in inner:
+        attributes(drawer)["render_mode"] = "rgb_array"
+    # After a picture, highway-env calls its render within the next step, which fails with no mode.
+    auto_render = attributes(core).get("enable_auto_render")
     try:
         yield
     except (AttributeError, TypeError) as error:  # as when the constructor made no canvas
@@ -114,6 +127,10 @@ def _in_rgb_mode(core: Any) -> Iterator[None]:
         raise
     finally:
         core.render_mode = mode
+        for drawer in inner:
+            attributes(drawer)["render_mode"] = mode
+        if auto_render is False:
+            core.enable_auto_render = False
 
 
 @contextlib.contextmanager
@@ -139,10 +156,12 @@ def _generators_restored(core: Any) -> Iterator[None]:
 
 
 def _as_rgb(frame: Any, core: Any) -> Array:
-    """The frame as uint8 ``[H, W, 3]``. It may also come as grey, RGBA or wider integers."""
+    """The frame as uint8 ``[H, W, 3]``. It may be grey or RGBA, and of any integers or floats."""
     if frame is None:
         raise UsageError(f"{_name(core)} has no picture: its render returned None; {_ADVICE}")
     given = array = np.asarray(frame)
+    if array.dtype.kind == "f" and array.size and np.isfinite(array).all():
+        array = _as_integers(array)
     if array.ndim == 2:
         array = array[..., None]
     if array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.size and array.dtype.kind in "iu":
@@ -150,8 +169,17 @@ def _as_rgb(frame: Any, core: Any) -> Array:
         if array.dtype == np.uint8 or 0 <= array.min() <= array.max() <= 255:
             return array.astype(np.uint8, copy=False)
     raise UsageError(
-        f"{_name(core)} drew {given.dtype} {list(given.shape)}, not [H, W, 3] of ints from 0 to 255"
+        f"{_name(core)} drew {given.dtype} {list(given.shape)}, not [H, W, 3] of whole numbers "
+        "from 0 to 255, or of floats from 0 to 1"
     )
+
+
+def _as_integers(frame: Array) -> Array:
+    """Floats from 0 to 1 are scaled, and whole ones are cast. Any others are returned as given."""
+    low, high = frame.min(), frame.max()
+    if -_ROUNDING <= low <= high <= 1 + _ROUNDING:
+        return np.asarray(np.rint(frame * 255), np.uint8)
+    return frame.astype(np.uint8) if 0 <= low <= high <= 255 and not (frame % 1).any() else frame
 
 
 def _name(core: Any) -> str:

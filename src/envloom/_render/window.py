@@ -14,6 +14,8 @@ from gymnasium.wrappers import HumanRendering
 from envloom._envs.catalogue import family_of, resolve
 from envloom._envs.recipe import Recipe
 from envloom._render.display import has_display
+from envloom._render.held import held_by
+from envloom._render.mujoco_drawing import uses_mujoco
 from envloom._util.errors import UsageError
 from envloom._util.machine import installed
 
@@ -47,7 +49,7 @@ def _with_display_check(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
     if has_display():
         return env
     problem = 'render_mode="human" has no display to open a window on: use show() or record='
-    if hasattr(getattr(env, "unwrapped", env), "mujoco_renderer"):  # GLFW would end the process
+    if uses_mujoco(held_by(getattr(env, "unwrapped", env))):  # GLFW would end the process
         env.close()
         raise UsageError(problem)
     if not os.environ.get("SDL_VIDEODRIVER"):  # only a warning, as some envs print instead

@@ -14,6 +14,7 @@ from envloom._data.layout import UNROUNDED_ACTION, Array, is_integer_box
 from envloom._data.rows import FAULT, FIRST, OVER, end_flags
 from envloom._data.table import Table
 from envloom._envs.layers import after_a_failure
+from envloom._envs.safety import five_values
 from envloom._render.picture import picture
 from envloom._runner import restore_points
 from envloom._runner.env_state import EnvState, IsAbsent
@@ -126,7 +127,11 @@ class StepLoop:
         for state, action in zip(states, actions):  # noqa: B905 (strict= costs 0.4 us)
             try:
                 mark[0] = state.step_mark
-                obs, reward, terminated, truncated, info = state.target.step(action)
+                result = state.target.step(action)
+                try:
+                    obs, reward, terminated, truncated, info = result
+                except ValueError:
+                    obs, reward, terminated, truncated, info = five_values(result)
                 if type(reward) is not float:
                     reward = float(reward) if type(reward) in _REALS else self._reward(reward)
                 if not low <= reward <= high:

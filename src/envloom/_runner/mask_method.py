@@ -15,6 +15,7 @@ from typing import Any
 from envloom._data.action_masks import KEY
 from envloom._data.values import is_nothing
 from envloom._envs.layers import layers
+from envloom._envs.safety import five_values
 
 METHOD = "action_masks"
 
@@ -32,7 +33,11 @@ class WithMask:
         self._target, self._layer = target, layer
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self._target.step(action)
+        result = self._target.step(action)
+        try:
+            obs, reward, terminated, truncated, info = result
+        except ValueError:
+            obs, reward, terminated, truncated, info = five_values(result)
         try:
             info = self._with_mask(obs, info)
         except Exception:

@@ -184,7 +184,7 @@ class FindHandles(Trial[Handles]):
             yield state.reset(seed)[0]
             for action in _some_actions(self.history, runner.table.action_layout):
                 runner.replayer.busy(state, Phase.STEP)
-                obs, reward, terminated, truncated, _ = state.run(state.env.step, action)
+                obs, reward, *_, terminated, truncated, _ = state.run(state.env.step, action)
                 yield obs, reward
                 if terminated or truncated:
                     yield state.reset(None)[0]

@@ -23,6 +23,10 @@ from envloom._util.frozen import Frozen, freeze_result
 from envloom._util.old_versions import NUMPY_1, OneOf
 
 REWARD_LIMIT = float(np.finfo(np.float32).max)
+_SEVERAL_REWARDS = (
+    "; for several objectives, pass wrappers=[mo_gymnasium.wrappers.LinearReward], which gives "
+    'their weighted sum and keeps the vector in info["vector_reward"]'
+)
 _FEW = 256
 # The codes of the dtypes for which NumPy itself refuses an int that is too large.
 _CHECKED = np.dtype(np.int64).char if NUMPY_1 else "bhilq"
@@ -123,7 +127,7 @@ def checked_reward(reward: Any, check_nan: bool) -> float:
     else:
         array = any_numbers(reward, "reward")
         if array.size != 1:
-            raise BadValue(f"reward must be one number, got shape {array.shape}")
+            raise BadValue(f"reward must be one number, got shape {array.shape}{_SEVERAL_REWARDS}")
         value = float(array.item())
     if not -REWARD_LIMIT <= value <= REWARD_LIMIT:
         if math.isfinite(value):

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
-from envloom._envs import catalogue
+from envloom._envs import catalogue, old_gym
 from envloom._util import imports, pickling
 from envloom._util.errors import summary
 
@@ -29,10 +29,9 @@ _callers_specs: dict[str, EnvSpec] = {}
 
 def pack() -> Packed:
     specs = list(gymnasium.registry.items())
-    old = _old_gym_specs(sys.modules["gym"]) if "gym.envs" in sys.modules else {}
     return (
         {env_id: _pickled((vars(spec), _from_script(spec))) for env_id, spec in specs},
-        {env_id: _pickled((spec, _from_script(spec))) for env_id, spec in old.items()},
+        {env_id: _pickled((spec, _from_script(spec))) for env_id, spec in old_gym.specs().items()},
         {name: _pickled(factory) for name, factory in catalogue.factories().items()},
     )
 
@@ -53,17 +52,12 @@ def reassert() -> None:
     gymnasium.registry.update(_callers_specs)
 
 
-def _old_gym_specs(gym: Any) -> Any:
-    registry = gym.envs.registration.registry
-    return getattr(registry, "env_specs", registry)  # a plain dict from gym 0.24 on
-
-
-def _register_in_old_gym(packed: _Names, gym: Any) -> None:
+def _register_in_old_gym(packed: _Names, _: Any) -> None:
     for env_id, data in packed.items():
         with contextlib.suppress(Exception):  # gym.make will say so, if this id is ever wanted
             spec, from_script = _unpickled(env_id, data)
             vars(sys.modules["__main__"]).update(from_script)
-            _old_gym_specs(gym)[env_id] = spec
+            old_gym.specs()[env_id] = spec
 
 
 def _pickled(value: Any) -> bytes | str:
