@@ -17,6 +17,7 @@ nav:
       - workers.md
       - faults.md
       - checkpoints.md
+      - snapshots.md
       - viewing.md
   - Training:
       - training.md

@@ -14,6 +14,7 @@ import envloom
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 BRIEFLY = {
+    "cem": "--episodes 1",
     "ppo": "--steps 2048",
     "ppo_minigrid": "--steps 200",
     "ppo_pixels": "--steps 128 --levels 3 --held-out 2",
@@ -70,6 +71,11 @@ def test_sarsa_runs_as_a_script_without_torch(tmp_path):
         assert "torch" not in sys.modules
     """
     assert 0 <= mean_in(output_of(tmp_path, source)) <= 1
+
+
+def test_the_planner_swings_the_pendulum_up():
+    [total] = example("cem").main(BRIEFLY["cem"].split())
+    assert total > -400  # random actions get about -1200
 
 
 def test_ppo_reaches_its_mark(capsys):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from envloom import adapters, compiled
     from envloom._batch.env import Env
     from envloom._batch.make import make, make_vec
+    from envloom._batch.snapshots import Snapshot
     from envloom._batch.vec_env import VecEnv
     from envloom._collect.decision import Decision
     from envloom._collect.evaluate import Evaluation, evaluate
@@ -44,6 +45,7 @@ __all__ = [
     "Normalizer",
     "Record",
     "Rollout",
+    "Snapshot",
     "Splits",
     "SplitsEvaluation",
     "Step",
@@ -74,6 +76,7 @@ _MODULES = {
     "_batch.make": ("make", "make_vec"),
     "_http.client.connect": ("connect",),
     "_envs.catalogue": ("list_envs", "register"),
+    "_batch.snapshots": ("Snapshot",),
     "_collect.splits": ("Splits", "make_splits"),
     "_data.normalize.settings": ("Normalize",),
     "_data.normalize.normalizer": ("Normalizer",),

@@ -324,6 +324,8 @@ def test_the_description_is_valid_and_true_of_every_route(server, exotic):
         "step": {"actions": ACTIONS, "fields": ["obs", "flags", "reward64", "next_level"]},
         "set_options": {"options": [{}, None]},
         "pin_levels": {"levels": [0, 0]},
+        "snapshot": {"env_ids": []},
+        "restore": {"snapshots": "AAAA", "reseed": 1},
         "make": {"id": "Taxi-v4", "name": exotic.name, "levels": {"stop": 3}},
         "swap": {"id": "a:b"},
     }
@@ -346,6 +348,6 @@ def test_the_description_is_valid_and_true_of_every_route(server, exotic):
             if "application/json" in content:
                 check(reply.json, content)
     refused = {name: status for name, status in seen.items() if status >= 400}
-    assert refused == {"make": 409, "swap": 403, "close": 404, "pin_levels": 400}
-    assert len(seen) == 14
+    assert refused == {"make": 409, "swap": 403, "close": 404, "pin_levels": 400, "restore": 409}
+    assert len(seen) == 16
     assert server.ask("GET", "/v2").refusal == (404, "no_such_route")

@@ -11,6 +11,7 @@ import numpy as np
 
 from envloom._batch.core import BatchCore
 from envloom._batch.env_settings import frozen_argument
+from envloom._batch.snapshots import Snapshot
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array
 from envloom._data.rows import Rows
@@ -186,6 +187,27 @@ class Batch:
         from envloom._render import terminal
 
         terminal.show(self.render([env_id])[0], scale)
+
+    @guarded
+    def snapshot(self, env_ids: EnvIds = None) -> list[Snapshot]:
+        """Captures envs as they are now, in mid-episode too, for `restore` to put into any env.
+
+        Args:
+            env_ids: The envs to capture. By default, all.
+
+        Returns:
+            A `Snapshot` for each env.
+
+        Raises:
+            CheckpointError: An env could not be restored exactly, as in `state_dict`.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 4, seed=0, backend="compiled") as envs:
+            ...     step = envs.reset()
+            ...     print(envs.snapshot([2]))
+            [Snapshot(env_id=2, by_replay=False)]
+        """
+        return self._core.snapshots.take(env_ids)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a checkpoint: all that decides the batch's future, in mid-episode too.

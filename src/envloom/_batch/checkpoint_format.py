@@ -18,6 +18,7 @@ from envloom._data.infos import thaw_info
 from envloom._data.layout import OBJECT, Array
 from envloom._data.rows import FIRST, Rows
 from envloom._runner.operations import Call, PinLevel, SetAttr, SetAutoreset, SetOptions
+from envloom._runner.reseeding import Reseed
 from envloom._state.attributes import Attributes
 from envloom._state.history import Change, Event, History, Patch, Reset, RestorePoint
 from envloom._util import plain, value_types
@@ -31,7 +32,7 @@ _BY_LEAF = ("obs", "final_obs", "prev_obs", "action")
 
 # The stored fields of RestorePoint that need no conversion, and those of Attributes.
 _POINT = ("kind", "layers", "own", "autoreset", "first_seed", "draws", "level", "total", "length")
-_POINT_SINCE_2 = ("bare_engine", "drawn", "build_seed", "generators")
+_POINT_SINCE_2 = ("bare_engine", "drawn", "build_seed", "generators", "edited")
 _ATTRIBUTES = ("values", "links", "views")
 _ATTRIBUTES_SINCE_2 = ("originals", "deleted", "homes")
 
@@ -79,7 +80,8 @@ def load_history(stored: dict[str, Any]) -> History:
         attributes=load_attributes(stored["attributes"]),
         given={name: load_value(value) for name, value in stored["given"].items()},
         options=load_value(stored["options"]),
-        **_entries(stored, _POINT, _POINT_SINCE_2),
+        # A file that does not say whether the env was edited may be of one that was.
+        **{"edited": True, **_entries(stored, _POINT, _POINT_SINCE_2)},
     )
     events = [Event(after, _load_change(kind, value)) for after, kind, value in stored["events"]]
     names = [*point.given, *(x.name for _, x in events if isinstance(x, SetAttr | Call))]
@@ -133,6 +135,8 @@ def _store_change(change: Change, store: Callable[[Frozen, str], Any]) -> tuple[
             return "autoreset", autoreset
         case PinLevel(level):
             return "level", level
+        case Reseed(seed):
+            return "reseed", seed
         case SetAttr(name, value):
             return "set", (name, store(value, f"what set gave to {name!r}"))
         case Call(name, arguments):
@@ -152,6 +156,8 @@ def _load_change(kind: str, value: Any) -> Change:
             return SetAutoreset(value)
         case "level":
             return PinLevel(value)
+        case "reseed":
+            return Reseed(value)
         case "set":
             return SetAttr(value[0], load_value(value[1]))
         case "call":

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from envloom._batch.actions import ActionChecker, ActionSampler
 from envloom._batch.checkpoint import Checkpoints
 from envloom._batch.session import Session
+from envloom._batch.snapshots import LocalSnapshots, Snapshots
 from envloom._data.layout import Array
 from envloom._data.reader import Reader
 from envloom._runner.operations import EnvOperation
@@ -76,6 +78,13 @@ class BatchCore:
         self.at_rest(None)
         self.session.stop_autoreset()
         self.description["autoreset"] = False
+
+    @functools.cached_property
+    def snapshots(self) -> Snapshots:
+        """``connect`` sets this, since its batch has no identity."""
+        assert self._identity is not None
+        layers, actions = self.description["layers"], self.reader.action_layout
+        return LocalSnapshots(self.session, self._identity, layers, actions)
 
     def checkpoints(self) -> Checkpoints:
         self.supervisor.require_open()

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.snapshots import Snapshot
+from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array
 from envloom._data.normalize.normalizer import Normalizer
@@ -168,6 +170,20 @@ class Env:
             scale: The columns of text for each pixel. By default the picture fits the terminal.
         """
         self._batch.show(0, scale)
+
+    def snapshot(self) -> Snapshot:
+        """Captures the env as it is now, for `restore`. See `VecEnv.snapshot`."""
+        return self._batch.snapshot()[0]
+
+    def restore(self, snapshot: Snapshot, *, reseed: int | bool | None = None) -> Step:
+        """Puts the env where a snapshot has it, and returns the `Step` of that moment.
+
+        Args:
+            snapshot: From an env like this one, or from a batch of them with `autoreset=False`.
+            reseed: A new seed for the env's random generators, or `True` for any new seed.
+        """
+        seeds = reseed if reseed is None or isinstance(reseed, bool) else [seeding.checked(reseed)]
+        return _single(self._batch.restore(snapshot, reseed=seeds))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a checkpoint of the env, in mid-episode too. See `VecEnv.state_dict`."""

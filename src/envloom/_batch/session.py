@@ -37,11 +37,15 @@ class Session:
 
     Args:
         max_restarts: ``None`` if a fault is to raise.
+
+    Attributes:
+        last_reset: The raw rows of the latest reset, and ``EnvStatus.moves`` just after it.
     """
 
     def __init__(self, backend: Backend, records: Records, max_restarts: int | None = None) -> None:
         self.backend, self.records, self.status = backend, records, records.status
         journal, self._scaler = records.journal, records.scaler
+        self.last_reset: tuple[Rows | None, int] = None, 0
         self.restarter = self.journalling = None
         if journal is not None and max_restarts is not None:
             self.restarter = Restarter(backend, records, max_restarts)
@@ -56,6 +60,8 @@ class Session:
             if self.restarter is not None:
                 rows = self.restarter.reset(rows, seeds, options)
             rows.opening = True
+            rows.keep_reset_arguments(seeds, options)
+            self.last_reset = rows, self.status.moves + 1
             records.seeds.mark_used(seeds, listed)
             records.settings.keep_options(options, listed)
             self.supervisor.require_open()

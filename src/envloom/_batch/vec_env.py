@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium.vector.utils import batch_space
@@ -12,6 +13,7 @@ from envloom._batch.actions import action_size
 from envloom._batch.batch import Batch, EnvIds, Options, guarded
 from envloom._batch.batch import core_of as core_of
 from envloom._batch.core import BatchCore
+from envloom._batch.snapshots import Snapshot
 from envloom._data.layout import Space
 from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.seeds import Seed
@@ -184,6 +186,40 @@ class VecEnv(Batch):
             True
         """
         return Step(self._core.move(self._recv, min_envs), self._reader)
+
+    def restore(
+        self,
+        snapshots: Snapshot | Sequence[Snapshot],
+        env_ids: EnvIds = None,
+        *,
+        reseed: Seed | bool = None,
+    ) -> Step:
+        """Puts envs where snapshots have them. They need no `reset`, before or after.
+
+        Args:
+            snapshots: A list with one for each env, or a single one for all. They come from
+                `snapshot` on a batch of the same envs, of any size and on any back end.
+            env_ids: The envs to change, in the order of `snapshots`. By default, all.
+            reseed: Seeds the envs' random generators anew, so that copies of one snapshot have
+                futures of their own. An int or a list, as the `seed` of `reset`, or `True` for
+                seeds from the operating system.
+
+        Returns:
+            A row for each env: the one that `observe` gave when its snapshot was taken.
+
+        Raises:
+            CheckpointError: A snapshot is of another kind of env. Nothing has changed.
+
+        Example:
+            >>> with envloom.make_vec("CartPole-v1", 3, seed=0, backend="compiled") as envs:
+            ...     step = envs.reset()
+            ...     step = envs.step([1], env_ids=[0])
+            ...     [snapshot] = envs.snapshot([0])
+            ...     print(envs.restore(snapshot).episode_length)
+            [1 1 1]
+        """
+        core = self._core
+        return Step(core.move(core.snapshots.restore, snapshots, env_ids, reseed), self._reader)
 
     def observe(self) -> Step:
         """Returns the latest row of every env, without stepping.

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._collect.buffer import RolloutBuffer, bytes_per_step
 from envloom._collect.collectors import Collector, OverlappingCollector
 from envloom._collect.decision import Policy, check_batch, check_policy
@@ -27,6 +28,7 @@ from envloom._data.values import as_numbers
 from envloom._util import pickling
 from envloom._util.arguments import flag, positive
 from envloom._util.errors import BadValue, UsageError
+from envloom._util.frozen import freeze_result
 from envloom._util.machine import require_rollout_memory
 
 _NO_OVERLAP = (
@@ -352,6 +354,34 @@ _DICT_KEYS = (
     *("episode_return", "episode_length", "episode_over", "level", "fault", "obs", "final_obs"),
     *("mask", "extras"),
 )
+
+
+def buffer_of(rollout: Rollout) -> RolloutBuffer:
+    """The rows of a rollout, for envloom's own code. Read their observations by ``frames_of``."""
+    return rollout._buffer  # noqa: SLF001
+
+
+def frames_of(rollout: Rollout, name: str, transitions: Array) -> list[Array]:
+    """The columns of ``obs`` or ``final_obs`` in these transitions, as the rows had them."""
+    buffer, reader, made = buffer_of(rollout), reader_of(rollout.last), vars(rollout)
+    if not (buffer.has_large_rows and "obs" in made and "final_obs" in made):
+        columns: list[Array] = getattr(buffer, name)(transitions)
+        return columns
+    # The buffer has dropped its frames, so only the fields are left.
+    layout, where = reader.obs_layout, np.divmod(buffer.cells[transitions], rollout.shape[1])
+    if reader.transform is None:
+        columns = [
+            np.fromiter((freeze_result(x, name) for x in part[where]), OBJECT, len(transitions))
+            if leaf.shapeless
+            else as_numbers(part[where], name)
+            for leaf, part in zip(layout.leaves, layout.split(made[name]), strict=True)
+        ]
+        if [column.dtype for column in columns] == [leaf.dtype for leaf in layout.leaves]:
+            return columns
+    raise UsageError(
+        "this Rollout has freed the envs' own observations, since both its obs and its final_obs "
+        "have been read: use it here before you read the second of those"
+    )
 
 
 def _lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None) -> Any:

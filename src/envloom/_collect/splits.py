@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
+from envloom._batch.batch import core_of
 from envloom._batch.builder import Arguments, Builder
 from envloom._batch.checkpoint import require_kind, well_formed
 from envloom._batch.make import Source, make_vec
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._collect.decision import Policy, check_policy
 from envloom._collect.evaluate import run_evaluation
 from envloom._collect.gap import SplitsEvaluation

@@ -55,7 +55,8 @@ class Rows:
 
     To save copies, some cells are left unwritten, and the flags say which. The ``final_`` columns
     are valid only where ``auto_reset`` is true; elsewhere, read the column without that prefix. In
-    a row that was just reset, only ``obs``, ``level`` and ``info`` are valid.
+    a row that was just reset, only ``obs``, ``level`` and ``info`` are valid, and its
+    ``final_info`` cell may hold the ``reset_arguments``.
     """
 
     env_id: Array
@@ -102,6 +103,16 @@ class Rows:
     def just_reset(self) -> Array:
         """A mask of the rows that come from a reset, and so hold no transition."""
         return _JUST_RESET.take(self.flags)
+
+    def keep_reset_arguments(self, seeds: Sequence[Any], options: Sequence[Any]) -> None:
+        """For the rows of a reset. They carry these along, so that a dataset can store them."""
+        pairs = map(list, zip(seeds, options, strict=True))  # no frozen info is a list
+        self.final_info = np.fromiter(pairs, object, len(seeds))
+
+    def reset_arguments(self, row: int) -> list[Any] | None:
+        """The seed and the frozen options of the reset that gave this row, if they are known."""
+        cell = self.final_info[row] if _JUST_RESET[self.flags[row]] else None
+        return cell if type(cell) is list else None
 
     def last_obs(self) -> Array:
         """A new array with the valid ``final_obs`` of each row, for a space of one leaf."""
@@ -169,6 +180,11 @@ class _Running(LazyRows):
     source: Rows
 
     flags: Any = Lazy(lambda rows: _AS_RUNNING.take(rows.source.flags))
+    final_info: Any = Lazy(
+        lambda rows: patched(
+            rows.info, rows.source.just_reset().nonzero()[0], rows.source.final_info
+        )
+    )
 
 
 class MergedRows(LazyRows):
@@ -195,7 +211,8 @@ class MergedRows(LazyRows):
 
 for _name in {*_SINGLE, *_PER_LEAF} - {"env_id"}:
     setattr(MergedRows, _name, Lazy(operator.methodcaller("merged", _name), _name))
-    if _name not in ("flags", "obs"):  # no running env has ended, so its final values are its own
+    # No running env has ended, so its final values are its own.
+    if _name not in ("flags", "obs", "final_info"):
         _from_source = operator.attrgetter(f"source.{_name.removeprefix('final_')}")
         setattr(_Running, _name, Lazy(_from_source, _name))
 

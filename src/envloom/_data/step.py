@@ -414,6 +414,11 @@ def rows_of(step: Step) -> Rows:
     return step._rows
 
 
+def replaced_in(step: Step) -> frozenset[str]:
+    """The fields that no longer hold what the rows do."""
+    return step._replaced
+
+
 def reader_of(step: Step) -> Reader:
     return step._reader
 

@@ -27,6 +27,8 @@ class Engine(gymnasium.Env[Any, Any]):
       which must cover the engine's whole future, and ``set_state`` must need no reset before it.
       ``engine_state.py`` has a format for them. If ``get_state`` is missing or raises, a save
       replays every step since the engine was built, and so needs a seed.
+    - **Snapshots** of an engine with no wrapper are its ``get_state``, which a restore gives to the
+      live engine. So ``set_state`` must work at any moment.
     - **Pictures** come from a plain call of ``render()``. It must return uint8 ``[H, W, 3]`` and
       leave the future as it is. Declare ``render_mode = "rgb_array"``, and ``render_modes`` and
       ``render_fps`` in ``metadata``.
@@ -43,8 +45,10 @@ class Engine(gymnasium.Env[Any, Any]):
             levels of its own starts at -1. With ``None``, a drawn level is passed as reset's seed.
         next_level: The level that this reset must begin. With ``None``, the engine chooses one, as
             its seed decides. ``reset`` must clear it.
+        version: That of its simulator. A snapshot from another version is tried before it is used.
     """
 
+    version: str = ""
     score: float | None = None
     game_goes_on: bool = False
     resume: bool = False
@@ -58,6 +62,12 @@ class Engine(gymnasium.Env[Any, Any]):
         there, and returns ``row`` itself. The row is contiguous, and keeps its content between
         calls.
         """
+
+    def expect_restores(self) -> None:
+        """Says that snapshots are in use, so a faster ``set_state`` is worth a slower step."""
+
+    def reseed(self, seed: int) -> None:
+        """Seeds whatever it draws from besides ``np_random``, and leaves its episode as it is."""
 
     def settings(self) -> dict[str, Any]:
         """Plain values for ``describe()``, with ``time_limit``, ``frame_skip``, ``clip_reward``.

@@ -82,6 +82,8 @@ class Tracking:
             journal stood when this episode began, plus any events since.
         wants_sketch: That request is for a sketch, which is cheaper.
         offer: A new restore point, which the journal has not collected yet.
+        edited: A ``call`` may have changed its parameters, so no snapshot of it is a mere copy.
+        copier: Its ``copies.Copier``, or false if it has none. ``None`` until one is looked for.
     """
 
     baseline: Baseline = field(default_factory=Baseline)
@@ -91,6 +93,8 @@ class Tracking:
     request: Position | None = None
     wants_sketch: bool = False
     offer: Offer | None = None
+    edited: bool = False
+    copier: Any = None
     sketcher: Sketcher | None = None
     sketch: Sketch | None = None
     point_budget: Budget = field(default_factory=Budget)

@@ -130,7 +130,13 @@ class Call(EnvOperation, Change):
         method = getattr(owner(state.env, self.name), self.name)
         if not callable(method):
             raise TypeError(f"{self.name!r} is not a method; read it with get_attr")
+        state.tracking.edited |= self._may_edit(state)
         return freeze_result(method(*args, **kwargs), f"the result of {self.name}()")
+
+    def _may_edit(self, state: EnvState) -> bool:
+        """Of an env with a kernel, any other method changes only what a step or a reset does."""
+        is_private = self.name.startswith("_") and not self.name.startswith("_get_")
+        return is_private or self.name in ("set_wrapper_attr", *state.settings.attributes)
 
 
 @dataclass(slots=True)
@@ -163,6 +169,7 @@ class SetAttr(EnvOperation, Change):
         state.sync_wrappers()
         if self.name != UNROUNDED_ACTION:  # which is no attribute: the loop takes it from settings
             setattr(owner(state.env, self.name, to_set=True), self.name, thaw(self.value))
+        state.tracking.copier = None
         state.settings.attributes.pop(self.name, None)
         state.settings.attributes[self.name] = self.value
 

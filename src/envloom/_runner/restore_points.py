@@ -37,12 +37,18 @@ def first(state: EnvState) -> RestorePoint:
     return _before_reset(state)
 
 
-def right_now(state: EnvState, level: int) -> RestorePoint:
-    """A point at this very moment. It is complete only if attributes and ``get_state`` are."""
+def right_now(
+    state: EnvState, level: int, known: attributes.Attributes | None = None
+) -> RestorePoint:
+    """A point at this very moment. It is complete only if attributes and ``get_state`` are.
+
+    Args:
+        known: The attributes, if they need not be searched for.
+    """
     if not state.begun:
         return _before_reset(state)
     state.sync_wrappers()
-    point = _take(state, "snapshot")
+    point = _take(state, "snapshot", known)
     state.skip_wrappers()
     point.level, point.total, point.length = level, state.total, state.length
     return point
@@ -124,6 +130,7 @@ def go_to(state: EnvState, point: RestorePoint, shared: Container[int] = ()) -> 
     if state.draws is not None and point.draws is not None:
         state.draws.generator, state.draws.pinned = plain.loads(point.draws)
     state.total, state.length = point.total, point.length
+    state.tracking.edited = point.edited
 
 
 def set_attributes(state: EnvState, given: dict[str, Frozen]) -> dict[str, Frozen]:
@@ -213,6 +220,7 @@ def _take(
         drawn=state.tracking.rendered,
         build_seed=None if state.generators is None else state.generators.build_seed,
         generators=_generators(state),
+        edited=state.tracking.edited,
     )
 
 

@@ -73,6 +73,10 @@ class Runner:
         self.staged: dict[int, tuple[History, LastRow | None]] = {}
         self.handles: dict[tuple[str, ...], Handles] = {}
 
+    @property
+    def recipes(self) -> Sequence[Recipe]:
+        return self._recipes
+
     def build(self) -> BatchSpec:
         """A replacement worker skips this, so its envs are absent until they are restored."""
         arguments = (self.ids, self._recipes, self.plan, self.mark, self._before_each)

@@ -43,6 +43,7 @@ class RestorePoint:
         drawn: The env has been rendered, which may have left attributes that no replay makes.
         build_seed: With ``isolate_random``, the seed of the global generators in its constructor.
         generators: With ``isolate_random``, the states of those generators.
+        edited: A ``call`` may have changed its parameters, so no snapshot of it is a mere copy.
     """
 
     kind: PointKind
@@ -62,6 +63,7 @@ class RestorePoint:
     drawn: bool = False
     build_seed: int | None = None
     generators: bytes | None = None
+    edited: bool = False
 
 
 @dataclass(slots=True)

@@ -53,11 +53,13 @@ def identity(
     }
 
 
-def require_same(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+def require_same(
+    saved: Mapping[str, Any], ours: Mapping[str, Any], what: str = "checkpoint"
+) -> None:
     """Raises ``CheckpointError`` at the first difference."""
     for name, value in ours.items():
         if found := _difference(name, saved.get(name), value):
-            raise CheckpointError(f"this checkpoint is of another kind of batch: {found}")
+            raise CheckpointError(f"this {what} is of another kind of batch: {found}")
 
 
 def _difference(name: str, saved: Any, ours: Any) -> str | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._runner.inspection import Has
 from envloom._runner.operations import IsWrapped
 from envloom._util.errors import UsageError

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._runner.inspection import Inspect, Query
 from envloom._util.errors import UsageError
 from envloom.adapters import _env_access as access

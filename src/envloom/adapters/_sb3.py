@@ -11,7 +11,8 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import base_vec_env as sb3
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._data.layout import Array, Space
 from envloom._data.step import Step
 from envloom._util.errors import UsageError

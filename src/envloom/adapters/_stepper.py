@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._data.infos import thaw_info
 from envloom._data.layout import Array, Space
 from envloom._data.rows import Rows, patched

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from envloom._backends.compiled.copies import Copies
 from envloom._backends.compiled.recording import Recorders
 from envloom._backends.compiled.reference_envs import ReferenceEnvs, close_states
 from envloom._backends.compiled.resets import Resets
@@ -18,6 +19,7 @@ from envloom._backends.compiled.saving import Loader, history_at, snapshot
 from envloom._backends.compiled.untouched import Untouched
 from envloom._backends.protocol import Loss
 from envloom._backends.serial import SerialBackend
+from envloom._backends.snapshots import CheckRestore, KindOfCopy, PutCopy, TakeCopy
 from envloom._data.layout import Array
 from envloom._data.rows import Rows
 from envloom._envs.layers import layers, settings
@@ -41,6 +43,7 @@ from envloom._runner.operations import (
     SetOptions,
 )
 from envloom._runner.plan import BatchSpec, Plan
+from envloom._runner.recovery import Restore
 from envloom._runner.saving import CommitLoad, DiscardLoad, StageLoad, Verify
 from envloom._runner.watchdog import Watchdog, fault
 from envloom._state.history import Change, History, Refusal
@@ -85,6 +88,7 @@ class CompiledBackend:
         if isinstance(binding, StockBinding):
             self._untouched = Untouched(binding, arrays, self._resets, plan)
         self._loader = Loader(binding, self._envs, self._untouched, plan, self.spec)
+        self._copies = Copies(binding, arrays, self._resets, self._envs, self._untouched, plan)
         self._serial: SerialBackend | None = None
         self._sent: list[tuple[Array, Array]] = []
         self._choose_mode()
@@ -157,6 +161,17 @@ class CompiledBackend:
                 self._commit()
             case DiscardLoad():
                 self._loader.discard()
+            case TakeCopy():
+                return list(map(self._copies.take, ids.tolist()))
+            case KindOfCopy():
+                return list(map(self._copies.kind, ids.tolist()))
+            case PutCopy():
+                self._copies.put(ids.tolist(), batch)
+                self._recorders.start(ids.tolist())
+            case CheckRestore():
+                return self._check_restores(ids.tolist(), batch)
+            case Restore():
+                return self._restore(ids.tolist(), batch)
             case SetOptions():
                 self._resets.set_options(ids.tolist(), [operation.options for operation in batch])
             case SetAutoreset(autoreset):
@@ -226,7 +241,8 @@ class CompiledBackend:
                 self._envs.copy_back(state)
             except Unsupported as why:
                 if undo is None:
-                    self._turn_serial(self._envs.hand_over(state), env_id, why)
+                    changed = [(state, self._resets.levels.item(env_id))]
+                    self._turn_serial(self._envs.hand_over(changed), env_id, why)
                     done = len(results)
                     return results + self.apply(ids[done:], operations[done:])
                 undo()
@@ -263,6 +279,32 @@ class CompiledBackend:
         for env_id, one in parsed.items():
             self._envs.adopt_parsed(env_id, one)
         self._recorders.start([*parsed, *(state.id for state, _ in staged if state.begun)])
+
+    def _check_restores(
+        self, ids: list[int], loads: Sequence[CheckRestore]
+    ) -> list[Refusal | None]:
+        refusals = self._loader.stage_some(ids, loads)
+        if self._demanded and self._loader.unsupported:
+            env_id, why = self._loader.unsupported
+            refusals[ids.index(env_id)] = Refusal(self._cannot_follow(env_id, why))
+        self._loader.discard()
+        return refusals
+
+    def _restore(self, ids: list[int], loads: Sequence[Restore]) -> list[Refusal | None]:
+        refusals = self._loader.stage_some(ids, loads)
+        staged, self._loader.staged = self._loader.staged, []
+        if self._loader.unsupported:
+            states = self._envs.hand_over(staged)
+            self._turn_serial(states, *self._loader.unsupported)
+            for state, _ in staged:
+                if state.recorder is not None:
+                    state.recorder.finish()
+            return refusals
+        for state, level in staged:
+            self._envs.adopt(state, level)
+        self._recorders.start(ids)
+        self._choose_mode()
+        return refusals
 
     def _cannot_follow(self, env_id: int, why: Exception) -> str:
         return (

@@ -38,6 +38,10 @@ class ReferenceEnvs:
         """A new instance, which belongs to the caller."""
         return EnvState(env_id, self._binding.build(), self._plan)
 
+    def existing(self, env_id: int) -> EnvState | None:
+        """The reference env if it has been built, in whatever state it was left."""
+        return self._states.get(env_id)
+
     def get(self, env_id: int) -> EnvState:
         """The reference env, in the compiled env's state. The two share one generator."""
         resets, record = self._resets, self._arrays.records[env_id : env_id + 1]
@@ -109,11 +113,13 @@ class ReferenceEnvs:
         if not (self._plan.record and env_id in self._plan.record.env_ids):
             self.touched.discard(env_id)
 
-    def hand_over(self, changed: EnvState) -> list[tuple[EnvState, int]]:
-        """Returns every env with its level, for the caller to close. ``changed`` stays as it is."""
-        states = [changed if i == changed.id else self.get(i) for i in range(self._plan.num_envs)]
+    def hand_over(self, changed: list[tuple[EnvState, int]]) -> list[tuple[EnvState, int]]:
+        """Returns every env with its level, for the caller to close. ``changed`` are kept."""
+        given, levels = {pair[0].id: pair for pair in changed}, self._resets.levels.tolist()
+        states = [given.get(i) or (self.get(i), level) for i, level in enumerate(levels)]
+        close_states(old for i, old in self._states.items() if old is not states[i][0])
         self._states = {}
-        return list(zip(states, self._resets.levels.tolist(), strict=True))
+        return states
 
     def close(self) -> None:
         states, self._states = self._states, {}

@@ -11,11 +11,13 @@ import numpy as np
 
 from envloom._backends.compiled.reference_envs import ReferenceEnvs, close_states
 from envloom._backends.compiled.untouched import Parsed, Untouched
+from envloom._backends.snapshots import CheckRestore
 from envloom._kernels.bindings import Binding
 from envloom._kernels.kernel import Unsupported, row_shape
 from envloom._runner import restore_points
 from envloom._runner.env_state import EnvState
 from envloom._runner.plan import BatchSpec, Plan
+from envloom._runner.recovery import Restore
 from envloom._runner.replay import Inexact, Replayer
 from envloom._runner.saving import StageLoad
 from envloom._runner.watchdog import Phase, new_mark
@@ -62,8 +64,7 @@ class Loader:
     def stage(self, loads: Sequence[StageLoad]) -> list[Refusal | None]:
         """Brings a new instance of each env to the end of its history."""
         self.discard()
-        form = self._spec.table_format(self._plan.num_envs)
-        replayer = Replayer(self._plan, form, new_mark(0, Phase.LOAD))
+        replayer = self._new_replayer()
         refusals: list[Refusal | None] = [None] * len(loads)
         with GlobalGenerators():
             for env_id, load in enumerate(loads):
@@ -78,12 +79,27 @@ class Loader:
                 self.staged.sort(key=lambda pair: pair[0].id)
         return refusals
 
+    def stage_some(
+        self, ids: Sequence[int], loads: Sequence[CheckRestore | Restore]
+    ) -> list[Refusal | None]:
+        """As ``stage``, for the snapshots of some envs. Each gets a new instance."""
+        self.discard()
+        replayer = self._new_replayer()
+        with GlobalGenerators():
+            return [self._stage(replayer, *pair) for pair in zip(ids, loads, strict=True)]
+
     def discard(self) -> None:
         staged, self.staged, self.unsupported = self.staged, [], None
         self.parsed = {}
         close_states(state for state, _ in staged)
 
-    def _stage(self, replayer: Replayer, env_id: int, load: StageLoad) -> Refusal | None:
+    def _new_replayer(self) -> Replayer:
+        form = self._spec.table_format(self._plan.num_envs)
+        return Replayer(self._plan, form, new_mark(0, Phase.LOAD))
+
+    def _stage(
+        self, replayer: Replayer, env_id: int, load: StageLoad | CheckRestore | Restore
+    ) -> Refusal | None:
         state = self._envs.build(env_id)
         try:
             replayer.replay(state, load.history, load.last_row)

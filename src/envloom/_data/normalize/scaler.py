@@ -71,15 +71,20 @@ class Scaler:
             self._count(rows, keys, any_flag)
         return self._normalized(rows, any_flag)
 
-    def placed(self, rows: Rows, keys: Array | None) -> Rows:
+    def placed(self, rows: Rows, keys: Array | None, returns: Any = 0) -> Rows:
         """Normalises rows that were made elsewhere or earlier, and counts nothing.
 
-        Their ``prev_obs`` is normalised too, and their discounted returns start again from zero.
+        Their ``prev_obs`` is normalised too, and their discounted returns become ``returns``.
         """
-        self._returns[... if keys is None else keys] = 0
+        self._returns[... if keys is None else keys] = returns
         normalized = self._normalized(rows, True)
         normalized.prev_obs = self._observations(rows.prev_obs)
         return normalized
+
+    def returns_of(self, keys: Array | None) -> list[float]:
+        """These discounted returns, for ``placed`` to put back."""
+        returns: list[float] = self._returns[... if keys is None else keys].tolist()
+        return returns
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -4,11 +4,15 @@ ale-py's ``restoreState`` alone is not exact. It leaves out the screen and wheth
 drawn, which changes the course of Qbert and Tetris, among others. So a snapshot is restored by
 replaying the inputs since a *keyframe*: an ale-py state from a little earlier. If a checksum shows
 that this ended elsewhere, the whole game is replayed.
+
+Once a batch takes snapshots, each step adds a *near* keyframe, and a restore tries one of those
+first. That replays four to seven frames, in place of about two hundred.
 """
 
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from typing import NamedTuple
 
 import ale_py
@@ -17,6 +21,7 @@ from ale_py import roms
 from envloom._util.errors import UsageError
 
 _KEYFRAME_EVERY = 128  # frames. Taking one costs less than emulating one frame.
+_NEAR_EVERY, _NEAR_BACK = 4, 4  # frames between near keyframes, and the fewest to replay from one
 # These games' ale-py states drop or round a variable, so a wrong replay could pass the checksum.
 _ALWAYS_FROM_START = ("chopper_command", "miniature_golf", "pitfall2")
 
@@ -27,6 +32,7 @@ class Snapshot(NamedTuple):
     keyframe: bytes
     keyframe_at: int  # how many inputs came before the keyframe; 0 if there is none
     checksum: int  # of the state and the screen after the last input
+    near: tuple[int, bytes] | None = None  # a near keyframe, after how many inputs came before it
 
 
 class Console:
@@ -48,6 +54,7 @@ class Console:
         ale.loadROM(path)
         self.inputs = bytearray()
         self._trusts_keyframes = rom not in _ALWAYS_FROM_START
+        self._near: deque[tuple[int, ale_py.ALEState]] = deque(maxlen=0)
         self._just_loaded = ale.cloneState()
         self.new_game(clear_memory=True)
 
@@ -59,15 +66,32 @@ class Console:
         self.ale.reset_game()
         self.inputs.clear()
         self._keyframes = [(0, self._before_game)] * 2
+        self._near.clear()
 
     def update_keyframes(self) -> None:
         """Keeps the last two, so that a replay from the older is long enough to draw the screen."""
         if len(self.inputs) >= self._keyframes[1][0] + _KEYFRAME_EVERY:
             self._keyframes = [self._keyframes[1], (len(self.inputs), self.ale.cloneState())]
+        if self._near.maxlen:
+            self.update_near_keyframes()
+
+    def update_near_keyframes(self) -> None:
+        near, now = self._near, len(self.inputs)
+        if near.maxlen and (not near or now >= near[-1][0] + _NEAR_EVERY):
+            near.append((now, self.ale.cloneState()))
+
+    def keep_near_keyframes(self) -> None:
+        """From now on. It replays its way to this moment, so that this has one too."""
+        if self._trusts_keyframes and not self._near.maxlen:
+            self._near = deque(maxlen=_NEAR_BACK // _NEAR_EVERY + 1)
+            self.restore(self.snapshot())
 
     def snapshot(self) -> Snapshot:
         (at, keyframe), start = self._keyframes[0], self._before_game.serialize()
-        return Snapshot(start, bytes(self.inputs), keyframe.serialize(), at, self._checksum())
+        inputs = bytes(self.inputs)
+        far_enough = [one for one in self._near if one[0] <= len(inputs) - _NEAR_BACK]
+        near = (far_enough[-1][0], far_enough[-1][1].serialize()) if far_enough else None
+        return Snapshot(start, inputs, keyframe.serialize(), at, self._checksum(), near)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Raises ``UsageError``, and stays where it was, if no replay gives the saved checksum."""
@@ -80,19 +104,26 @@ class Console:
         self._before_game = ale_py.ALEState(snapshot.before_game)
         keyframe = ale_py.ALEState(snapshot.keyframe)
         self._keyframes = [(snapshot.keyframe_at, keyframe)] * 2
-        self.inputs[:] = snapshot.inputs
-        if snapshot.keyframe_at and self._trusts_keyframes:
-            self.ale.restoreState(keyframe)
-            if self._replay(snapshot.inputs[snapshot.keyframe_at :]) == snapshot.checksum:
+        starts = [(snapshot.keyframe_at, keyframe)] if snapshot.keyframe_at else []
+        if snapshot.near is not None:
+            starts.insert(0, (snapshot.near[0], ale_py.ALEState(snapshot.near[1])))
+        for at, start in starts if self._trusts_keyframes else ():
+            self.ale.restoreState(start)
+            if self._replay(snapshot.inputs, at) == snapshot.checksum:
                 return True
         self.ale.restoreState(self._before_game)
         self.ale.reset_game()
-        return self._replay(snapshot.inputs) == snapshot.checksum
+        return self._replay(snapshot.inputs, 0) == snapshot.checksum
 
-    def _replay(self, inputs: bytes) -> int:
-        """Emulates a frame for each input, and returns the checksum after the last."""
-        for action in inputs:
+    def _replay(self, inputs: bytes, start: int) -> int:
+        """Emulates a frame for each input from ``start`` on, and returns the last checksum."""
+        self.inputs[:] = inputs[:start]
+        self._near.clear()
+        for action in inputs[start:]:
+            if len(inputs) - len(self.inputs) < _NEAR_BACK + _NEAR_EVERY or not self._near:
+                self.update_near_keyframes()
             self.ale.act(action)
+            self.inputs.append(action)
         return self._checksum()
 
     def _checksum(self) -> int:

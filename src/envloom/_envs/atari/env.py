@@ -27,6 +27,7 @@ class Atari(Engine):
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012 (as Gymnasium declares it)
     render_mode = "rgb_array"
+    version = ale_py.__version__
     score: float
 
     def __init__(self, rom: str, settings: Settings) -> None:
@@ -99,7 +100,7 @@ class Atari(Engine):
         return [action.name for action in self._actions]
 
     def get_state(self) -> bytes:
-        before_game, inputs, keyframe, keyframe_at, checksum = self._console.snapshot()
+        before_game, inputs, keyframe, keyframe_at, checksum, near = self._console.snapshot()
         values = {
             "mark_frame": keyframe_at,
             "checksum": checksum,
@@ -108,19 +109,26 @@ class Atari(Engine):
             "game_goes_on": self.game_goes_on,
         }
         buffers = [before_game, inputs, keyframe, *self._frames.save()]
+        if near is not None:
+            values["near_frame"] = near[0]
+            buffers.append(near[1])
         return engine_state.pack("atari", self._identity, values, buffers, compress=True)
 
     def set_state(self, state: bytes) -> None:
         """Raises ``UsageError``, with nothing changed, unless an env like this one saved it."""
         values, buffers = engine_state.unpack("atari", self._identity, state)
         before_game, inputs, keyframe, *pictures = buffers
+        near = (values["near_frame"], pictures.pop()) if "near_frame" in values else None
         generator = np.random.default_rng(0)
         generator.bit_generator.state = values["generator"]
-        snapshot = Snapshot(before_game, inputs, keyframe, values["mark_frame"], values["checksum"])
-        self._console.restore(snapshot)
+        at, checksum = values["mark_frame"], values["checksum"]
+        self._console.restore(Snapshot(before_game, inputs, keyframe, at, checksum, near))
         self._frames.load(*pictures)
         self.np_random, self._lives = generator, self._ale.lives()
         self.score, self.game_goes_on, self.resume = values["score"], values["game_goes_on"], False
+
+    def expect_restores(self) -> None:
+        self._console.keep_near_keyframes()
 
     def _new_game(self, seed: int | None) -> None:
         console, noop_max = self._console, self._settings.noop_max
@@ -130,6 +138,7 @@ class Atari(Engine):
         console.new_game(clear_memory=seed is not None)
         self.score = 0.0
         for _ in range(self.np_random.integers(1, noop_max + 1) if noop_max else 0):
+            console.update_near_keyframes()
             self.score += self._ale.act(_NOOP)
             console.inputs.append(_NOOP)
             if self._ale.game_over():

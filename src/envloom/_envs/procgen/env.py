@@ -115,9 +115,14 @@ class ProcgenEnv(Engine):
         self._require_states()
         game = self._open_game()
         values, (saved,) = engine_state.unpack("procgen", self._identity, state)
-        self._levels = LevelStream(self._options.levels, *values["levels"])
+        if values["levels"] != [self._levels.seed, self._levels.drawn]:  # a new one takes 0.5 ms
+            self._levels = LevelStream(self._options.levels, *values["levels"])
         game.restore(values["game"], saved)
         self._sync_with(game, values["running"], copy_frame=values["running"])
+
+    def reseed(self, seed: int) -> None:
+        """Seeds the levels of later episodes. What happens within a level follows from that."""
+        self._levels = LevelStream(self._options.levels, seed)
 
     def settings(self) -> dict[str, Any]:
         common = {"time_limit": self._options.time_limit, "frame_skip": 1, "clip_reward": False}

@@ -23,6 +23,7 @@ from envloom._data.seeds import Seeds
 from envloom._data.step import Step
 from envloom._http.client.backend import RemoteBackend
 from envloom._http.client.codec import ATTACH_QUERY_FIELDS
+from envloom._http.client.snapshots import RemoteSnapshots
 from envloom._http.client.transport import Refused, Request, Transport
 from envloom._http.wire.spaces import decode_space
 from envloom._http.wire.values import decode_tagged
@@ -106,7 +107,9 @@ def _attach(transport: Transport, arrays: Arrays, normalize: Any, where: dict[st
     device = None if arrays.device is None else str(arrays.device)
     settings |= {"backend": backend.name, "array": arrays.name, "device": device}
     settings["normalize"] = scaler and scaler.describe()
-    envs = _RemoteVecEnv(BatchCore(Session(backend, records), reader, settings))
+    core = BatchCore(Session(backend, records), reader, settings)
+    core.snapshots = RemoteSnapshots(core.session)
+    envs = _RemoteVecEnv(core)
     backend.keep_lease(about["instance"], about["lease"])
     return envs
 

@@ -138,16 +138,24 @@ class RemoteBackend:
             raise
         return self._accept(response)
 
-    def _move(self, method: str, path: str, body: bytes, content_type: str) -> Response:
+    def post(self, path: str, ids: Array | None, **members: Any) -> bytearray:
+        """Makes a move about these envs, with a body in JSON."""
+        return self._move("POST", path, _json_body(ids, **members), JSON, accept=JSON).body
+
+    def _move(
+        self, method: str, path: str, body: bytes, content_type: str, accept: str = TENSORS
+    ) -> Response:
         self._await_in_flight()
-        self._start(method, path, body, content_type)
+        self._start(method, path, body, content_type, accept)
         return self._finish()
 
-    def _start(self, method: str, path: str, body: bytes, content_type: str) -> None:
+    def _start(
+        self, method: str, path: str, body: bytes, content_type: str, accept: str = TENSORS
+    ) -> None:
         self._moves += 1
         headers = {
             "Content-Type": content_type,
-            "Accept": TENSORS,
+            "Accept": accept,
             "If-Match": self._etag,
             "Idempotency-Key": f"{self._key}-{self._moves}",
         }

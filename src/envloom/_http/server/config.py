@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from envloom._envs.catalogue import register
 from envloom._util.errors import UsageError, summary
@@ -34,6 +35,8 @@ class Config:
     timeout: float = 300.0
     read_timeout: float = 30.0
     workers: int | None = None
+    # This is no flag. All batches sign their snapshots with it, so each takes those of the others.
+    signing_key: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
     def add_envs(self) -> None:
         """Puts the operator's envs in this process's catalogue."""

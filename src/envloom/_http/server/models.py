@@ -175,7 +175,21 @@ class Levels(Model):
     env_ids: EnvIds = None
 
 
+class Chosen(Model):
+    env_ids: EnvIds = None
+
+
+class Restore(Move):
+    snapshots: Annotated[list[str] | str, _about("One for each env, or a single one for all.")]
+    reseed: Seeds = None
+
+
 # Bodies of replies.
+
+
+class Snapshots(Model):
+    snapshots: Annotated[list[str], _about("One for each env. Only this server can read them.")]
+    by_replay: Annotated[list[bool], _about("Whether its restore replays the episode.")]
 
 
 class Health(Model):

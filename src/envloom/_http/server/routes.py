@@ -41,6 +41,10 @@ SERVER_ROUTES = {
 BATCH_ROUTES = {
     "step": Route("POST", "/step", "Steps running envs.", models.Step, models.Actions, MoveQuery),
     "reset": Route("POST", "/reset", "Starts episodes.", models.Step, models.Reset, MoveQuery),
+    "snapshot": Route("POST", "/snapshot", "Takes snapshots.", models.Snapshots, models.Chosen),
+    "restore": Route(
+        "POST", "/restore", "Puts snapshots into envs.", models.Step, models.Restore, MoveQuery
+    ),
     "observe": Route("GET", "/observe", "The latest rows.", models.Step, query=models.ObserveQuery),
     "sample": Route("GET", "/sample", "Draws random actions.", models.Actions, query=TaggedQuery),
     "status": Route("GET", "/status", "Where each env stands.", models.Status, query=TaggedQuery),

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._data.rows import OVER, Rows
 from envloom._data.step import rows_of
-from envloom._http.server import models
+from envloom._http.server import models, snapshots
 from envloom._http.server.actions import ActionReader
 from envloom._http.server.config import RETURNS_KEPT, Config
 from envloom._http.server.replies import ReplyFormat, StepWriter, picture_reply
@@ -20,7 +21,7 @@ from envloom._http.server.routes import BATCH_ROUTES
 from envloom._http.server.screening import screen
 from envloom._http.wire.messages import Call, Refusal, Reply, bad_request, etags_in, refusal_of
 from envloom._http.wire.values import ValueEncoder, decode_floats, decode_tagged
-from envloom._util.errors import BadValue, EnvError, UsageError, summary
+from envloom._util.errors import BadValue, CheckpointError, EnvError, UsageError, summary
 from envloom._util.frozen import thaw
 
 # The ETag, seq, the env steps and the episodes so far, and the returns not yet reported.
@@ -51,6 +52,7 @@ class ServedBatch:
     def __init__(self, envs: VecEnv, config: Config) -> None:
         core = core_of(envs)
         self._envs, self._session, self._trusted = envs, core.session, config.trusted
+        self._key = config.signing_key
         self._writer = StepWriter(core.reader)
         self._actions = ActionReader(core.reader.action_layout)
         levels = envs.describe()["levels"]
@@ -69,6 +71,8 @@ class ServedBatch:
         moves = self._moves
         try:
             reply = self._dispatch(call)
+        except CheckpointError as error:
+            reply = Refusal(409, "inexact", str(error)).reply()
         except (Refusal, BadValue, UsageError, EnvError) as error:
             reply = refusal_of(error).reply()
         if self._moves != moves:
@@ -95,11 +99,26 @@ class ServedBatch:
         def reset() -> Rows:
             return rows_of(self._envs.reset(body.seed, options, body.env_ids))
 
-        form = ReplyFormat.of(body.fields or query.fields, call.accept, query.tagged)
-        if seq := body.seq or query.seq:
-            return self._numbered_move(call, seq, form, reset)
-        self._require_unchanged(call)
-        return self._step_reply(self._move(reset), form)
+        return self._move_with_any_seq(call, query, body, reset)
+
+    def snapshot(self, call: Call, query: models.Model, body: models.Chosen) -> Reply:
+        try:
+            taken = self._envs.snapshot(body.env_ids)
+        except EnvError:
+            self._moves += 1  # a fault ends every episode of the batch
+            raise
+        pairs = [snapshots.sealed(snapshot, self._key) for snapshot in taken]
+        return models.to_reply(models.Snapshots([x for x, _ in pairs], [x for _, x in pairs]))
+
+    def restore(self, call: Call, query: models.MoveQuery, body: models.Restore) -> Reply:
+        def restore() -> Rows:
+            texts = [body.snapshots] if isinstance(body.snapshots, str) else body.snapshots
+            known = {text: snapshots.opened(text, self._key) for text in set(texts)}
+            listed = [known[text] for text in texts]
+            given = listed[0] if isinstance(body.snapshots, str) else listed
+            return rows_of(self._envs.restore(given, body.env_ids, reseed=body.reseed))
+
+        return self._move_with_any_seq(call, query, body, restore)
 
     def set_options(self, call: Call, query: models.TaggedQuery, body: models.Options) -> Reply:
         options = self._screened(body.options, query)
@@ -174,6 +193,16 @@ class ServedBatch:
             self._require_unchanged(call)
         reply: Reply = getattr(self, call.route)(call, *parsed)
         return reply
+
+    def _move_with_any_seq(
+        self, call: Call, query: models.MoveQuery, body: models.Move, move: Callable[[], Rows]
+    ) -> Reply:
+        """Makes a move that takes a number only if it is given one."""
+        form = ReplyFormat.of(body.fields or query.fields, call.accept, query.tagged)
+        if seq := body.seq or query.seq:
+            return self._numbered_move(call, seq, form, move)
+        self._require_unchanged(call)
+        return self._step_reply(self._move(move), form)
 
     def _numbered_move(
         self, call: Call, seq: int | None, form: ReplyFormat, move: Callable[[], Rows]
