@@ -157,6 +157,48 @@ def test_jax_narrows_floats_and_refuses_large_integers(build):
         assert envs.reset().obs.tolist() == [2**35]
 
 
+def test_a_float_that_overflows_where_there_is_no_float64_is_refused(build):
+    space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    envs = build(showing(space, [1.0, -1e300]), array="jax")
+    with pytest.raises(UsageError, match=r"obs overflows float32, got -1e\+300.*jax_enable_x64"):
+        envs.reset().as_dict()
+    with jax.enable_x64():
+        assert envs.reset().obs.tolist() == [[1.0, -1e300]]
+    step = build(showing(space, [1e-300, np.inf]), array="jax").reset()
+    assert step.obs.tolist() == [[0, np.inf]]
+    huge = step.replace(reward=np.array([1e300]))
+    for copy in (lambda: huge.to("cpu"), lambda: Step.concat([huge, step])):
+        with pytest.raises(UsageError, match="you put in the Step overflows float32"):
+            copy()
+
+    arrays = arrays_for("torch", "meta")
+    arrays.device = torch.device("mps")  # the refusal comes before the device is used
+    with pytest.raises(UsageError, match=r"obs overflows float32.*MPS"):
+        arrays.adopt(np.array([1e300]), "obs")
+    with pytest.raises(UsageError, match=r"overflows float32.*MPS"):
+        arrays.move(torch.tensor([1e300], dtype=torch.float64))
+
+
+def test_the_copies_of_a_jax_step_outlive_its_donated_arrays(build):
+    step = build(toy.Counter, 2, array="jax", backend="serial").reset()
+    expected = step.obs.tolist()
+    copies = [step.to("cpu"), step.to(None), Step.concat([step]), step[:], step.replace()]
+    pointers = {each.obs.unsafe_buffer_pointer() for each in (step, *copies)}
+    assert len(pointers) == len(copies) + 1
+    jax.jit(jnp.negative, donate_argnums=0)(step.obs)
+    assert step.obs.is_deleted()
+    assert [copy.obs.tolist() for copy in copies] == [expected] * len(copies)
+
+
+@pytest.mark.parametrize("array", KINDS)
+def test_to_copies_a_numpy_array_that_was_put_in(build, array):
+    reward = np.ones(1, np.float32)
+    moved = build(toy.Counter, array=array).reset().replace(reward=reward).to("cpu")
+    reward[0] = 2
+    assert isinstance(moved.reward, KINDS[array])
+    assert moved.reward.tolist() == [1]
+
+
 @pytest.mark.parametrize("array", ["torch", "jax"])
 def test_a_single_env(array):
     with envloom.make("CartPole-v1", array=array, transform=lambda obs: obs[:, :2]) as env:

@@ -17,6 +17,8 @@ from envloom._util.errors import BadValue, UsageError, summary
 from envloom._util.machine import installed
 
 _JAX_ALIGNMENT = 64  # XLA borrows a host buffer only at this alignment, and copies any other
+_FLOAT32 = np.dtype(np.float32)
+_GIVEN = "an array that you put in the Step"
 _T = TypeVar("_T")
 
 
@@ -69,7 +71,7 @@ class Arrays:
         return host
 
     def move(self, array: Any) -> Any:
-        """A copy on this device of an array of this library."""
+        """A copy on this device of an array of this library, or of NumPy."""
         return array.copy()
 
     def concat(self, parts: list[Any]) -> Any:
@@ -101,26 +103,27 @@ class TorchArrays(Arrays):
 
     def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
         if not self._compiling() and (self._in_inference() or self._in_func()):
-            return self.outside_modes(self._copy, host, dtype)
-        return self._copy(host, dtype)
+            return self.outside_modes(self._copy, host, name, dtype)
+        return self._copy(host, name, dtype)
 
     def adopt(self, host: Array, name: str) -> Any:
-        wrap = self._torch.from_numpy if self._on_cpu else self._upload
-        if not self._compiling() and (self._in_inference() or self._in_func()):
-            return self.outside_modes(wrap, host)
-        return wrap(host)
-
-    def _copy(self, host: Array, dtype: Any) -> Any:
         if not self._on_cpu:
-            tensor = self._upload(host)
+            return self.copy(host, name)
+        if not self._compiling() and (self._in_inference() or self._in_func()):
+            return self.outside_modes(self._torch.from_numpy, host)
+        return self._torch.from_numpy(host)
+
+    def _copy(self, host: Array, name: str, dtype: Any) -> Any:
+        if not self._on_cpu:
+            tensor = self._upload(host, name)
             return tensor if dtype is None else tensor.to(dtype)
         if dtype is None:
             return self._torch.from_numpy(host.copy())
         return self._torch.from_numpy(host).to(dtype, copy=True)
 
-    def _upload(self, host: Array) -> Any:
+    def _upload(self, host: Array, name: str) -> Any:
         if self.device.type == "mps" and host.dtype == np.float64:
-            host = host.astype(np.float32)
+            host = _narrowed(host, _FLOAT32, name, "MPS has no float64")
         tensor = self._torch.from_numpy(host)
         if self.device.type != "cuda":
             return tensor.to(self.device)
@@ -130,8 +133,11 @@ class TorchArrays(Arrays):
         self._torch.cuda.current_stream(self.device).synchronize()
 
     def move(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return self.adopt(array.copy(), _GIVEN)
         if self.device.type == "mps" and array.dtype == self._torch.float64:
-            array = array.float()
+            _narrowed(array.numpy(force=True), _FLOAT32, "a tensor", "MPS has no float64")
+            array = array.float()  # unlike the result above, this keeps the gradient
         return array.to(self.device, copy=True)
 
     def concat(self, parts: list[Any]) -> Any:
@@ -174,13 +180,8 @@ class JaxArrays(Arrays):
 
     def copy(self, host: Array, name: str, dtype: Any = None) -> Any:
         narrow = self._jax.dtypes.canonicalize_dtype(host.dtype)
-        if narrow != host.dtype and narrow.kind != "f":
-            try:
-                host = fit(host, host.shape, narrow, name)
-            except BadValue as error:
-                raise UsageError(
-                    f"{error}: JAX has 64-bit integers only with jax_enable_x64"
-                ) from None
+        if narrow != host.dtype:
+            host = _narrowed(host, narrow, name, "JAX has 64-bit types only with jax_enable_x64")
         size = host.size * narrow.itemsize
         memory = np.empty(size + _JAX_ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _JAX_ALIGNMENT
@@ -196,10 +197,15 @@ class JaxArrays(Arrays):
         return self.copy(host, name)
 
     def move(self, array: Any) -> Any:
-        return self._jax.device_put(array, self.device)
+        if isinstance(array, np.ndarray):
+            return self.copy(array, _GIVEN)
+        # An alias cannot be written to, but it dies when the original is donated or deleted.
+        return self._jax.device_put(array, self.device, may_alias=False)
 
     def concat(self, parts: list[Any]) -> Any:
-        return self._jax.numpy.concatenate(parts)
+        parts = [self.copy(p, _GIVEN) if isinstance(p, np.ndarray) else p for p in parts]
+        joined = self._jax.numpy.concatenate(parts)
+        return joined.copy() if len(parts) == 1 else joined  # JAX gives a lone part back
 
     def dtype(self, given: Any) -> Dtype:
         jnp = self._jax.numpy
@@ -214,6 +220,14 @@ def arrays_for(name: str, device: Any) -> Arrays:
         if name == kind.name:
             return kind(device)
     raise UsageError(f'array must be "numpy", "torch" or "jax", got {name!r}')
+
+
+def _narrowed(host: Array, dtype: np.dtype[Any], name: str, reason: str) -> Array:
+    """``host`` in a type of 32 bits. A float may be rounded, and any other change is refused."""
+    try:
+        return fit(host, host.shape, dtype, name)
+    except BadValue as error:
+        raise UsageError(f"{error}: {reason}") from None
 
 
 def _import_extra(name: str) -> Any:
