@@ -17,10 +17,10 @@ import envloom
 from envloom._cli.bench.loops import envloom_batch
 from envloom._cli.bench.policies import action_batches
 from envloom._cli.bench.timing import Window, timed
+from envloom._data.space_json import decode_space
 from envloom._http.client.transport import Request, Transport
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS
-from envloom._http.wire.spaces import decode_space
 
 # These are the fields that the other benchmarks read, and those that a learner needs besides.
 FIELDS = "obs,reward,terminated,truncated,final_obs"

@@ -9,13 +9,14 @@ import numpy as np
 from gymnasium import spaces
 
 from envloom._data.layout import ARRAY_SPACES, Layout, Space, check_nesting, children
+from envloom._data.space_json import decode_floats
 from envloom._data.values import as_numbers, fit
 from envloom._http.server.models import Actions, Move
 from envloom._http.server.requests import checked, parse_json, read_body, require_known
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import TENSORS, Call
 from envloom._http.wire.spaces import leaf_names
-from envloom._http.wire.values import decode_floats, decode_tagged
+from envloom._http.wire.values import decode_tagged
 from envloom._util.errors import BadValue
 from envloom._util.old_versions import OneOf
 

@@ -23,14 +23,14 @@ from typing import Any
 
 from envloom._batch.make import make_vec
 from envloom._batch.vec_env import VecEnv
-from envloom._data.space_json import encode_space
+from envloom._data.space_json import decode_floats, encode_space
 from envloom._envs.catalogue import IMPORT_HINT
 from envloom._http.server.config import Config
 from envloom._http.server.memory import keep_freed_memory
 from envloom._http.server.models import Spec
 from envloom._http.server.served_batch import Progress, ServedBatch
 from envloom._http.wire.messages import ANSWER_SIZES, Call, Refusal, Reply, refusal_of, to_json
-from envloom._http.wire.values import ValueEncoder, decode_floats
+from envloom._http.wire.values import ValueEncoder
 from envloom._util.errors import EnvError, UsageError, summary
 
 _SPIN_SECONDS = 0.001

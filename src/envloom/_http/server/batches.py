@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from envloom._data.space_json import encode_array
 from envloom._http.server.config import RETURNS_KEPT, Config
 from envloom._http.server.models import BatchSummary, Spec
 from envloom._http.server.process_handle import ProcessHandle
 from envloom._http.wire.messages import Call, Refusal, Reply
-from envloom._http.wire.values import encode_array
 
 _Description = TypeVar("_Description", bound=BatchSummary)
 

@@ -12,11 +12,12 @@ from envloom._data.infos import thaw_info
 from envloom._data.layout import Array
 from envloom._data.reader import Reader, since_reset
 from envloom._data.rows import DONE, Rows
+from envloom._data.space_json import encode_array
 from envloom._http.server.models import DEFAULT_FIELDS, EXTRA_FIELDS, PICTURE_TYPES, RenderQuery
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS, Reply, to_json
 from envloom._http.wire.spaces import leaf_names
-from envloom._http.wire.values import ValueEncoder, encode_array
+from envloom._http.wire.values import ValueEncoder
 from envloom._render.terminal import to_text
 from envloom._render.video import png
 from envloom._util.frozen import thaw
