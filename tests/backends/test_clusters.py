@@ -90,6 +90,8 @@ RANK = """
     in_turn("own again", rank)
     in_turn("none", None)
     in_turn("equal", 5)
+    in_turn("own, at a reset", None, 20 + rank)
+    in_turn("equal, at a reset", None, 6)
     in_turn("overlapping", [100 + rank + i for i in range(4)])
 
     import torch.distributed
@@ -116,7 +118,7 @@ def test_under_torchrun_ranks_share_the_cores_and_hear_of_equal_seeds(tmp_path):
     share = max(machine.usable_cores() // 2, 1)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == [share, []]
-    assert second == [share, ["equal", "overlapping", "equal, in a group"]]
+    assert second == [share, ["equal", "equal, at a reset", "overlapping", "equal, in a group"]]
 
 
 def test_a_ranks_launcher_is_found_past_a_wrapper_script():

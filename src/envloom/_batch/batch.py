@@ -11,6 +11,7 @@ import numpy as np
 
 from envloom._batch.core import BatchCore
 from envloom._batch.env_settings import frozen_argument
+from envloom._batch.rank_seeds import warn_if_shared
 from envloom._batch.snapshots import Snapshot
 from envloom._data import seeds as seeding
 from envloom._data.layout import Array
@@ -170,7 +171,7 @@ class Batch:
         return np.stack(frames)
 
     def show(self, env_id: int = 0, scale: float | None = None) -> None:
-        """Draws one env in the terminal, over the picture of the previous call.
+        """Draws one env in the terminal or in a notebook, over the picture of the previous call.
 
         Args:
             env_id: The env to draw.
@@ -184,9 +185,13 @@ class Batch:
             env 1:
             ...
         """
-        from envloom._render import terminal
+        from envloom._render import notebook, terminal
 
-        terminal.show(self.render([env_id])[0], scale)
+        frame = self.render([env_id])[0]
+        if shell := notebook.kernel_shell():
+            notebook.show(shell, (id(self), int(env_id)), frame, scale)
+        else:
+            terminal.show(frame, scale)
 
     @guarded
     def snapshot(self, env_ids: EnvIds = None) -> list[Snapshot]:
@@ -294,6 +299,8 @@ class Batch:
         listed = self._status.listed(ids)
         given = seeding.expand(seed, listed)
         frozen = core.records.settings.options_with(options, listed)
+        if seed is not None and not seeds.are_overridden:
+            warn_if_shared(core.description["env"], given)
         unseeded = not any(known is not None for known in seeds.latest)
         rows = self._session.reset(ids, given, frozen)
         # Seeding only some envs of a seeded batch must not restart sample_actions for the others.
