@@ -20,12 +20,12 @@ from envloom._data.normalize.scaler import Scaler, checked_normalize
 from envloom._data.reader import Reader
 from envloom._data.rows import Rows
 from envloom._data.seeds import Seeds
+from envloom._data.space_json import decode_space
 from envloom._data.step import Step
 from envloom._http.client.backend import RemoteBackend
 from envloom._http.client.codec import ATTACH_QUERY_FIELDS
 from envloom._http.client.snapshots import RemoteSnapshots
 from envloom._http.client.transport import Refused, Request, Transport
-from envloom._http.wire.spaces import decode_space
 from envloom._http.wire.values import decode_tagged
 from envloom._runner.plan import BatchSpec
 from envloom._util.errors import UsageError

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from envloom._batch.batch import core_of
 from envloom._batch.vec_env import VecEnv
 from envloom._data.rows import OVER, Rows
+from envloom._data.space_json import decode_floats
 from envloom._data.step import rows_of
 from envloom._http.server import models, snapshots
 from envloom._http.server.actions import ActionReader
@@ -20,7 +21,7 @@ from envloom._http.server.requests import read_body, read_query
 from envloom._http.server.routes import BATCH_ROUTES
 from envloom._http.server.screening import screen
 from envloom._http.wire.messages import Call, Refusal, Reply, bad_request, etags_in, refusal_of
-from envloom._http.wire.values import ValueEncoder, decode_floats, decode_tagged
+from envloom._http.wire.values import ValueEncoder, decode_tagged
 from envloom._util.errors import BadValue, CheckpointError, EnvError, UsageError, summary
 from envloom._util.frozen import thaw
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from envloom._data.layout import Space, children
-from envloom._data.space_json import decode_space as decode_space
 from envloom._util.errors import UsageError
 
 

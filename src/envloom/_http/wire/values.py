@@ -19,9 +19,7 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from envloom._data.layout import Array
-from envloom._data.space_json import NON_FINITE
-from envloom._data.space_json import decode_floats as decode_floats
-from envloom._data.space_json import encode_array as encode_array
+from envloom._data.space_json import NON_FINITE, encode_array
 from envloom._util.errors import BadValue
 
 MAX_DEPTH = 32  # levels of nesting in JSON
