@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from envloom._batch.batch import core_of
 from envloom._batch.snapshots import Snapshot
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
+from envloom._data.array_types import Library, Obs
 from envloom._data.layout import Array
 from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.step import SingleStep, Step, reader_of, rows_of
@@ -17,7 +18,7 @@ from envloom._state.checkpoint_file import Where
 from envloom._util.errors import UsageError
 
 
-class Env:
+class Env(Generic[Library, Obs]):
     """One env, with no batch axis and no automatic reset. `make` builds one.
 
     In its `Step`, the flags, the episode's totals and the reward (at full precision) are Python
@@ -60,7 +61,9 @@ class Env:
         """The process id of the worker in a list, or an empty list if there is no worker."""
         return self._batch.worker_pids
 
-    def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> Step:
+    def reset(
+        self, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> Step[Any, Obs]:
         """Starts an episode, and returns its first `Step`.
 
         Args:
@@ -84,7 +87,7 @@ class Env:
         """
         self._batch.set_options([options])
 
-    def step(self, action: Any) -> Step:
+    def step(self, action: Any) -> Step[Any, Obs]:
         """Takes one action, and returns the transition.
 
         Args:
@@ -103,7 +106,7 @@ class Env:
         """
         return _single(self._batch.step(core_of(self._batch).checker.of_one(action)))
 
-    def observe(self) -> Step:
+    def observe(self) -> Step[Any, Obs]:
         """Returns the latest `Step`, without stepping."""
         return _single(self._batch.observe())
 
@@ -164,7 +167,7 @@ class Env:
         return frame
 
     def show(self, scale: float | None = None) -> None:
-        """Draws the env in the terminal, over the picture of the previous call.
+        """Draws the env in the terminal or in a notebook, over the picture of the previous call.
 
         Args:
             scale: The columns of text for each pixel. By default the picture fits the terminal.
@@ -175,7 +178,7 @@ class Env:
         """Captures the env as it is now, for `restore`. See `VecEnv.snapshot`."""
         return self._batch.snapshot()[0]
 
-    def restore(self, snapshot: Snapshot, *, reseed: int | bool | None = None) -> Step:
+    def restore(self, snapshot: Snapshot, *, reseed: int | bool | None = None) -> Step[Any, Obs]:
         """Puts the env where a snapshot has it, and returns the `Step` of that moment.
 
         Args:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic
 
 from gymnasium.vector.utils import batch_space
 
@@ -14,6 +14,7 @@ from envloom._batch.batch import Batch, EnvIds, Options, guarded
 from envloom._batch.batch import core_of as core_of
 from envloom._batch.core import BatchCore
 from envloom._batch.snapshots import Snapshot
+from envloom._data.array_types import Library, Obs
 from envloom._data.layout import Space
 from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.seeds import Seed
@@ -21,7 +22,7 @@ from envloom._data.step import Step
 from envloom._util.arguments import flag
 
 
-class VecEnv(Batch):
+class VecEnv(Batch, Generic[Library, Obs]):
     """A batch of envs that step together. `make_vec` builds one.
 
     The envs have the ids 0 to `num_envs - 1`. Wherever a method takes `env_ids`, that is a list,
@@ -82,7 +83,9 @@ class VecEnv(Batch):
         scaler = self._core.records.scaler
         return None if scaler is None else scaler.normalizer
 
-    def reset(self, seed: Seed = None, options: Options = None, env_ids: EnvIds = None) -> Step:
+    def reset(
+        self, seed: Seed = None, options: Options = None, env_ids: EnvIds = None
+    ) -> Step[Library, Obs]:
         """Starts a new episode in every env, or in some.
 
         Args:
@@ -105,7 +108,7 @@ class VecEnv(Batch):
         """
         return Step(self._core.move(self._reset, seed, options, env_ids), self._reader)
 
-    def step(self, actions: Any, env_ids: EnvIds = None) -> Step:
+    def step(self, actions: Any, env_ids: EnvIds = None) -> Step[Library, Obs]:
         """Gives each running env an action, and waits for the results.
 
         Args:
@@ -138,7 +141,7 @@ class VecEnv(Batch):
             self._core.supervisor.pause_if_moved(moves)
             raise
 
-    def _step(self, actions: Any, env_ids: EnvIds) -> Step:
+    def _step(self, actions: Any, env_ids: EnvIds) -> Step[Library, Obs]:
         # The short way, for the most common call: a well-formed array of actions for every env.
         columns = self._checker.usual(actions) if env_ids is None else None
         if columns is not None and self._status.all_running:
@@ -165,7 +168,7 @@ class VecEnv(Batch):
         """
         self._session.send(*self._core.checked_step(actions, env_ids))
 
-    def recv(self, min_envs: int | None = None) -> Step:
+    def recv(self, min_envs: int | None = None) -> Step[Library, Obs]:
         """Waits for steps that `send` has started.
 
         Args:
@@ -193,7 +196,7 @@ class VecEnv(Batch):
         env_ids: EnvIds = None,
         *,
         reseed: Seed | bool = None,
-    ) -> Step:
+    ) -> Step[Library, Obs]:
         """Puts envs where snapshots have them. They need no `reset`, before or after.
 
         Args:
@@ -221,7 +224,7 @@ class VecEnv(Batch):
         core = self._core
         return Step(core.move(core.snapshots.restore, snapshots, env_ids, reseed), self._reader)
 
-    def observe(self) -> Step:
+    def observe(self) -> Step[Library, Obs]:
         """Returns the latest row of every env, without stepping.
 
         Example:

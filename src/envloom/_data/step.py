@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
 import numpy as np
 
 from envloom._data import pickles, trees
+from envloom._data.array_types import Library, NewLibrary, NewObs, Obs, Typed
 from envloom._data.infos import freeze_info
 from envloom._data.layout import OBJECT, Array
 from envloom._data.reader import Reader, info_cells, since_reset
@@ -28,7 +29,7 @@ _INFOS = frozenset({"final_info", "info"})
 _SAME_AFTER_RESET = {"prev_obs": "obs", "final_obs": "obs", "final_info": "info"}
 
 
-class Field(Generic[_T]):
+class Field(Typed[_T]):
     """A field of ``Step``. The ``Reader`` method of the same name makes its value on first use.
 
     The value is then kept in the instance's dict, where Python finds it without calling us.
@@ -50,7 +51,7 @@ class Field(Generic[_T]):
         return value
 
 
-class Step:
+class Step(Generic[Library, Obs]):
     """The result of `reset`, `step`, `recv` or `observe`: a row for each env in the call.
 
     After `step`, each row is one real transition, from `prev_obs` by `action` to `final_obs`. If
@@ -104,24 +105,24 @@ class Step:
     # The fields that `replace` or `to` has set. They cannot be made again from the rows.
     _replaced: frozenset[str] = frozenset()
 
-    env_id: Field[Any] = Field()
-    prev_obs: Field[Any] = Field()
+    env_id: Typed[Library] = Field()
+    prev_obs: Typed[Obs] = Field()
     action: Field[Any] = Field()
-    reward: Field[Any] = Field()
-    terminated: Field[Any] = Field()
-    truncated: Field[Any] = Field()
-    done: Field[Any] = Field()
-    final_obs: Field[Any] = Field()
+    reward: Typed[Library] = Field()
+    terminated: Typed[Library] = Field()
+    truncated: Typed[Library] = Field()
+    done: Typed[Library] = Field()
+    final_obs: Typed[Obs] = Field()
     final_info: Field[Any] = Field()
-    obs: Field[Any] = Field()
+    obs: Typed[Obs] = Field()
     info: Field[Any] = Field()
-    first: Field[Any] = Field()
-    episode_return: Field[Any] = Field()
-    episode_length: Field[Any] = Field()
-    episode_over: Field[Any] = Field()
-    level: Field[Any] = Field()
-    fault: Field[Any] = Field()
-    running: Field[Step] = Field()
+    first: Typed[Library] = Field()
+    episode_return: Typed[Library] = Field()
+    episode_length: Typed[Library] = Field()
+    episode_over: Typed[Library] = Field()
+    level: Typed[Library] = Field()
+    fault: Typed[Library] = Field()
+    running: Field[Step[Library, Obs]] = Field()
 
     def __init__(self, rows: Rows, reader: Reader) -> None:
         """Not for users: steps come from a ``VecEnv`` or an ``Env``."""
@@ -130,6 +131,7 @@ class Step:
         own["_reader"] = reader
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         cls._fields = _fields_of(cls)
 
     # These two are made from the rows alone, so `replace` takes neither and changes neither.
@@ -172,7 +174,7 @@ class Step:
     def __len__(self) -> int:
         return len(self._rows.flags)
 
-    def __getitem__(self, rows: Any) -> Step:
+    def __getitem__(self, rows: Any) -> Step[Library, Obs]:
         """Returns a copy of some rows.
 
         Args:
@@ -233,7 +235,7 @@ class Step:
         return {name: getattr(self, name) for name in DICT_KEYS}
 
     @staticmethod
-    def concat(steps: Iterable[Step]) -> Step:
+    def concat(steps: Iterable[Step[NewLibrary, NewObs]]) -> Step[NewLibrary, NewObs]:
         """Returns one step with the rows of several, in order.
 
         Args:

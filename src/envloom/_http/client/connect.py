@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from envloom._batch.vec_env import VecEnv
+from envloom._data.array_types import NewLibrary
 from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.normalize.settings import Normalize
 
@@ -14,10 +15,10 @@ def connect(
     name: str,
     *,
     token: str | None = None,
-    array: Literal["numpy", "torch", "jax"] = "numpy",
+    array: NewLibrary = "numpy",  # type: ignore[assignment]
     device: Any = None,
     normalize: Normalize | Normalizer | None = None,
-) -> VecEnv:
+) -> VecEnv[NewLibrary, NewLibrary]:
     """Returns a `VecEnv` for a batch that is running in `envloom serve`.
 
     The batch goes on from wherever it stands, even in mid-episode. `rollout`, `evaluate` and the
