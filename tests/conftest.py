@@ -22,11 +22,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """Tests that fork a lot come first, since a fork takes longer as this process grows."""
-    items.sort(key=lambda item: getattr(item.module, "START", None) != "fork")
-
-
 @pytest.fixture(params=["serial", "process"])
 def backend(request):
     return request.param

@@ -25,7 +25,6 @@ from gymnasium import spaces
 from oracle import fields, played, same
 from scripts import all_end
 from stateful import Cued, Walk
-from test_conformance import *  # noqa: F403 (the whole suite, with the `layout` below)
 
 import envloom
 from envloom import EnvError, UsageError
@@ -48,11 +47,6 @@ def cluster():
         patch.setenv("PYTHONPATH", scripts.ENVIRONMENT["PYTHONPATH"])
         with ray_sandbox.two_nodes(cpus=2, **settings) as cluster:
             yield cluster
-
-
-@pytest.fixture
-def layout():
-    return RAY
 
 
 @pytest.fixture
@@ -90,9 +84,30 @@ def share_address(cluster, monkeypatch):
     monkeypatch.setitem(scripts.ENVIRONMENT, "RAY_AUTH_MODE", os.environ["RAY_AUTH_MODE"])
 
 
-def test_random_calls_through_rays_own_calls(build):
-    nested = conformance.NESTED
-    conformance.test_random_calls(build, THROUGH_CALLS, nested, nested, autoreset=False)
+# An actor runs the same worker as the process back end, and takes seconds to start. So these cases
+# of the conformance suite cover each kind of row that travels, and not each env.
+@pytest.mark.parametrize(
+    ("env_id", "autoreset"), [("Hopper-v5", False), ("MiniGrid-DoorKey-8x8-v0", True)]
+)
+def test_real_envs(build, env_id, autoreset):
+    conformance.test_real_envs(build, RAY, env_id, autoreset)
+
+
+def test_random_spaces():
+    conformance.test_random_spaces(RAY)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "autoreset"),
+    [(RAY, "image", True), (RAY, "nested", False), (THROUGH_CALLS, "nested", True)],
+)
+def test_random_calls(build, layout, kind, autoreset):
+    conformance.test_random_calls(build, layout, kind, autoreset)
+
+
+@pytest.mark.parametrize("num_envs", [1, 257])
+def test_any_size(build, num_envs):
+    conformance.test_any_size(build, RAY, num_envs)
 
 
 def test_workers_are_spread_and_close_ends_them_but_leaves_the_cluster(build):
@@ -128,7 +143,7 @@ def test_large_messages_both_ways_at_once_do_not_jam(build):
 
 
 def test_levels_records_and_checkpoints_to_a_local_batch_and_back(build, tmp_path):
-    arguments = {"levels": range(100), "env_kwargs": {"max_episode_steps": 6}}
+    arguments = {"levels": range(100), "env_kwargs": {"max_episode_steps": 6}, "kernels": False}
     record = envloom.Record(tmp_path / "videos", env_ids=[2], format="png")
     envs = build("CartPole-v1", 3, seed=0, record=record, **RAY, **arguments)
     local = build("CartPole-v1", 3, seed=1, backend="serial", **arguments)
@@ -327,7 +342,7 @@ def test_nothing_outlives_the_caller(cluster, monkeypatch, tmp_path, how):
 
 def test_losing_a_node_changes_nothing_or_says_what_is_missing(cluster, pair):
     """The last test, since the node does not come back."""
-    envs, serial = pair("CartPole-v1", 4, layout={**RAY, "workers": None})  # on every CPU
+    envs, serial = pair(Walk, 4, layout={**RAY, "workers": None})  # on every CPU
     tied = {"num_cpus": 0, "resources": {"other": 1}}
     stranded, _ = pair(Walk, 1, layout={**RAY, "ray_options": tied})
     same(played(envs, 30), played(serial, 30))

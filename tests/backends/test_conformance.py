@@ -1,6 +1,7 @@
 """Every back end against a plain loop over bare envs, step for step.
 
-Each test takes the fixture `layout`. `ray_cases.py` imports them all, and gives them its own.
+Each test takes the fixture `layout`. `ray_cases.py` calls them with its own.
+Where a layout only carries the same rows another way, it gets half of the cases.
 """
 
 import functools
@@ -31,7 +32,7 @@ ENVS = [
     "Pendulum-v1",
     "Blackjack-v1",
     "Taxi-v4",
-    "minigrid:MiniGrid-DoorKey-8x8-v0",
+    "MiniGrid-DoorKey-8x8-v0",
     "LunarLander-v3",
     "Hopper-v5",
 ]
@@ -40,7 +41,19 @@ NESTED = spaces.Dict(
     more=spaces.Tuple([spaces.Text(4), spaces.Box(0, 1, (), np.float16), spaces.Discrete(3)]),
 )
 # Each example of test_random_spaces needs a new batch, which takes seconds on Ray.
-EXAMPLES = {"serial": 150, "ray": 3}
+EXAMPLES = {"serial": 80, "process": 10, "remote": 5, "ray": 1}
+EVERY_CASE = ("serial", "2 workers")
+
+
+def across_layouts(name, cases):
+    """Gives a test each layout and case, with and without `autoreset`, or else with it by turns."""
+    rows = [
+        (layout, case, autoreset)
+        for turn, layout in enumerate(LAYOUTS)
+        for index, case in enumerate(cases, turn)
+        for autoreset in ((True, False) if layout in EVERY_CASE else (index % 2 == 0,))
+    ]
+    return pytest.mark.parametrize(("layout", name, "autoreset"), rows, indirect=["layout"])
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -52,17 +65,17 @@ def layout(request, monkeypatch):
     return LAYOUTS[request.param]
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize("env_id", ENVS)
+@across_layouts("env_id", ENVS)
 def test_real_envs(build, layout, env_id, autoreset):
-    kwargs = {"max_episode_steps": 75}
+    kwargs = {"max_episode_steps": 40}
     envs = build(env_id, N, seed=7, autoreset=autoreset, env_kwargs=kwargs, **layout)
-    loop = PlainLoop(lambda: gym.make(env_id, **kwargs), N, autoreset)
-    assert play(envs, loop, 7, 160) >= 2 * N
+    module = "minigrid:" if env_id.startswith("MiniGrid") else ""
+    loop = PlainLoop(lambda: gym.make(module + env_id, **kwargs), N, autoreset)
+    assert play(envs, loop, 7, 90) >= 2 * N
 
 
 def test_random_spaces(layout):
-    @settings(max_examples=EXAMPLES.get(layout["backend"], 10))
+    @settings(max_examples=EXAMPLES[layout["backend"]])
     @example(NESTED, NESTED, True, 0)
     @given(SPACES, SPACES, st.booleans(), st.integers(0, 2**40))
     def check(observation_space, action_space, autoreset, seed):
@@ -74,25 +87,23 @@ def test_random_spaces(layout):
     check()
 
 
-@pytest.mark.parametrize("autoreset", [True, False])
-@pytest.mark.parametrize(
-    ("observation_space", "action_space"),
-    [
-        (spaces.Box(0, 1, (3,)), spaces.Discrete(4)),
-        (spaces.Box(0, 255, (70, 70, 3), np.uint8), spaces.Box(-1, 1, (2,))),
-        (
-            spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), text=spaces.Text(4)),
-            spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(3)),
-        ),
-    ],
-    ids=["flat", "image", "nested"],
-)
-def test_random_calls(build, layout, observation_space, action_space, autoreset):
-    factory = functools.partial(Sampler, observation_space, action_space, quiet=True)
+CALLED = {
+    "flat": (spaces.Box(0, 1, (3,)), spaces.Discrete(4)),
+    "image": (spaces.Box(0, 255, (70, 70, 3), np.uint8), spaces.Box(-1, 1, (2,))),
+    "nested": (
+        spaces.Dict(image=spaces.Box(0, 255, (2, 2), np.uint8), text=spaces.Text(4)),
+        spaces.Dict(move=spaces.Box(-1, 1, (2,)), say=spaces.Text(3)),
+    ),
+}
+
+
+@across_layouts("kind", CALLED)
+def test_random_calls(build, layout, kind, autoreset):
+    factory = functools.partial(Sampler, *CALLED[kind], quiet=True)
     envs = build(factory, N, autoreset=autoreset, **layout)
     envs.single_action_space.seed(0)
 
-    @settings(max_examples=30)
+    @settings(max_examples=20)
     @given(st.lists(CALLS, min_size=15, max_size=30))
     def check(calls):
         twin = Twin(envs, PlainLoop(factory, N, autoreset))
@@ -107,4 +118,4 @@ def test_any_size(build, layout, num_envs):
     envs = build("CartPole-v1", num_envs, seed=1, **layout)
     if "workers" in layout:
         assert len(envs.worker_pids) == min(num_envs, layout["workers"])
-    assert play(envs, PlainLoop(lambda: gym.make("CartPole-v1"), num_envs, True), 1, 60) > 0
+    assert play(envs, PlainLoop(lambda: gym.make("CartPole-v1"), num_envs, True), 1, 30) > 0

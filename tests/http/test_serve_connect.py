@@ -19,8 +19,6 @@ from serving_envs import Exotic, Puppet
 import envloom
 from envloom.adapters import to_gymnasium
 
-pytestmark = pytest.mark.xdist_group("serve_connect")
-
 
 @pytest.fixture(scope="module")
 def puppets(server, tmp_path_factory):

@@ -19,8 +19,6 @@ from serving_envs import Exotic, Puppet
 import envloom
 from envloom._http.server.guard import is_loopback
 
-pytestmark = pytest.mark.xdist_group("serve_guards")
-
 TOKEN = "open-sesame"
 
 

@@ -21,8 +21,6 @@ from envloom._data.space_json import decode_space, encode_space
 from envloom._http.server.requests import parse_json
 from envloom._http.wire.values import ValueEncoder, decode_tagged
 
-pytestmark = pytest.mark.xdist_group("serve_malformed")
-
 WORDS = st.sampled_from(
     [
         *("Infinity", "NaN", "obs", "true", "", "\ud800", "0", "start", "stop", "step", "float32"),

@@ -19,8 +19,6 @@ from serving_envs import Puppet, Talker
 import envloom
 from envloom._http.client import transport
 
-pytestmark = pytest.mark.xdist_group("serve_network")
-
 PATIENCE = 0.4
 
 

@@ -127,7 +127,8 @@ def same(actual, expected, where="value"):
             same(a, e, f"{where}[{index}]")
     elif isinstance(expected, np.ndarray | np.generic):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), where
-        np.testing.assert_array_equal(actual, expected, where)
+        if actual.tobytes() != expected.tobytes():  # NumPy's test takes a hundred times as long
+            np.testing.assert_array_equal(actual, expected, where)
     else:
         assert type(actual) is type(expected), where
         assert actual == expected, where
