@@ -3,14 +3,26 @@ BIN := .venv/bin
 BENCHMARKS ?= policy gymnasium_envs compiled kernels atari procgen_speed send_recv rollout overlap sb3_ppo \
 	serving ray_speed journal saving footprint chaos
 
-.PHONY: run test lint docs bench test-windows
+.PHONY: run test lint docs bench test-floors test-windows
 
 run: .venv/.base
 	$(BIN)/envloom run CartPole-v1 --num-envs 64 --steps 2000 --seed 0
 
 test: .venv/.dev
-	$(BIN)/python -m compileall -q src  # or, where bytecode is not written, every worker compiles it
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/python tests/each_file.py $(TESTS)
+
+# The core's tests on the oldest dependencies that pyproject.toml allows, with no extra but Numba.
+test-floors: build/floors/.packages
+	PYTHONDONTWRITEBYTECODE= build/floors/bin/pytest -q @tests/floors.txt
+
+build/floors/.packages: pyproject.toml
+	$(PYTHON) -m venv --clear build/floors
+	$(PYTHON) -c 'import sys, tomllib; p = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*p["dependencies"], *p["optional-dependencies"]["compiled"], sep="\n")' < $< \
+		| sed 's/>=/==/' > build/floors/pins.txt
+	build/floors/bin/pip install --quiet -c build/floors/pins.txt -e '.[compiled]' \
+		hypothesis psutil pytest pytest-timeout
+	touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

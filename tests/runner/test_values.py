@@ -55,7 +55,7 @@ BAD = {
     "None": (FOUR, {"obs": None}, "obs must hold real numbers"),
     "ragged": (FOUR, {"obs": [1, 2, [3], 4]}, "obs is not an array"),
     "half a state": (spaces.Discrete(3), {"obs": 1.5}, "obs must hold whole numbers"),
-    "huge state": (spaces.Discrete(3, dtype=np.int8), {"obs": 300}, "obs must fit int8"),
+    "huge state": (box(dtype=np.int8), {"obs": 300}, "obs must fit int8"),
     "NaN": (FOUR, {"obs": OK + np.nan}, "obs must not hold NaN"),
     "NaN in an image": (IMAGE, {"obs": np.full((20, 20), np.nan)}, "obs must not hold NaN"),
     "NaN at the end": (FOUR, {"obs": OK + np.nan, "terminated": True}, "obs must not hold NaN"),
