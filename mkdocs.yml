@@ -13,6 +13,7 @@ nav:
   - Migration: migration.md
   - Envs and steps:
       - semantics.md
+      - agents.md
       - arrays.md
       - workers.md
       - faults.md

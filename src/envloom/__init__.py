@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from envloom._batch.make import make, make_vec
     from envloom._batch.snapshots import Snapshot
     from envloom._batch.vec_env import VecEnv
+    from envloom._collect.agent_rollout import AgentRollout
     from envloom._collect.decision import Decision
     from envloom._collect.evaluate import Evaluation, evaluate
     from envloom._collect.gap import SplitsEvaluation
@@ -32,15 +33,21 @@ if TYPE_CHECKING:
     from envloom._data.step import Step
     from envloom._envs.catalogue import list_envs, register
     from envloom._http.client.connect import connect
+    from envloom._multi.agent_step import AgentStep
+    from envloom._multi.make import make_multi
+    from envloom._multi.multi_env import MultiEnv
     from envloom._render.recording import Record
     from envloom._util.errors import CheckpointError, EnvError, UsageError
 
 __all__ = [
+    "AgentRollout",
+    "AgentStep",
     "CheckpointError",
     "Decision",
     "Env",
     "EnvError",
     "Evaluation",
+    "MultiEnv",
     "Normalize",
     "Normalizer",
     "Record",
@@ -58,6 +65,7 @@ __all__ = [
     "evaluate",
     "list_envs",
     "make",
+    "make_multi",
     "make_splits",
     "make_vec",
     "register",
@@ -67,6 +75,10 @@ __all__ = [
 # The module that defines each public name. It is imported when the name is first used, so that a
 # worker process, which only steps envs, does not spend time and memory on the rest.
 _MODULES = {
+    "_collect.agent_rollout": ("AgentRollout",),
+    "_multi.agent_step": ("AgentStep",),
+    "_multi.make": ("make_multi",),
+    "_multi.multi_env": ("MultiEnv",),
     "_collect.decision": ("Decision",),
     "_collect.evaluate": ("Evaluation", "evaluate"),
     "_collect.gap": ("SplitsEvaluation",),

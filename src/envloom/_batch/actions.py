@@ -39,8 +39,9 @@ _BELOW = [frozenset(range(count)) for count in range(_FEW + 1)]
 class ActionChecker:
     """Turns what the user passed into a column for each leaf of the action space."""
 
-    def __init__(self, layout: Layout, num_envs: int) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, num_envs: int, who: str = "envs to step") -> None:
+        """``who`` is what an error calls those that need an action."""
+        self._layout, self._who = layout, who
         self._choices = [_choices(leaf.space) for leaf in layout.leaves]
         leaf = None if layout.nested else layout.leaves[0]
         usual = leaf is not None and (self._choices[0] or leaf.dtype.kind == "f")
@@ -69,11 +70,11 @@ class ActionChecker:
         layout = self._layout
         try:
             if not layout.nested:
-                return [_column(layout.leaves[0], self._choices[0], actions, len(ids))]
+                return [_column(layout.leaves[0], self._choices[0], actions, len(ids), self._who)]
             parts: list[Any] = []
             _split_batch(layout.space, actions, layout.name, len(ids), parts)
             return [
-                _column(leaf, choices, part, len(ids))
+                _column(leaf, choices, part, len(ids), self._who)
                 for leaf, choices, part in zip(layout.leaves, self._choices, parts, strict=True)
             ]
         except BadValue as error:
@@ -114,7 +115,7 @@ def _spare_axis(leaf: Leaf, row_shape: tuple[int, ...]) -> bool:
     return row_shape == (1,) and isinstance(leaf.space, spaces.Discrete)
 
 
-def _column(leaf: Leaf, choices: int, values: Any, count: int) -> Array:
+def _column(leaf: Leaf, choices: int, values: Any, count: int, who: str) -> Array:
     if leaf.shapeless:
         return _shapeless_column(leaf, values, count)
     array = values if type(values) is np.ndarray else as_numbers(values, leaf.name)
@@ -122,8 +123,8 @@ def _column(leaf: Leaf, choices: int, values: Any, count: int) -> Array:
     if array.shape != shape:
         if array.shape[:1] != (count,) or not _spare_axis(leaf, array.shape[1:]):
             raise BadValue(
-                f"{leaf.name} must have shape {shape}, a row for each of the {count} envs to "
-                f"step, got {array.shape}"
+                f"{leaf.name} must have shape {shape}, a row for each of the {count} {who}, "
+                f"got {array.shape}"
             )
         values = array = array[:, 0]
     if array.dtype != leaf.dtype:
@@ -212,20 +213,28 @@ class ActionSampler:
 
     def sample(self, ids: Array, mask: Array | None = None) -> Any:
         """``mask`` has a row for each of ``ids``."""
-        if self._spaces is None:
-            self._spaces = self._seeded_spaces()
         if mask is not None:
-            space, generator = self._layout.space, self._spaces[0].np_random
-            actions = allowed_actions(space, mask, generator, ids, self._num_envs)
+            actions = allowed_actions(
+                self._layout.space, mask, self.generator(), ids, self._num_envs
+            )
             return self._arrays.adopt(actions, self._layout.name)
         leaves: list[Any] = []
-        for leaf, space in zip(self._layout.leaves, self._spaces, strict=True):
+        for leaf, space in zip(self._layout.leaves, self._batched(), strict=True):
             batch = space.sample()
             if leaf.shapeless:
                 leaves.append(Objects(batch[i] for i in ids.tolist()))
             else:
                 leaves.append(self._arrays.adopt(batch[ids], leaf.name))
         return self._layout.join(leaves)
+
+    def generator(self) -> np.random.Generator:
+        """For other draws, which a checkpoint then repeats too."""
+        return self._batched()[0].np_random
+
+    def _batched(self) -> list[Space]:
+        if self._spaces is None:
+            self._spaces = self._seeded_spaces()
+        return self._spaces
 
     def _seeded_spaces(self) -> list[Space]:
         leaves = self._layout.leaves

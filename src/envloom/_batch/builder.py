@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast, get_args
 
 from envloom._backends.choice import Choice
@@ -18,9 +19,10 @@ from envloom._batch.session import Session
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
 from envloom._data.arrays import Arrays, Dtype, arrays_for
+from envloom._data.layout import Layout
 from envloom._data.levels import checked_levels
 from envloom._data.normalize.normalizer import Normalizer
-from envloom._data.normalize.scaler import Scaler, checked_normalize
+from envloom._data.normalize.scaler import Scaler, Scaling, checked_normalize
 from envloom._data.reader import Reader
 from envloom._data.seeds import Seeds
 from envloom._envs.catalogue import name_of
@@ -107,9 +109,19 @@ class Builder:
         self._choice = Choice(*asked, recipes, self._plan)
 
     def build(
-        self, seeds: list[int | None] | None = None, view: Normalizer | None = None
+        self,
+        seeds: list[int | None] | None = None,
+        view: Normalizer | None = None,
+        scaling: Callable[[Layout, int], Scaling] | None = None,
     ) -> VecEnv:
-        """``view`` is a frozen normaliser, to use in place of ``normalize``."""
+        """Builds a batch.
+
+        Args:
+            view: A frozen normaliser, to use in place of ``normalize``.
+            scaling: Without ``normalize``, makes a scaler from the layout and the number of envs.
+        """
+        if self.normalize is not None:
+            scaling = functools.partial(Scaler, view or self.normalize)
         plan, seeds = self._plan, seeds or self.seeds
         warn_if_shared(self.name, seeds)
         backend = self._start(seeds)
@@ -117,8 +129,8 @@ class Builder:
             obs, action = layouts = backend.spec.layouts()
             reader = Reader(obs, action, *self._form)
             scaler = None
-            if self.normalize is not None:
-                scaler = Scaler(view or self.normalize, obs, plan.num_envs)
+            if scaling is not None:
+                scaler = scaling(obs, plan.num_envs)
                 reader = reader.of_normalized(scaler.layout, scaler.raw)
             records = Records(
                 EnvStatus(plan.num_envs, plan.autoreset, reader.raw_columns),
@@ -145,7 +157,7 @@ class Builder:
         return self._choice.start(seeds, self._isolate)
 
     def _description(
-        self, backend: Backend, reader: Reader, scaler: Scaler | None
+        self, backend: Backend, reader: Reader, scaler: Scaling | None
     ) -> dict[str, Any]:
         plan, record = self._plan, self._plan.record
         device, dtype = reader.arrays.device, reader.obs_dtype

@@ -76,11 +76,13 @@ class Checkpoints:
             seed, generators = state["sampler"]
             generators = generators and stored.load_attributes(generators)
             scaler = records.scaler
+            made_up_groups = list(state.get("groups", ()))
             load_statistics = None if scaler is None else scaler.loader(state["normalizer"])
 
         def commit() -> None:
             records.seeds.latest, records.seeds.unused = seeds
             records.settings.options, records.settings.attributes = options, attributes
+            records.made_up_groups = made_up_groups
             self._sampler.load(seed, generators)
             if load_statistics is not None:
                 load_statistics()
@@ -118,6 +120,7 @@ class Checkpoints:
                 for i, own in settings.attributes.items()
             },
             "sampler": [seed, generators and stored.store_attributes(generators)],
+            "groups": records.made_up_groups,
             "normalizer": records.scaler and records.scaler.state(),
         }
 

@@ -75,7 +75,7 @@ class Snapshot:
     by_replay: bool
     # The other fields are for envloom's own use: the env's latest row, and the caller's records.
     row: Rows  # before normalisation
-    discounted_return: float
+    discounted_return: Any
     seeds: tuple[int | None, int | None]
     options: Frozen
     attributes: dict[str, Frozen]

@@ -14,7 +14,7 @@ from envloom._collect.decision import Policy, decide
 from envloom._collect.extras import Extras
 from envloom._data.layout import Array
 from envloom._data.rows import MergedRows, Rows
-from envloom._data.step import rows_of
+from envloom._data.step import Step, rows_of
 
 # A step of one half of the batch that is ready to be sent: its time, its env ids and its actions.
 _HalfStep: TypeAlias = tuple[int, Array, list[Array]]
@@ -45,7 +45,7 @@ class Collector:
     def run(self) -> None:
         running, time = self._start, 0
         while time != self._steps and len(running.env_id):
-            actions, extras = decide(self._policy, running, self._core)
+            actions, extras = decide(self._policy, Step(running, self._core.reader), self._core)
             self.extras.keep(extras, time, running.env_id)
             rows = rows_of(self._envs.step(actions))
             self.buffer.add(rows)
@@ -90,7 +90,7 @@ class OverlappingCollector(Collector):
                 ready = time, ids, core.checker.batch(self._actions_for(running, time), ids)
 
     def _actions_for(self, running: Rows, time: int) -> Any:
-        actions, extras = decide(self._policy, running, self._core)
+        actions, extras = decide(self._policy, Step(running, self._core.reader), self._core)
         self.extras.keep(extras, time, running.env_id)
         return actions
 

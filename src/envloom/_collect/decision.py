@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from envloom._batch.core import BatchCore
 from envloom._batch.vec_env import VecEnv
-from envloom._data.rows import Rows
 from envloom._data.step import Step
+from envloom._multi.actions import Acting
+from envloom._multi.agent_step import AgentStep
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.errors import UsageError
 
 Policy: TypeAlias = Callable[[Step], Any]
+Policies: TypeAlias = Callable[[AgentStep], Any] | Mapping[str, Callable[[AgentStep], Any]]
 
 _NO_EXTRAS: dict[str, Any] = {}
 
@@ -52,10 +55,12 @@ class Decision:
         return f"Decision({', '.join(['actions', *self.extras])})"
 
 
-def decide(policy: Policy, running: Rows, core: BatchCore) -> tuple[Any, dict[str, Any]]:
+def decide(
+    policy: Callable[[Any], Any], running: Step, core: BatchCore
+) -> tuple[Any, dict[str, Any]]:
     """Shows the policy the rows that await an action, and returns its actions and its extras."""
     moves = core.status.moves
-    result = policy(Step(running, core.reader))
+    result = policy(running)
     if core.status.moves != moves:
         raise UsageError(
             "the policy stepped or reset the batch that it is playing, so steps would be missing: "
@@ -64,11 +69,32 @@ def decide(policy: Policy, running: Rows, core: BatchCore) -> tuple[Any, dict[st
     return (result.actions, result.extras) if isinstance(result, Decision) else (result, _NO_EXTRAS)
 
 
+def decide_by_group(
+    policies: Policies, groups: Sequence[Acting], core: BatchCore
+) -> Iterator[tuple[Acting, Any, dict[str, Any]]]:
+    """As ``decide``, for each group in which some agent must act."""
+    for acting in groups:
+        if not len(acting.position):
+            continue
+        name = acting.known.name
+        policy = policies.get(name) if isinstance(policies, Mapping) else policies
+        if policy is None:
+            raise UsageError(f"there is no policy for the group {name!r}")
+        yield acting, *decide(policy, AgentStep(acting.rows, acting.known.reader), core)
+
+
 def check_batch(caller: str, envs: Any) -> None:
-    if not isinstance(envs, VecEnv):
-        raise UsageError(f"{caller} needs a batch from make_vec, got {envs!r:.80}")
+    if not isinstance(envs, VecEnv | MultiEnv):
+        raise UsageError(f"{caller} needs a batch from make_vec or make_multi, got {envs!r:.80}")
 
 
-def check_policy(policy: Any) -> None:
-    if not callable(policy):
+def check_policy(policy: Any, envs: Any = None) -> None:
+    """For a batch with several agents, there may be a policy for each group."""
+    by_group = isinstance(envs, MultiEnv) and isinstance(policy, Mapping)
+    if not all(map(callable, policy.values() if by_group else [policy])):
         raise UsageError(f"policy must be a function from a Step to actions, got {policy!r:.80}")
+    if by_group and any((groups := envs.groups).values()):
+        if unknown := [name for name in policy if name not in groups]:
+            raise UsageError(f"there is no group {unknown[0]!r}: the groups are {list(groups)}")
+        if missing := [name for name in groups if name not in policy]:
+            raise UsageError(f"there is no policy for the group {missing[0]!r}")

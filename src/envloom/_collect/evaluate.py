@@ -7,12 +7,12 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from envloom._batch.vec_env import VecEnv, core_of
-from envloom._collect.decision import Policy, check_batch, check_policy, decide
+from envloom._collect.decision import Policies, Policy, check_batch, check_policy, decide
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar
 from envloom._collect.repeats import episodes_repeat, fingerprint
@@ -23,7 +23,8 @@ from envloom._data.layout import Array
 from envloom._data.reader import info_cells
 from envloom._data.rows import FAULT, OVER, Rows
 from envloom._data.seeds import Seeds
-from envloom._data.step import rows_of
+from envloom._data.step import Step, rows_of
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.arguments import positive
 from envloom._util.errors import EnvError, UsageError
 
@@ -127,6 +128,7 @@ def _groups(result: Evaluation) -> Array:
     return result.levels if result.levels.min() >= 0 else result.seeds
 
 
+@overload
 def evaluate(
     envs: VecEnv,
     policy: Policy,
@@ -136,7 +138,28 @@ def evaluate(
     seeds: Sequence[int] | None = None,
     max_steps: int | None = None,
     progress: bool = True,
-) -> Evaluation:
+) -> Evaluation: ...
+@overload
+def evaluate(
+    envs: MultiEnv,
+    policy: Policies,
+    episodes: int | None = None,
+    *,
+    seed: int = 0,
+    seeds: Sequence[int] | None = None,
+    max_steps: int | None = None,
+    progress: bool = True,
+) -> dict[str, Evaluation]: ...
+def evaluate(
+    envs: VecEnv | MultiEnv,
+    policy: Policy | Policies,
+    episodes: int | None = None,
+    *,
+    seed: int = 0,
+    seeds: Sequence[int] | None = None,
+    max_steps: int | None = None,
+    progress: bool = True,
+) -> Any:
     """Scores a policy on a fixed list of episodes, and plays every one of them to its end.
 
     Each episode has its own seed, so the result does not depend on `num_envs`, and short episodes
@@ -157,7 +180,8 @@ def evaluate(
         progress: Whether to show a progress bar, if standard error is a terminal.
 
     Returns:
-        An `Evaluation`.
+        An `Evaluation`. With several agents, a dict with one for each group. An episode's return
+        is then the mean over the group's agents, and its length that of the longest-lived.
 
     Raises:
         UsageError: An argument is invalid, or the policy returned invalid actions or stepped the
@@ -172,20 +196,20 @@ def evaluate(
         Evaluation(mean=..., ci95=(..., ...), episodes=10)
     """
     check_batch("evaluate", envs)
-    check_policy(policy)
+    check_policy(policy, envs)
     return run_evaluation(envs, "evaluating", policy, episodes, seed, seeds, max_steps, progress)
 
 
 def run_evaluation(
-    envs: VecEnv,
+    envs: VecEnv | MultiEnv,
     label: str,
-    policy: Policy,
+    policy: Policy | Policies,
     episodes: int | None,
     seed: int,
     seeds: Sequence[int] | None,
     max_steps: int | None,
     progress: bool,
-) -> Evaluation:
+) -> Any:
     """Does the work of ``evaluate``, with a label for the progress bar."""
     core = core_of(envs)
     settings = core.description
@@ -194,7 +218,10 @@ def run_evaluation(
     if settings.get("episodic_life") and not settings["autoreset"]:
         raise UsageError(_LIVES_ERROR)
     core.at_rest(None)
-    evaluator, sampler_state = _Evaluator(envs, listed, max_steps), core.sampler.state()
+    from envloom._collect.agent_evaluation import AgentEvaluator  # which extends this module
+
+    kind: Any = AgentEvaluator if isinstance(envs, MultiEnv) else Evaluator
+    evaluator, sampler_state = kind(envs, listed, max_steps), core.sampler.state()
     # The batch gets its own seeds and its action sampler back afterwards. Otherwise, training
     # would go through the same episodes and random actions after every evaluation.
     with (
@@ -210,10 +237,10 @@ def run_evaluation(
             core.sampler.load(*sampler_state)
     if evaluator.env_ignores_seeds():
         warnings.warn(_REPEATS_WARNING, RuntimeWarning, stacklevel=3)
-    return dataclasses.replace(evaluator.result, final_info=tuple(evaluator.final_infos))
+    return evaluator.results()
 
 
-class _Evaluator:
+class Evaluator:
     """Gives each env its episodes one after another, and fills ``result`` as they end.
 
     The episodes are assigned to envs beforehand. If each went to the first env to be free, an env
@@ -233,14 +260,13 @@ class _Evaluator:
             np.zeros(count), lengths, np.array(seeds, np.int64), levels, np.zeros(count, bool)
         )
 
-    def run(self, policy: Policy, report: Callable[[int, int], None]) -> None:
+    def run(self, policy: Any, report: Callable[[int, int], None]) -> None:
         core = self._core
         rows = self._begin(core.status.every[: len(self._seeds)])
         core.sampler.seed(Seeds([*self._seeds]).for_actions())
         episodes = steps = 0
         while len(rows.env_id):
-            actions, _ = decide(policy, rows.running()[0], core)
-            rows = rows_of(self._envs.step(actions))
+            rows = self._play(policy, rows)
             steps += len(rows.env_id)
             ended = self._ended(rows)
             if count := int(np.count_nonzero(ended)):
@@ -261,6 +287,14 @@ class _Evaluator:
             list(zip(result.returns[own].tolist(), result.lengths[own].tolist(), strict=True)),
             self._drops_its_seed,
         )
+
+    def results(self) -> Any:
+        return dataclasses.replace(self.result, final_info=tuple(self.final_infos))
+
+    def _play(self, policy: Any, rows: Rows) -> Rows:
+        """Takes one step of the envs of these rows."""
+        actions, _ = decide(policy, Step(rows.running()[0], self._core.reader), self._core)
+        return rows_of(self._envs.step(actions))
 
     def _drops_its_seed(self) -> bool:
         """Whether env 0 has a generator that was not made from the seed of its last episode."""

@@ -50,6 +50,27 @@ class Extras:
     def joined(self, cells: Array) -> dict[str, Any]:
         """Arrays of the batch's library, with a row for each of these cells of ``[T, N]``."""
         if not self._form:
+            return self._kept[0] if self._kept else {}
+        joined: dict[str, Any] = map_leaves(self._for_user, self._rows(cells))
+        return joined
+
+    def only(self, cells: Array) -> Extras:
+        """A copy of these cells' extras. They are numbered up to -1, for ``put_first``."""
+        part = Extras(self._arrays, self._num_envs)
+        part._form, part._kept = self._form, [self._rows(cells)]
+        part._origins = [(0, np.arange(-len(cells), 0))]
+        return part
+
+    def put_first(self, earlier: Extras) -> bool:
+        """Takes in the result of ``only``, unless its extras have another form."""
+        if self._form is None:
+            self._form = earlier._form
+        if fits := {*(self._form or ())} == {*(earlier._form or ())}:
+            self._kept[:0], self._origins[:0] = earlier._kept, earlier._origins
+        return fits
+
+    def _rows(self, cells: Array) -> Any:
+        if not self._form:
             return self._kept[0]
         times, ids = zip(*self._origins, strict=True)
         own = np.repeat(times, [*map(len, ids)]) * self._num_envs + np.concatenate(ids)
@@ -58,8 +79,7 @@ class Extras:
         if not np.array_equal(own, cells):
             order = own.argsort()
             rows = order[own.searchsorted(cells, sorter=order)]
-        joined: dict[str, Any] = map_leaves(functools.partial(self._join, rows), *self._kept)
-        return joined
+        return map_leaves(functools.partial(self._join, rows), *self._kept)
 
     def _copy(self, value: Any, path: tuple[Any, ...], count: int, form: list[Any]) -> Any:
         """Copies an array, or dicts and tuples of them, and describes each array in ``form``."""
@@ -90,10 +110,13 @@ class Extras:
         return copy
 
     def _join(self, rows: Array | None, *parts: Any) -> Any:
-        arrays, on_host = self._arrays, isinstance(parts[0], np.ndarray)
+        on_host = isinstance(parts[0], np.ndarray)
         joined = np.concatenate(parts) if on_host else sys.modules["torch"].cat(parts)
-        joined = joined if rows is None else joined[rows]
-        if on_host:
+        return joined if rows is None else joined[rows]
+
+    def _for_user(self, joined: Any) -> Any:
+        arrays = self._arrays
+        if isinstance(joined, np.ndarray):
             return arrays.adopt(joined, "an extra")
         return joined if joined.device == arrays.device else arrays.move(joined)
 

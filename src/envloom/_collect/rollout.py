@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
@@ -15,21 +15,25 @@ from envloom._batch.batch import core_of
 from envloom._batch.vec_env import VecEnv
 from envloom._collect.buffer import RolloutBuffer, bytes_per_step
 from envloom._collect.collectors import Collector, OverlappingCollector
-from envloom._collect.decision import Policy, check_batch, check_policy
+from envloom._collect.decision import Policies, Policy, check_batch, check_policy
 from envloom._collect.extras import Extras
 from envloom._data import pickles
 from envloom._data.action_masks import mask_leaves, mask_of_leaves
 from envloom._data.layout import OBJECT, Array
 from envloom._data.reader import Reader, info_cells
 from envloom._data.rows import FAULT
-from envloom._data.step import Step, reader_of, rows_of
-from envloom._data.trees import is_array, map_leaves
+from envloom._data.step import Step, reader_of
+from envloom._data.trees import is_array, lay_out, map_leaves
 from envloom._data.values import as_numbers
+from envloom._multi.multi_env import MultiEnv
 from envloom._util import pickling
 from envloom._util.arguments import flag, positive
 from envloom._util.errors import BadValue, UsageError
 from envloom._util.frozen import freeze_result
 from envloom._util.machine import require_rollout_memory
+
+if TYPE_CHECKING:
+    from envloom._collect.agent_rollout import AgentCollector, AgentRollout
 
 _NO_OVERLAP = (
     "overlap=True has no effect on a batch that updates its normalizer: each half would be "
@@ -37,9 +41,17 @@ _NO_OVERLAP = (
 )
 
 
+@overload
 def rollout(
     envs: VecEnv, policy: Policy, steps: int | None = None, *, overlap: bool = False
-) -> Rollout:
+) -> Rollout: ...
+@overload
+def rollout(
+    envs: MultiEnv, policy: Policies, steps: int | None = None, *, overlap: bool = False
+) -> dict[str, AgentRollout]: ...
+def rollout(
+    envs: VecEnv | MultiEnv, policy: Any, steps: int | None = None, *, overlap: bool = False
+) -> Any:
     """Runs a policy on a batch, and returns the transitions as `[T, N, ...]` arrays.
 
     It continues from the batch's latest step and resets nothing itself, so two rollouts in a row
@@ -52,17 +64,18 @@ def rollout(
     Args:
         envs: A batch that has been reset.
         policy: A function that takes `step.running`, the `Step` of the envs that await an action,
-            and returns their actions or a `Decision`.
+            and returns their actions or a `Decision`. With several agents it is called for each
+            group in which some must act, and may be a dict with a function for each group.
         steps: `T`, the length of the time axis. With `autoreset=False` you may leave it out, to
             run every episode to its end.
         overlap: If true, one half of the envs steps while the policy decides for the other half.
             This is faster if the policy mostly waits, as it does for a GPU. The result is the
             same, provided that each action depends only on its own row. A batch without worker
-            processes ignores this argument. So does one that updates its own `normalizer`, with a
-            warning.
+            processes, or with several agents, ignores this argument. So does one that updates its
+            own `normalizer`, with a warning.
 
     Returns:
-        A `Rollout`.
+        A `Rollout`. With several agents, a dict with an `AgentRollout` for each group.
 
     Raises:
         UsageError: The batch has no env that awaits an action, the rollout cannot fit in memory,
@@ -77,37 +90,57 @@ def rollout(
         ((16, 4, 4), (16, 4))
     """
     check_batch("rollout", envs)
-    check_policy(policy)
-    core = core_of(envs)
-    steps = None if steps is None else positive(steps, "steps")
-    if core.description["autoreset"]:  # without it, the episodes may end long before `steps`
-        if steps is None:
-            raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
-        require_rollout_memory(steps, bytes_per_step(envs.num_envs, core.reader))
-    overlaps = flag(overlap, "overlap") and envs.worker_pids and envs.num_envs > 1
+    check_policy(policy, envs)
+    steps, overlap = None if steps is None else positive(steps, "steps"), flag(overlap, "overlap")
+    autoreset = core_of(envs).description["autoreset"]
+    if autoreset and steps is None:
+        raise UsageError("with autoreset=True a rollout has no end of its own: pass steps=")
+    longest = steps if autoreset else None  # otherwise the episodes may end long before `steps`
+    if isinstance(envs, MultiEnv):
+        from envloom._collect.agent_rollout import AgentCollector  # which extends this module
+
+        agents = AgentCollector(envs, policy, steps)
+        if longest:
+            require_rollout_memory(longest, agents.bytes_per_step())
+        return _run(agents, lambda: agents.time, agents.result, steps)
+    if longest:
+        require_rollout_memory(longest, bytes_per_step(envs.num_envs, core_of(envs).reader))
+    overlaps = overlap and envs.worker_pids and envs.num_envs > 1
     if overlaps and envs.normalizer is not None and not envs.normalizer.is_frozen:
         warnings.warn(_NO_OVERLAP, RuntimeWarning, stacklevel=2)
         overlaps = False
     collector = (OverlappingCollector if overlaps else Collector)(envs, policy, steps)
     buffer, extras = collector.buffer, collector.extras
+    return _run(
+        collector, buffer.__len__, lambda n: Rollout(buffer, n, extras, envs.observe()), steps
+    )
+
+
+def _run(
+    collector: Collector | AgentCollector,
+    taken: Callable[[], int],
+    result: Callable[[int], Any],
+    steps: int | None,
+) -> Any:
+    """``taken`` counts the steps so far, and ``result`` makes a rollout of a given length."""
     try:
         collector.run()
     except Exception as error:
-        error.add_note(f"at step {len(buffer)} of a rollout")
-        if len(buffer) and collector.has_every_step():
+        error.add_note(f"at step {taken()} of a rollout")
+        if taken() and collector.has_every_step():
             # A broken batch cannot be observed, and a frozen exception takes no new attribute.
             with contextlib.suppress(UsageError, AttributeError):
-                so_far = Rollout(buffer, len(buffer), extras, envs.observe())
-                error.rollout = so_far  # type: ignore[attr-defined]
+                error.rollout = result(taken())  # type: ignore[attr-defined]
         raise
-    return Rollout(buffer, steps or len(buffer), extras, envs.observe())
+    return result(steps or taken())
 
 
-def _field(name: str, side: str = "after") -> functools.cached_property[Any]:
+def field(name: str, side: str = "after") -> functools.cached_property[Any]:
     """The ``Step`` field of this name, read from the row before or after each action."""
 
     def read(self: Rollout) -> Any:
-        return self._laid_out(getattr(self._reader, name)(getattr(self._buffer, side)))
+        rows = getattr(self._reader, name)(getattr(self._buffer, side))
+        return None if rows is None else self._laid_out(rows)
 
     return functools.cached_property(read)
 
@@ -158,7 +191,7 @@ class Rollout:
     _buffer: RolloutBuffer
     extras: dict[str, Any]
     last: Step
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
 
     def __init__(self, buffer: RolloutBuffer, steps: int, extras: Extras, last: Step) -> None:
         """Not for users: call `rollout`."""
@@ -166,19 +199,19 @@ class Rollout:
         own.update(_buffer=buffer, last=last, shape=(steps, buffer.num_envs))
         own["extras"] = self._laid_out(self._reader.outside_modes(extras.joined, buffer.cells))
 
-    info = _field("info", "before")
-    first = _field("first", "before")
-    action = _field("action")
-    reward = _field("reward")
-    terminated = _field("terminated")
-    truncated = _field("truncated")
-    done = _field("done")
-    final_info = _field("final_info")
-    episode_return = _field("episode_return")
-    episode_length = _field("episode_length")
-    episode_over = _field("episode_over")
-    level = _field("level")
-    fault = _field("fault")
+    info = field("info", "before")
+    first = field("first", "before")
+    action = field("action")
+    reward = field("reward")
+    terminated = field("terminated")
+    truncated = field("truncated")
+    done = field("done")
+    final_info = field("final_info")
+    episode_return = field("episode_return")
+    episode_length = field("episode_length")
+    episode_over = field("episode_over")
+    level = field("level")
+    fault = field("fault")
 
     @functools.cached_property
     def obs(self) -> Any:
@@ -300,11 +333,10 @@ class Rollout:
 
     @functools.cached_property
     def _raw(self) -> Rollout:
-        columns, raw = self._reader.raw_columns, Rollout.__new__(Rollout)
+        columns, raw = self._reader.raw_columns, object.__new__(type(self))
         assert columns is not None
         buffer = self._buffer.view(columns.obs, columns.rows)
-        last = Step(columns.rows(rows_of(self.last)), self._reader.raw)
-        vars(raw).update(_buffer=buffer, last=last, shape=self.shape, extras=self.extras)
+        vars(raw).update(_buffer=buffer, last=self.last.raw, shape=self.shape, extras=self.extras)
         return raw
 
     def _all_frames(self, read: Callable[[None], list[Array]], other: str) -> Any:
@@ -320,16 +352,16 @@ class Rollout:
         """Indexes the field ``name`` if it has been made, and else reads just the chosen cells."""
         chosen = np.asarray(np.arange(math.prod(self.shape)).reshape(self.shape)[index])
         if name in self.__dict__:
-            where = np.divmod(chosen.ravel(), self.shape[1])
+            where = np.unravel_index(chosen.ravel(), self.shape)
             rows = map_leaves(lambda leaf: leaf[where], self.__dict__[name])
-            return _lay_out(rows, chosen.shape, None)
+            return lay_out(rows, chosen.shape, None)
         if self._buffer.count == math.prod(self.shape):
-            return _lay_out(self._observations(read(chosen.ravel())), chosen.shape, None)
+            return lay_out(self._observations(read(chosen.ravel())), chosen.shape, None)
         cells = self._buffer.cells
-        transitions = cells.searchsorted(chosen.ravel()).clip(max=len(cells) - 1)
-        real = np.flatnonzero(cells[transitions] == chosen.ravel())
+        transitions = cells.searchsorted(chosen.ravel())
+        real = np.flatnonzero(np.append(cells, -1)[transitions] == chosen.ravel())
         rows = self._observations(read(transitions[real]))
-        return _lay_out(rows, chosen.shape, None if len(real) == chosen.size else real)
+        return lay_out(rows, chosen.shape, None if len(real) == chosen.size else real)
 
     def _observations(self, columns: list[Array]) -> Any:
         """As ``Reader.observations``, for new columns that can be handed out without a copy."""
@@ -345,7 +377,7 @@ class Rollout:
         """Turns arrays with a row for each transition into ``[T, N, ...]`` arrays."""
         padded = self._buffer.count < math.prod(self.shape)
         cells = self._buffer.cells if padded else None
-        return self._reader.outside_modes(_lay_out, rows, self.shape, cells)
+        return self._reader.outside_modes(lay_out, rows, self.shape, cells)
 
 
 # The keys of `as_dict`. Programs rely on exactly these.
@@ -382,36 +414,6 @@ def frames_of(rollout: Rollout, name: str, transitions: Array) -> list[Array]:
         "this Rollout has freed the envs' own observations, since both its obs and its final_obs "
         "have been read: use it here before you read the second of those"
     )
-
-
-def _lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None) -> Any:
-    """Replaces the first axis of each array in ``rows`` by the axes of ``shape``.
-
-    Args:
-        cells: The flat position of each row in the result, which is zero elsewhere. ``None`` if
-            the rows fill it.
-    """
-    size = math.prod(shape)
-
-    def lay_out(leaf: Any) -> Any:
-        if not is_array(leaf):
-            leaf = np.fromiter(leaf, OBJECT, len(leaf))
-        row = tuple(leaf.shape[1:])
-        if cells is None:
-            return leaf.reshape((*shape, *row))
-        if hasattr(leaf, "at"):  # JAX
-            zeros = leaf.__array_namespace__().zeros_like(leaf, shape=(size, *row))
-            return zeros.at[cells].set(leaf).reshape((*shape, *row))
-        if not isinstance(leaf, np.ndarray):
-            padded = leaf.new_zeros((size, *row))
-        elif leaf.dtype == OBJECT:
-            padded = np.full((size, *row), None)
-        else:
-            padded = np.zeros((size, *row), leaf.dtype)
-        padded[cells] = leaf
-        return padded.reshape((*shape, *row))
-
-    return map_leaves(lay_out, rows)
 
 
 def _on_host(index: Any) -> Any:

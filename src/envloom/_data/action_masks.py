@@ -50,20 +50,20 @@ def mask_of(rows: Rows, layout: Layout) -> Array | None:
 
 
 def allowed_actions(
-    space: Space, mask: Array, generator: np.random.Generator, ids: Array, total: int
+    space: Space, mask: Array, generator: np.random.Generator, ids: Array, total: int | None
 ) -> Array:
     """Draws an action for each row of the mask, evenly among those that it allows.
 
     Args:
         ids: The env of each row. Numbers are drawn for all ``total`` envs, so that an env's action
-            does not depend on which others run.
+            does not depend on which others run. With ``None``, they are drawn for each row.
     """
     sizes = _choices(space)
     if math.prod(mask.shape[1:]) != sum(sizes):
         raise UsageError(
             f"a mask for {space} must have {sum(sizes)} values, got shape {mask.shape[1:]}"
         )
-    draws = generator.random((total, len(sizes)))[ids]
+    draws = generator.random((total or len(ids), len(sizes)))[ids if total else ...]
     parts = np.split(mask.reshape(len(ids), -1), np.cumsum(sizes)[:-1], 1)
     chosen = np.empty(draws.shape, np.int64)
     for index, part in enumerate(parts):

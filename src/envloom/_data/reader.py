@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sized
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -86,7 +86,7 @@ class Reader:
         reader.arrays = type(self.arrays)(device)
         return reader
 
-    def of_normalized(self, obs: Layout, raw_columns: RawColumns | None) -> Reader:
+    def of_normalized(self, obs: Layout, raw_columns: RawColumns | None) -> Self:
         """A reader like this one, for rows whose observations have this layout."""
         reader = self._copy()
         reader.raw_columns = raw_columns
@@ -106,7 +106,7 @@ class Reader:
         assert self.raw_columns is not None
         return self.of_normalized(self.raw_columns.layout, None)
 
-    def _copy(self) -> Reader:
+    def _copy(self) -> Self:
         reader = copy.copy(self)
         for cached in ("_raw", "on_host"):
             vars(reader).pop(cached, None)

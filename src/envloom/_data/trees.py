@@ -7,11 +7,14 @@ a ``transform`` or ``Step.replace`` has been used.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from envloom._data.arrays import Arrays
-from envloom._data.layout import Array
+from envloom._data.layout import OBJECT, Array
 
 
 class Objects(tuple[Any, ...]):
@@ -70,6 +73,36 @@ def concat(trees: list[Any], arrays: Arrays) -> Any:
 def move(tree: Any, arrays: Arrays) -> Any:
     """A copy on the device of ``arrays``."""
     return map_leaves(lambda x: arrays.move(x) if is_array(x) else copy.deepcopy(x), tree)
+
+
+def lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None, fill: Any = 0) -> Any:
+    """Replaces the first axis of each array in ``rows`` by the axes of ``shape``.
+
+    Args:
+        cells: The flat position of each row in the result, which is ``fill`` elsewhere.
+            ``None`` if the rows fill it.
+    """
+    size = math.prod(shape)
+
+    def laid_out(leaf: Any) -> Any:
+        if not is_array(leaf):
+            leaf = np.fromiter(leaf, OBJECT, len(leaf))
+        row = tuple(leaf.shape[1:])
+        if cells is None:
+            return leaf.reshape((*shape, *row))
+        if hasattr(leaf, "at"):  # JAX
+            filled = leaf.__array_namespace__().full_like(leaf, fill, shape=(size, *row))
+            return filled.at[cells].set(leaf).reshape((*shape, *row))
+        if not isinstance(leaf, np.ndarray):
+            padded = leaf.new_full((size, *row), fill)
+        elif leaf.dtype == OBJECT:
+            padded = np.full((size, *row), None)
+        else:
+            padded = np.full((size, *row), fill, leaf.dtype)
+        padded[cells] = leaf
+        return padded.reshape((*shape, *row))
+
+    return map_leaves(laid_out, rows)
 
 
 def _is_parts(tree: Any) -> bool:

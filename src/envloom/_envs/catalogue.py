@@ -24,13 +24,14 @@ import importlib
 import importlib.metadata
 import io
 import re
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from envloom._envs import atari, old_gym, procgen, safety
+from envloom._envs import atari, old_gym, procgen, safety, several_agents
 from envloom._envs.recipe import Recipe
 from envloom._util.errors import UsageError, summary
 
@@ -126,6 +127,7 @@ def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
             does not matter.
         tag: `"atari"`, `"procgen"`, `"gymnasium"`, a group of Gymnasium ids such as `"mujoco"` or
             `"minigrid"`, `"gym"` for the ids that only old Gym has, or a tag given to `register`.
+            `"pettingzoo"` lists the names for `make_multi`, which are otherwise left out.
 
     Returns:
         The names that match both, sorted.
@@ -139,6 +141,7 @@ def list_envs(pattern: str | None = None, tag: str | None = None) -> list[str]:
     for package in _PACKAGES:
         _try_import(package)
     names = [name for name, tags in _tags_by_name().items() if tag is None or tag in tags]
+    names += several_agents.names() if tag == "pettingzoo" else []
     if pattern is not None:
         glob = pattern if any(sign in pattern for sign in "*?[") else f"*{pattern}*"
         names = [name for name in names if fnmatch.fnmatchcase(name.lower(), glob.lower())]
@@ -164,6 +167,10 @@ def family_of(env: Any) -> Family | None:
 
 
 def _recipe_without_kwargs(env: Any) -> Recipe:
+    if isinstance(env, Recipe):
+        return env
+    if isinstance(env, types.ModuleType) and several_agents.is_named(env):
+        raise UsageError(f"{env.__name__} {several_agents.USE_MAKE_MULTI}")
     if isinstance(env, str):
         return Recipe(env, _registered[env][0]) if env in _registered else _gymnasium_id(env)
     if isinstance(env, EnvSpec):
@@ -213,6 +220,8 @@ def _gymnasium_id(given: str) -> Recipe:
     if spec is None:
         if recipe := _old_gym_id(name, modules):
             return recipe
+        if several_agents.is_named(given):
+            raise UsageError(f"{given!r} {several_agents.USE_MAKE_MULTI}")
         raise UsageError(f"there is no env named {given!r}{_suggestion(name)}{IMPORT_HINT}")
     factory = functools.partial(
         safety.make if safety.needs_own_make(spec) else gymnasium.make, spec.id

@@ -43,10 +43,10 @@ def names() -> list[str]:
 
 
 def is_named(env: Any) -> bool:
-    """Whether this is the module of a PettingZoo env, or looks like the name of one."""
+    """Whether this is the module of a PettingZoo env, or the name of one that is installed."""
     if isinstance(env, types.ModuleType):
         return bool(vars(env).keys() & {"parallel_env", "env"})
-    return isinstance(env, str) and bool(_MODULE.fullmatch(env))
+    return isinstance(env, str) and (env in names() or _registered(env) is not None)
 
 
 def factory_of(env: str | types.ModuleType) -> Callable[..., Any] | None:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -31,6 +31,22 @@ def checked_normalize(given: Any) -> Normalize | Normalizer | None:
             f"{given!r:.80}"
         )
     return given
+
+
+class Scaling(Protocol):
+    """What a batch needs of a ``Scaler``, or of the one for several agents."""
+
+    normalizer: Any
+    layout: Layout
+    raw: RawColumns
+
+    def moved(self, rows: Rows, keys: Array | None) -> Rows: ...
+    def placed(self, rows: Rows, keys: Array | None, returns: Any = 0) -> Rows: ...
+    def returns_of(self, keys: Array | None) -> list[Any]: ...
+    def paused(self) -> contextlib.AbstractContextManager[None]: ...
+    def describe(self) -> dict[str, Any]: ...
+    def state(self) -> dict[str, Any] | None: ...
+    def loader(self, state: Any) -> Callable[[], None]: ...
 
 
 class Scaler:
