@@ -2,6 +2,7 @@
 
 import functools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from envs import Counter
@@ -201,12 +202,32 @@ def test_a_mask_that_cannot_be_followed_is_refused(serial, envs, words):
         envs.sample_actions(masked=True)
 
 
-def test_a_method_that_needs_arguments_is_no_mask(serial):
-    class Other(Counter):
-        def action_masks(self, player):
-            return [player]
+@pytest.mark.parametrize(
+    ("member", "is_mask"),
+    [
+        (staticmethod(lambda: [0, 1]), True),
+        (classmethod(lambda _: [0, 1]), True),
+        (functools.partialmethod(lambda _, first: [first, 1], 0), True),
+        (lambda _, player: [0, 1], False),
+        (property(lambda _: 1 / 0), False),
+        ([0, 1], False),
+    ],
+)
+def test_any_method_that_needs_no_argument_gives_a_mask(serial, member, is_mask):
+    mask = serial(type("Other", (Counter,), {"action_masks": member})).reset().action_mask
+    equal(mask, [[False, True]] if is_mask else None)
 
-    assert serial(Other).reset().action_mask is None
+
+def test_a_mask_method_may_be_assigned_to_an_env_that_has_a_kernel(serial):
+    def factory():
+        env = gym.make("Hopper-v5", max_episode_steps=3)
+        env.action_masks = lambda: env.unwrapped.data.qvel > 0
+        return env
+
+    envs = serial(factory, 2)
+    assert envs.describe()["kernel"]
+    for step in [envs.reset(), *(envs.step(envs.sample_actions()) for _ in range(8))]:
+        equal(step.action_mask, step.obs[:, -6:] > 0)
 
 
 @pytest.mark.parametrize("source", ["obs", "info", "method"])
@@ -219,6 +240,11 @@ def test_maskable_ppo_trains_on_the_adapter(serial, source):
     model = MaskablePPO(policy, envs, n_steps=16, n_epochs=1, seed=0).learn(64)
     assert model.rollout_buffer.action_masks.mean() == 0.75
     assert evaluate_policy(model, fresh, 4) == (3, 0)
+
+
+def test_gymnasiums_adapter_has_a_methods_mask_as_one_array(serial):
+    _, info = envloom.adapters.to_gymnasium(serial(lambda: picky("method"), 2)).reset()
+    equal(info["action_mask"], np.array([[False, True, True, True]] * 2), strict=True)
 
 
 def test_the_adapter_says_when_there_is_no_mask(serial):

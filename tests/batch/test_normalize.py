@@ -85,6 +85,12 @@ def test_it_gives_the_numbers_of_vec_normalize(build, backend, array):
         close(again, getattr(step, name))
 
 
+def test_it_gives_them_on_a_mujoco_kernel_too(serial):
+    ours = serial("Hopper-v5", 4)
+    assert ours.describe()["kernel"]
+    like_sb3(ours, vec_normalize(lambda: gym.make("Hopper-v5")), 40)
+
+
 def test_only_the_listed_keys_are_normalised(serial):
     ours = serial(Parts, 4, normalize=Normalize(["place"], gamma=0.5))
     theirs = vec_normalize(Parts, norm_obs_keys=["place"], gamma=0.5)

@@ -6,11 +6,11 @@ step and reset, and a ``Step`` can then be read at any later time.
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from envloom._data.action_masks import KEY
 from envloom._data.values import is_nothing
@@ -21,9 +21,8 @@ METHOD = "action_masks"
 
 
 def masking_layer(env: Any) -> Any:
-    """The outermost layer whose class has the method, or ``None``."""
-    kinds: list[tuple[Any, Any]] = [(type(layer), layer) for layer in layers(env)]
-    return next((layer for kind, layer in kinds if _has_method(kind)), None)
+    """The outermost layer that has the method, or ``None``."""
+    return next(filter(_has_method, layers(env)), None)
 
 
 class WithMask:
@@ -57,14 +56,25 @@ class WithMask:
         if not isinstance(own, Mapping) or KEY in own or (isinstance(obs, Mapping) and KEY in obs):
             return info
         mask = getattr(self._layer, METHOD)()
+        if isinstance(mask, list) and mask and np.isscalar(mask[0]):
+            mask = np.array(mask)  # Gymnasium's vector API would join lists as objects
         return info if mask is None else {**own, KEY: mask}
 
 
-@functools.lru_cache(maxsize=256)
-def _has_method(kind: type) -> bool:
-    """A method of that name which needs arguments means something else."""
-    if inspect.isfunction(method := inspect.getattr_static(kind, METHOD, None)):
-        with contextlib.suppress(TypeError):
-            inspect.signature(method).bind(None)
-            return True
-    return False
+def _has_method(layer: Any) -> bool:
+    """Whether the layer itself has it, from its class or by assignment, and does not forward it.
+
+    A property of that name, or a method that needs arguments, means something else.
+    """
+    if METHOD not in getattr(layer, "__dict__", ()) and not callable(
+        getattr(type(layer), METHOD, None)
+    ):
+        return False
+    method = getattr(layer, METHOD)
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return False
+    except ValueError:  # a method of compiled code may not tell its signature
+        pass
+    return True
