@@ -107,6 +107,8 @@ def bare_physics(env_id, count, share):
         model, data = env.model, env.data
         state = model._address, data._address, env.frame_skip, data.qpos, data.qvel, data.ctrl
         runs.append((env, (*state, np.array(starts), np.array(is_first), actions)))
+    # MuJoCo's Python binding has it time each stage of a step, which the kernel does without too.
+    ctypes.c_void_p.in_dll(library, "mjcb_time").value = None
     play(*runs[0][1])
     yield timed(lambda run: play(*run[1]), runs, len(actions))
 

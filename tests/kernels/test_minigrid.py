@@ -322,6 +322,38 @@ class Blind(DoorKeyEnv):
         return grid, visible & False
 
 
+class Foreseeing(DoorKeyEnv):
+    """Its info has what a copy of itself sees after a turn."""
+
+    copier = staticmethod(copy.copy)
+
+    def step(self, action):
+        twin = self.copier(self)
+        twin.agent_dir = (twin.agent_dir + 1) % 4
+        return *super().step(action)[:4], {"right": twin.gen_obs()["image"]}
+
+
+class ForeseeingDeeply(Foreseeing):
+    copier = staticmethod(copy.deepcopy)
+
+
+class ForeseeingByHand(Foreseeing):
+    def copier(self, env):
+        twin = object.__new__(type(env))
+        twin.__dict__.update(env.__dict__)
+        return twin
+
+
+@pytest.mark.parametrize("kind", [Foreseeing, ForeseeingDeeply, ForeseeingByHand])
+def test_a_subclass_may_copy_itself_in_its_step(serial, monkeypatch, kind):
+    spec = gymnasium.envs.registration.EnvSpec("Own-v0", kind, kwargs={"size": 5})
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    envs, real = start(serial, spec.id)
+    real.play(envs, 20)
+    reason = envs.describe()["kernel_reason"]
+    assert "copier uses a __dict__" in reason if kind is ForeseeingByHand else reason is None
+
+
 @pytest.mark.parametrize(("kind", "kernel"), [(Windy, "MiniGrid view"), (Blind, None)])
 def test_a_subclass_gets_the_view_unless_it_has_its_own(serial, monkeypatch, kind, kernel):
     spec = gymnasium.envs.registration.EnvSpec("Own-v0", kind, kwargs={"size": 6})

@@ -17,7 +17,7 @@ from originals import Originals, calls_of
 
 import envloom
 from envloom._kernels import exact, families
-from envloom._kernels.single_step import SingleStep
+from envloom._kernels.kernel_step import KernelStep
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
 
@@ -41,7 +41,7 @@ def any_id(monkeypatch):
 def assert_same_results(name, steps, **kwargs):
     """Compares single steps, whose types a wrapper would see, on envs that go on past their end."""
     env, twin = (gymnasium.make(name, **kwargs).unwrapped for _ in range(2))
-    single, seen = SingleStep(families.find(twin)).step, []
+    single, seen = KernelStep(families.find(twin)).step, []
     env.reset(seed=1), twin.reset(seed=1), env.action_space.seed(1)
     for _ in range(steps):
         action = 1.5 * env.action_space.sample()

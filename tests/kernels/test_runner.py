@@ -166,6 +166,38 @@ def test_a_copy_of_a_wrapped_env_takes_nothing_of_the_kernel_along(name):
     originals.check_checkpoints(name, 25, wrappers=[Copier], env_kwargs=SHORT)
 
 
+class Direct(gymnasium.Wrapper):
+    """Reads and sets attributes of the env below it, which it takes to be the bare one."""
+
+    def step(self, action):
+        self.env.LINK_MASS_1 = 1.0 + self.env.np_random.random()
+        return *self.env.step(action)[:4], {"state": self.env.state}
+
+
+class Exacting(gymnasium.Wrapper):
+    def step(self, action):
+        return *self.env.step(action)[:4], {"is_bare": type(self.env) is AcrobotEnv}
+
+
+class Rewiring(gymnasium.Wrapper):
+    def step(self, action):
+        if self.np_random.random() < 0.1:
+            old = self.env.step
+            self.unwrapped.step = lambda action: old(2 - action)
+        return self.env.step(action)
+
+
+@pytest.mark.parametrize(("wrapper", "calls"), [(Direct, 0), (Exacting, 2), (Rewiring, 2)])
+def test_a_wrapper_on_the_bare_env_keeps_the_kernel_if_it_cannot_tell(build, wrapper, calls):
+    envs, real = build(lambda: wrapper(AcrobotEnv()), 2, backend="serial"), Originals("Taxi-v4", 2)
+    real.envs = [wrapper(AcrobotEnv()) for _ in real.envs]
+    real.reset(envs)
+    real.play(envs, 40)
+    with calls_of(AcrobotEnv.step) as seen:
+        envs.step([0, 1])
+    assert len(seen) == calls
+
+
 def test_an_id_of_the_users_own_function_is_not_held(build, monkeypatch):
     mine = []
 
@@ -224,7 +256,7 @@ class Heavier(PendulumEnv):
         ("LunarLander-v3", {}, "no kernel for LunarLander"),
         (Heavier, {}, "subclass"),
         (lambda: gymnasium.make("CartPole-v1"), {}, "as fast"),
-        (lambda: Planner(AcrobotEnv()), {}, "Planner lies directly on the env"),
+        (lambda: Planner(AcrobotEnv()), {}, "Planner.step may need self.env to be the bare env"),
     ],
 )
 def test_describe_says_why_there_is_no_kernel(batch, env, arguments, reason):

@@ -22,7 +22,7 @@ from envloom._util.arguments import one_of, positive
 from envloom._util.errors import UsageError
 from envloom._util.machine import available_memory, usable_cores
 
-BackendName: TypeAlias = Literal["auto", "serial", "process", "compiled", "ray"]
+BackendName: TypeAlias = Literal["auto", "serial", "threads", "process", "compiled", "ray"]
 # "auto" takes workers if there is a timeout, and "compiled" refuses one in its own words.
 _TAKE_A_TIMEOUT = ("auto", "process", "compiled", "ray")
 
@@ -51,6 +51,8 @@ class Choice:
             raise UsageError('start="fork" needs Linux, and workers on this machine')
         self._recipes, self._plan = recipes, plan
         self._ray = checked_options(ray_options, name, workers)
+        if name == "threads" and (why := _against_threads(recipes, plan)):
+            raise UsageError(f'backend="threads" {why}: use backend="auto"')
         self._compiled = None
         if name in ("auto", "compiled"):
             self._compiled = choose(recipes, plan, name == "compiled", workers)
@@ -58,7 +60,7 @@ class Choice:
         alone = plan.num_envs == 1 and not needs_workers
         is_free = (name, workers, plan.start, plan.record) == ("auto", None, "auto", None)
         # With more cores, workers would win wherever episodes are short, since resets are Python.
-        self._may_be_serial = is_free and not needs_workers and len(recipes) == 1 and count <= 2
+        self._may_stay = is_free and count <= 2 and not _against_threads(recipes, plan)
         self._name = ("serial" if alone else "process") if name == "auto" else name
         if machine.WINDOWS and self._name == "process" and self._compiled is None:
             self._name = "serial"
@@ -73,15 +75,21 @@ class Choice:
         if isolate_random:
             entropy = GlobalGenerators().entropy()[0] if None in seeds else 0
             plan = dataclasses.replace(plan, build_seeds=for_constructors(seeds, entropy))
-        if self._name == "serial":
-            return SerialBackend(self._recipes, plan)
-        if self._name == "process":
-            # A worker_init may have to run before the env's module is imported.
-            if plan.kernels and plan.start != "fresh" and self._recipes[0].worker_init is None:
-                stock = families.prepare(self._recipes[0], plan.num_envs)
-                is_quick = stock is not None and plan.num_envs <= stock.most_without_workers
-                if is_quick and self._may_be_serial:
-                    return SerialBackend(self._recipes, plan, interruptible=False)
+        name, recipe = self._name, self._recipes[0]
+        # A worker_init may have to run before the env's module is imported.
+        if name == "process" and plan.kernels and plan.start != "fresh" and not recipe.worker_init:
+            stock = families.prepare(recipe, plan.num_envs)
+            if stock is not None and self._may_stay:
+                name = stock.fastest_backend(plan.num_envs)
+            if name == "threads" and recipe.kwargs.get("render_mode"):
+                name = "process"  # only workers draw their envs at the same time
+        if name == "serial":
+            return SerialBackend(self._recipes, plan, interruptible=self._name == "serial")
+        if name == "threads":
+            from envloom._backends.threads import ThreadsBackend  # POSIX only
+
+            return ThreadsBackend(self._recipes, dataclasses.replace(plan, threads=self._workers))
+        if name == "process":
             from envloom._backends.process.backend import ProcessBackend  # POSIX only
 
             return ProcessBackend(self._recipes, plan, seeds, self._workers)
@@ -89,3 +97,14 @@ class Choice:
         from envloom._backends.ray.backend import RayBackend  # imports Ray
 
         return RayBackend(self._recipes, plan, seeds, self._ray)
+
+
+def _against_threads(recipes: Sequence[Recipe], plan: Plan) -> str | None:
+    """Why one compiled call in the caller's process cannot step this batch, if it cannot."""
+    if machine.WINDOWS:
+        return "does not run on Windows"
+    if plan.timeout is not None or plan.restart or recipes[0].worker_init is not None:
+        return "has no workers for a timeout, restarts or a worker_init"
+    if not (plan.kernels and len(recipes) == 1 and families.may_hold(recipes[0], plan.num_envs)):
+        return "needs two or more envs of one id that has a kernel, with no wrappers"
+    return None

@@ -61,13 +61,14 @@ def make_vec(
         autoreset: If true, an env whose episode ends is reset within the same step. If false, it
             takes no more actions until you reset it.
         backend: Where the envs run: `"serial"` in this process, `"process"` in worker processes,
-            `"compiled"` as machine code in this process, or `"ray"` on a Ray cluster. `"auto"`
-            takes `"compiled"` for an env with a compiled reset and step, if `workers` is not given.
-            Otherwise it takes `"process"`, or `"serial"` for one env that needs no worker for
-            `timeout`, restarts or `worker_init`.
+            `"compiled"` as machine code in this process, `"threads"` in this process with threads
+            that share a kernel's steps, or `"ray"` on a Ray cluster. `"auto"` takes `"compiled"`
+            for an env with a compiled reset and step, if `workers` is not given. Otherwise it takes
+            `"process"`, unless nothing such as `workers` or `timeout` asks for that. Then it takes
+            `"serial"` for one env, and on two cores whatever is fastest for the env's kernel.
         workers: The number of worker processes, at most `num_envs`. By default there is one for
-            each usable core, or on Ray for each CPU of the cluster. With `backend="compiled"`,
-            it is the greatest number of threads.
+            each usable core, or on Ray for each CPU of the cluster. With `backend="compiled"` or
+            `"threads"`, it is the greatest number of threads.
         array: The library of every array in a `Step`: `"numpy"`, `"torch"` or `"jax"`.
         device: The device of those arrays, for torch and JAX.
         obs_dtype: A dtype to which observations are cast, once they are on the device.

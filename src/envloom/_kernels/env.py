@@ -24,7 +24,7 @@ from envloom._kernels import loop
 from envloom._kernels.gymnasium_internals import get_generator, set_generator
 from envloom._kernels.kernel import NO_LIMIT, Kernel, assign, row_dtype, row_shape, why_no_numba
 from envloom._kernels.state_arrays import StateArrays
-from envloom._kernels.stock import Stock
+from envloom._kernels.stock import Alone, Stock
 from envloom._util import plain
 
 # These are not attributes of the envs: they hold addresses, which no copy or checkpoint may carry.
@@ -181,7 +181,7 @@ class KernelEnv(gymnasium.Env[Any, Any]):
 class _OwnStock(Stock):
     """A ``KernelEnv`` keeps its whole state in a record already, so this only copies that."""
 
-    pays_alone, is_own_step = False, True
+    alone = Alone.ITSELF
 
     def __init__(self, kernel: Kernel) -> None:
         self.name, self.kernel = kernel.name, kernel

@@ -12,12 +12,13 @@ from typing import Any
 import gymnasium
 
 from envloom._envs.catalogue import is_gymnasium_id
-from envloom._envs.layers import STOCK_WRAPPERS, layers
+from envloom._envs.layers import layers
 from envloom._envs.recipe import Recipe
+from envloom._kernels import user_code
 from envloom._kernels.env import Factory
 from envloom._kernels.gymnasium_internals import get_generator, require_generator
 from envloom._kernels.kernel import Unsupported, why_no_numba
-from envloom._kernels.stock import Stock
+from envloom._kernels.stock import Alone, Stock
 from envloom._util.errors import summary
 
 # For the package of an env's class or of one of its bases, a module that has the function
@@ -54,15 +55,8 @@ def find(env: Any, folding: bool = False) -> Stock:
     require_plain(inner)
     try:
         stock: Stock = importlib.import_module(family).kernel_for(inner, wrappers * folding)
-        if not (folding or stock.pays_alone or stock.is_own_step or stock.methods(inner)):
-            raise Unsupported("its Python step is as fast under wrappers, from a factory, or alone")
-        # Any other wrapper may mind a `patching.KernelWrapper` in place of the bare env.
-        has_room = not wrappers or type(wrappers[-1]) in STOCK_WRAPPERS
-        if not (folding or stock.is_own_step or has_room):
-            raise Unsupported(
-                f"{type(wrappers[-1]).__name__} lies directly on the env: use gymnasium.make, or "
-                "put gymnasium.wrappers.OrderEnforcing between the two"
-            )
+        if not (folding or stock.alone is Alone.ITSELF):
+            _require_room(stock, inner, wrappers)
         if why := why_no_numba():
             raise Unsupported(why)
         stock.verify(inner)
@@ -71,6 +65,24 @@ def find(env: Any, folding: bool = False) -> Stock:
     except Exception as error:  # with an unknown version of the env, the Python step must still run
         raise Unsupported(f"trying the kernel raised {summary(error)}") from error
     return stock
+
+
+def _require_room(stock: Stock, env: Any, wrappers: list[Any]) -> None:
+    """Raises ``Unsupported`` unless a ``patching.StandIn`` is faster, and changes no result."""
+    kinds: list[type] = [type(layer) for layer in (*wrappers, env)]
+    if stock.alone is Alone.PYTHON:
+        if not stock.methods(env):
+            raise Unsupported(
+                "its Python step is as fast under wrappers, from a factory, or alone, where a "
+                "kernel would have to copy the env's state in and out at every step"
+            )
+        if method := user_code.reads_own_dict(kinds[-1]):
+            raise Unsupported(f"{method} uses a __dict__, so it may copy the kernel's methods")
+    if wrappers and (method := user_code.handles_env_itself(kinds[-2])):
+        raise Unsupported(
+            f"{method} may need self.env to be the bare env: use gymnasium.make, or put "
+            "gymnasium.wrappers.OrderEnforcing between the two"
+        )
 
 
 def may_hold(recipe: Recipe, num_envs: int) -> bool:

@@ -40,6 +40,11 @@ def call_python(address: int) -> None:
     _compiled_only()
 
 
+def call_c(function: int, argument: int) -> Any:
+    """Calls the C function at this address, which takes an int64 and returns one."""
+    _compiled_only()
+
+
 def load(cells: Array, index: int) -> Any:
     """An atomic read of an int64."""
     _compiled_only()

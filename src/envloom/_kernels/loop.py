@@ -17,6 +17,7 @@ from envloom._data.rows import FIRST, end_flags
 from envloom._kernels.intrinsics import (
     add,
     array_at,
+    call_python,
     clock,
     generator_at,
     load,
@@ -46,13 +47,17 @@ RECORDS, OPTIONS, GENERATORS, NUM_ENVS, CHECK_NAN, THREADS, SPIN_NS, STOP = rang
 MARK, FIRST_ID = 8, 9
 # The first of the four numbers of `Kernel.sizes`.
 SIZES = 10
+# If it is not 0, ON_END is the `id` of a Python function. The leader calls it for a finished part
+# of a job in which an episode has ended, while other parts are unfinished. ENDED is that part.
+ON_END, ENDED = 14, 15
 # The arguments of the current job.
 MODE, COUNT, IDS, ACTIONS, OBS, FLAGS, REWARD, PACKED = range(LINE, LINE + 8)
 JOB_NUMBER, PARTS_LEFT = 2 * LINE, 3 * LINE
 # Then comes a section for each thread. Its first line is the thread's mark (see `watchdog`). Each
 # further line is for one of the thread's parts of a job, and holds 1 until some thread claims it.
+# The cell after that holds 1 while the part awaits ON_END.
 SECTIONS = 4 * LINE
-PARTS_PER_THREAD = 4
+PARTS_PER_THREAD = 8
 SECTION_SIZE = (1 + PARTS_PER_THREAD) * LINE
 
 ALONE, LEADER = -1, 0  # the caller's thread, without and with helpers, whose numbers start at 1
@@ -90,9 +95,13 @@ def run(
     if thread == LEADER:
         swap(control, PARTS_LEFT, parts)
         for part in range(parts):
+            control[_unclaimed(part) + 1] = 0
             swap(control, _unclaimed(part), 1)
         add(control, JOB_NUMBER, 1)
-    section = max(thread, 0)
+    section, hands_over = max(thread, 0), thread == LEADER and control[ON_END] != 0
+    mark = control[MARK]
+    if section:
+        mark = np.int64(control.ctypes.data) + 8 * (SECTIONS + section * SECTION_SIZE)
     while True:
         job = load(control, JOB_NUMBER)
         # A thread takes its own parts first, since their envs are in its core's cache. Then it
@@ -102,9 +111,16 @@ def run(
             part = (section * PARTS_PER_THREAD + offset) % parts
             cell = _unclaimed(part)
             if thread == ALONE or (load(control, cell) and swap(control, cell, 0)):
-                count, mark = control[COUNT], control[MARK] + 8 * section * SECTION_SIZE
-                _advance(control, mark, count * part // parts, count * (part + 1) // parts)
+                count = control[COUNT]
+                start, stop = count * part // parts, count * (part + 1) // parts
+                _advance(control, mark, start, stop)
+                if control[ON_END] and _any(
+                    array_at(control[FLAGS] + start, (stop - start,), np.uint8)
+                ):
+                    swap(control, cell + 1, 1)
                 add(control, PARTS_LEFT, -1)
+                if hands_over:
+                    _hand_over_ends(control, parts)
         if thread == ALONE:
             return
         deadline = clock() + control[SPIN_NS]
@@ -118,6 +134,14 @@ def run(
             if clock() > deadline or load(control, STOP):
                 return
             yield_core()
+
+
+def _hand_over_ends(control: Array, parts: int) -> None:
+    """Lets Python begin new episodes while the helpers go on stepping."""
+    for part in range(parts):
+        if load(control, _unclaimed(part) + 1) and load(control, PARTS_LEFT):
+            control[_unclaimed(part) + 1], control[ENDED] = 0, part
+            call_python(control[ON_END])
 
 
 def _unclaimed(part: int) -> int:
@@ -213,6 +237,13 @@ def _copy(source: Array, target: Array) -> None:
 def _clear(values: Array) -> None:
     for index in range(len(values)):
         values[index] = 0
+
+
+def _any(values: Array) -> bool:
+    found = False
+    for index in range(len(values)):
+        found |= values[index] != 0
+    return found
 
 
 def _has_nan(values: Array) -> bool:

@@ -63,6 +63,20 @@ def entry_point(function: Callable[..., Any], signature: tuple[Any, ...], cached
     return _njit(nogil=True)(function).compile(signature)
 
 
+def assemble(source: str, name: str) -> int:
+    """Compiles LLVM's assembly, and returns the address of one of its functions."""
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        jit=True
+    )
+    module = binding.parse_assembly(source)
+    module.verify()
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    address = int(engine.get_function_address(name))
+    engine.detach()  # so the code is never freed: a library may call it until the process ends
+    return address
+
+
 @contextlib.contextmanager
 def bool_fields() -> Iterator[None]:
     """Lets a record have an array of bools, such as an action mask, while a loop is compiled.
@@ -248,6 +262,15 @@ def _call_python(typing, address):
     return types.none(types.intp), emit
 
 
+@intrinsic
+def _call_c(typing, function, argument):
+    def emit(context, builder, signature, arguments):
+        pointer = builder.inttoptr(arguments[0], ir.FunctionType(_I64, [_I64]).as_pointer())
+        return builder.call(pointer, arguments[1:])
+
+    return types.int64(types.int64, types.int64), emit
+
+
 def _cell(context, builder, signature, arguments):
     cells = context.make_array(signature.args[0])(context, builder, arguments[0])
     return builder.gep(cells.data, [arguments[1]])
@@ -367,6 +390,7 @@ REPLACEMENTS: dict[Any, Any] = {
     intrinsics.generator_at: _generator_at,
     intrinsics.next_uint32: generator_core.next_uint32,
     intrinsics.call_python: _call_python,
+    intrinsics.call_c: _call_c,
     intrinsics.load: _load,
     intrinsics.swap: _atomic("xchg"),
     intrinsics.add: _atomic("add"),

@@ -1,76 +1,108 @@
 """Puts a kernel under the wrappers of an env that the user's code can reach.
 
 A wrapper may copy or pickle the env, or restore its ``__dict__``. A method that was set on the
-instance would go along, and stay bound to the wrong env. So the kernel is one more wrapper instead,
-below Gymnasium's stock ones, and the env itself is a plain one whenever a wrapper's code runs.
+instance would go along, and stay bound to the wrong env. So the innermost wrapper gets a stand-in
+for the env instead, and the env itself is a plain one whenever a wrapper's code runs.
 """
 
 from __future__ import annotations
 
+import copy
+import functools
 import operator
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import gymnasium
-
 from envloom._kernels.families import methods_of
 from envloom._kernels.kernel import Unsupported
-from envloom._kernels.single_step import SingleStep
+from envloom._kernels.kernel_step import KernelStep
 
 
-class KernelWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Steps an unwrapped env by ``single``, or else by its own code with ``methods`` in place."""
+class StandIn:
+    """Steps an unwrapped env by ``kernel``, or else by its own code with ``methods`` in place.
 
-    def __init__(self, env: Any, single: SingleStep | None, methods: dict[str, Any]) -> None:
-        super().__init__(env)
-        kind: type = type(env)
-        self._env_class, self._env_methods = kind, methods_of(kind)
-        self._kernel_step = None if single is None else single.step
-        self._kernel_methods = {name: MethodType(x, env) for name, x in methods.items()}
+    Any other attribute is read from the env, and set on it. Only ``type``, ``id`` and ``is`` can
+    tell the two apart.
+    """
 
-    def step(self, action: Any) -> Any:
-        env: Any = self.env
-        if self._is_usual(env):
-            if self._kernel_step is None:
-                return self._with_methods("step", action)
-            try:
-                return self._kernel_step(env, action)
-            except Unsupported:
-                pass
-        return env.step(action)
+    __slots__ = ("env", "reset", "step")
+    env: Any
 
-    def reset(self, **arguments: Any) -> Any:
-        if self._kernel_methods and self._is_usual(self.env):
-            return self._with_methods("reset", **arguments)
-        return self.env.reset(**arguments)
+    def __init__(self, env: Any, kernel: KernelStep | None, methods: dict[str, Any]) -> None:
+        for name, value in zip(StandIn.__slots__, _calls(env, kernel, methods), strict=True):
+            object.__setattr__(self, name, value)
 
-    @property
-    def spec(self) -> Any:  # type: ignore[override]
-        return self.env.spec
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.env, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.env, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.env)
 
     def __str__(self) -> str:
         return str(self.env)
 
+    def __copy__(self) -> Any:
+        return copy.copy(self.env)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.env, memo)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A deep copy or a pickle holds the bare env in place of this."""
+        """A pickle holds the bare env in place of this."""
         return operator.getitem, ((self.env,), 0)
 
-    def _is_usual(self, env: Any) -> bool:
-        is_same = env.render_mode != "human" and type(env) is self._env_class
-        return is_same and self._env_methods.isdisjoint(env.__dict__)
 
-    def _with_methods(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        env, methods = self.env, self._kernel_methods
-        env.__dict__.update(methods)
+def _calls(env: Any, kernel: KernelStep | None, methods: dict[str, Any]) -> tuple[Any, ...]:
+    """The values of a stand-in's slots. Closures keep its attributes from hiding the env's."""
+    kind: type = type(env)
+    has_no_method = methods_of(kind).isdisjoint
+    bound: dict[str, Any] = {name: MethodType(method, env) for name, method in methods.items()}
+
+    def reduce(protocol: Any) -> Any:
+        """An env that copies itself in its own step takes the rest of that step in Python."""
+        remove_methods(env, bound)
+        return env.__reduce_ex__(protocol)
+
+    if bound:
+        bound["__reduce_ex__"] = reduce  # copy and pickle look for it on the instance
+
+    def is_usual() -> bool:
+        return env.render_mode != "human" and type(env) is kind and has_no_method(env.__dict__)
+
+    def with_methods(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not (bound and is_usual()):
+            return getattr(env, name)(*args, **kwargs)
+        env.__dict__.update(bound)
         try:
             return getattr(env, name)(*args, **kwargs)
         finally:
-            remove_methods(env, methods)
+            remove_methods(env, bound)
+
+    def by_kernel(action: Any) -> Any:
+        if is_usual():
+            try:
+                return kernel_step(env, action)
+            except Unsupported:
+                pass
+        return env.step(action)
+
+    step: Callable[..., Any] = functools.partial(with_methods, "step")
+    if kernel is not None:
+        step, kernel_step = by_kernel, kernel.step
+    return env, functools.partial(with_methods, "reset"), step
 
 
-def unwrap(outer: Any, wrapper: KernelWrapper) -> None:
-    if outer.env is wrapper:
-        outer.env = wrapper.env
+def take_out(outer: Any, stand_in: StandIn) -> None:
+    if outer.env is stand_in:
+        outer.env = stand_in.env
 
 
 def remove_methods(env: Any, methods: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from envloom._data.infos import thaw_info
 from envloom._kernels.families import family_of
 from envloom._kernels.kernel import Unsupported
-from envloom._kernels.single_step import SingleStep
+from envloom._kernels.kernel_step import KernelStep
 from envloom._kernels.state_arrays import StateArrays
 from envloom._kernels.stock import Stock
 
@@ -52,7 +52,7 @@ def require_same_steps(
     Args:
         attributes: Names whose values must be equal after each step, besides the results.
     """
-    step, space, name = SingleStep(stock).step, copy.deepcopy(env.action_space), type(env).__name__
+    step, space, name = KernelStep(stock).step, copy.deepcopy(env.action_space), type(env).__name__
     space.seed(seed)
     for _ in range(steps):
         action = space.sample()

@@ -17,10 +17,12 @@ class Resetting(Stock):
 
     Attributes:
         entry_point: The class, as Gymnasium's registry spells it.
+        queries: The methods of the env that change nothing, so that no ``read`` need follow a call.
     """
 
     kernel: Kernel
     entry_point: str
+    queries: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.name = self.kernel.name

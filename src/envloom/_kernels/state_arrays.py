@@ -66,7 +66,7 @@ class StateArrays:
         return self._run
 
     def show_on(self, mark: memoryview, first_id: int) -> None:
-        """Makes a loop of one thread write to this mark, with ids that start at ``first_id``."""
+        """Makes the caller's thread write to this mark, with ids that start at ``first_id``."""
         self._mark = np.frombuffer(mark, _I64)
         self._control[loop.MARK], self._control[loop.FIRST_ID] = self._mark.ctypes.data, first_id
 
@@ -84,6 +84,11 @@ class StateArrays:
         """Runs the loop on this thread, and writes these rows. ``actions`` must be contiguous."""
         columns = rows.block, rows.flags, rows.reward, rows.packed
         self._run(self._control, loop.ALONE, mode, rows.env_id, actions, *columns)
+
+    def share(self, mode: int, rows: KernelRows, actions: Array) -> None:
+        """As ``run``, but with the help of the pool's threads: see ``ThreadPool.step``."""
+        columns = rows.block, rows.flags, rows.reward, rows.packed
+        self.pool.step(mode, rows.env_id, actions, *columns)
 
     def job(self, mode: int, rows: KernelRows, actions: Array) -> Callable[[], None]:
         """``run`` with these arguments, for many calls. It must not outlive this object."""
@@ -213,6 +218,9 @@ class KernelRows(LazyRows):
         if not (text := self.form.step_format):
             return [None] * len(self.flags)
         return [(text, data) for data in self._step_records.tolist()]
+
+    def step_info(self, row: int) -> FrozenInfo:
+        return (text, self._step_records.item(row)) if (text := self.form.step_format) else None
 
     def info_column(self, of_reset: Array) -> Array:
         """The steps' infos, but the resets' where this mask is true."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,14 @@ _LARGEST = 1e30  # beyond it, Python's `**` and `math` may raise where compiled 
 _LARGEST_INT = 2**17  # so that a product of three is exact as a float too
 
 
+class Alone(enum.Enum):
+    """What steps an env whose state must be back in the real env after every step."""
+
+    KERNEL = enum.auto()  # copying the state in and out takes less time than the env's own step
+    PYTHON = enum.auto()  # that takes longer, so the env's own step runs, with `Stock.methods`
+    ITSELF = enum.auto()  # a user's kernel, whose env's own step runs it and keeps its time limit
+
+
 class Stock:
     """A kernel for some real envs, with the code that copies state between the two.
 
@@ -32,24 +41,14 @@ class Stock:
         name: What ``describe()`` gives as ``kernel``.
         kernel: ``None`` if only some ``methods`` are compiled, and not the whole step. Its
             observation space lacks the shapeless leaves.
-        pays_alone: Copying the state in and out takes less time than the env's own step. If not,
-            the kernel is of no use under wrappers.
-        most_without_workers: Up to this many envs step faster than a hand-over to workers takes.
+        alone: What steps an env that is not held, as under wrappers.
         steps_to_repay: About how many steps it takes to win back the cost of a ``read``.
-        queries: The methods of the env that change nothing, so that no ``read`` need follow a call.
-        stateless: The step draws nothing, and changes the env in place, so ``write`` does nothing.
-        is_own_step: The env's own ``step`` runs this kernel, as with a user's. So it is compiled
-            under wrappers too, and ``read`` gives the record its time limit.
     """
 
     name: str
     kernel: Kernel | None
-    pays_alone = True
-    most_without_workers = 0
+    alone = Alone.KERNEL
     steps_to_repay = 8
-    queries: tuple[str, ...] = ()
-    stateless = False
-    is_own_step = False
 
     def verify(self, env: Any) -> None:
         """Tries the kernel against the installed original, with the help of ``probe``.
@@ -59,6 +58,10 @@ class Stock:
         """
         raise NotImplementedError
 
+    def fastest_backend(self, num_envs: int) -> str:
+        """The name of the back end on which this many held envs step fastest, on two cores."""
+        return "process"
+
     def read(self, env: Any, record: Any) -> None:
         """Copies the env's state and parameters to the record. Raises ``Unsupported``."""
         raise NotImplementedError
@@ -66,10 +69,6 @@ class Stock:
     def read_episode(self, env: Any, record: Any) -> None:
         """As ``read``, when only the env's own ``reset`` has run since the last ``write``."""
         self.read(env, record)
-
-    def watch(self, env: Any) -> Callable[[Any], bool]:
-        """If ``stateless``, a quick test of whether ``read`` would still give what it just gave."""
-        raise NotImplementedError
 
     def write(self, record: Any, env: Any) -> None:
         """Copies the record's state to the env, in the types that the env's own code leaves."""
@@ -98,6 +97,17 @@ class Stock:
         reads the env anew at each call.
         """
         return {}
+
+
+class InPlace(Stock):
+    """A kernel whose step draws nothing, and changes the real env's own memory."""
+
+    def watch(self, env: Any) -> Callable[[Any], bool]:
+        """A quick test of whether ``read`` would still give what it has just given."""
+        raise NotImplementedError
+
+    def write(self, record: Any, env: Any) -> None:
+        """There is nothing to copy."""
 
 
 def read_checked(read: Callable[[Any, Any], None], env: Any, record: Any) -> None:

@@ -22,7 +22,8 @@ from envloom._runner.watchdog import Phase, fault
 from envloom._util.errors import EnvError
 
 SECONDS_PER_THREAD = 12e-6  # a step gets one thread for each this much of its time
-_SPIN_SECONDS = 300e-6  # a helper waits this long for the next step, and then sleeps
+# A helper waits for the next step as long as four steps take, within these bounds, and then sleeps.
+_SPIN_SECONDS, _LONGEST_SPIN = 300e-6, 2e-3
 _WORTH_WAKING = 150e-6  # a shorter step is over before a sleeping helper is awake
 
 # Steps are timed in windows. After each window, the pool decides whether to share the next.
@@ -52,12 +53,11 @@ class ThreadPool:
         self._helpers: list[tuple[threading.Thread, threading.Lock]] = []
         self._asleep: list[threading.Lock] = []
         self._faults: list[EnvError] = []
-        self._times: list[float] = []  # of the steps in this window
+        self._times: list[float] = []  # of the steps in this window, scaled to the whole batch
         self._solo_seconds = self._last_end = 0.0
         self._job: tuple[Any, ...] = ()
         self._core: int | None = None  # where the caller's thread ran at its last step
         self.always_alone = most == 1
-        control[loop.SPIN_NS] = _SPIN_SECONDS * 1e9
         self.stop()
 
     def mark(self, thread: int) -> memoryview:
@@ -65,8 +65,22 @@ class ThreadPool:
         start = loop.SECTIONS + thread * loop.SECTION_SIZE
         return self._cells[start : start + 2]
 
+    def hand_over_ends(self, on_end: Callable[[range], None]) -> None:
+        """Has the caller's thread do Python's work for ended episodes in the middle of a step.
+
+        ``on_end`` gets some finished rows, of which one has flags. It need not get all such rows.
+        """
+        cells = self._cells
+
+        def on_part() -> None:
+            part, count = cells[loop.ENDED], cells[loop.COUNT]
+            parts = cells[loop.THREADS] * loop.PARTS_PER_THREAD
+            on_end(range(count * part // parts, count * (part + 1) // parts))
+
+        self._on_part, cells[loop.ON_END] = on_part, id(on_part)
+
     def step(self, *job: Any) -> None:
-        """Steps the whole batch.
+        """Runs a job that steps envs.
 
         A helper's fault is raised as an ``EnvError``. One on the caller's thread comes as the
         kernel raised it. After either, call ``stop``.
@@ -85,12 +99,16 @@ class ThreadPool:
         if self._faults:
             raise self._faults[0]
         self._last_end = time.perf_counter()
-        self._times.append(self._last_end - start)
+        batches = self._cells[loop.COUNT] / self._cells[loop.NUM_ENVS]
+        self._times.append((self._last_end - start) / batches)
         if len(self._times) >= self._window:
             self._plan_next_window()
 
-    def stop(self) -> None:
-        """Ends the helpers, and drops what is left of a job. Later steps may start new ones."""
+    def stop(self) -> list[EnvError]:
+        """Ends the helpers, drops what is left of a job, and returns their faults in it.
+
+        Later steps may start new helpers.
+        """
         self._sharing, self._window, self._back_off = False, _SOLO_WINDOW, _SOLO_WINDOW
         self._cells[loop.STOP] = 1
         for thread, lock in self._helpers:
@@ -98,9 +116,11 @@ class ThreadPool:
                 lock.release()
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
+        faults = self._faults
         self._helpers, self._asleep, self._faults, self._times, self._job = [], [], [], [], ()
         sections = self._control[loop.SECTIONS :].reshape(-1, loop.SECTION_SIZE)
         sections[:, 0], sections[:, loop.LINE :] = Phase.IDLE, 0
+        return faults
 
     def _plan_next_window(self) -> None:
         """Shares steps for as long as that is faster. On a busy machine, it is slower."""
@@ -119,6 +139,8 @@ class ThreadPool:
     def _start(self, threads: int) -> None:
         self.always_alone, self._core = threads < 2, None
         self._cells[loop.THREADS], self._cells[loop.STOP] = threads, 0
+        spin = min(max(4 * self._solo_seconds, _SPIN_SECONDS), _LONGEST_SPIN)
+        self._cells[loop.SPIN_NS] = int(spin * 1e9)
         for number in range(1, threads):
             lock = threading.Lock()
             lock.acquire()

@@ -30,6 +30,7 @@ class Plan:
     record: Record | None = None
     start: Start = "auto"
     kernels: bool = True
+    threads: int = 1  # the most that may share a runner's step of held envs
     build_seeds: Mapping[int, int] | None = None  # with isolate_random: each constructor's seed
 
 

@@ -10,6 +10,7 @@ from envloom._kernels.classic.base import Classic, box, equals, floats
 from envloom._kernels.exact import sin_cos, square
 from envloom._kernels.gymnasium_internals import private
 from envloom._kernels.kernel import Kernel, Unsupported
+from envloom._kernels.stock import Alone
 from envloom._util.old_versions import GYMNASIUM_0
 
 
@@ -46,7 +47,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
 
 
 class CartPole(Classic):
-    pays_alone = False
+    alone = Alone.PYTHON
     entry_point = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
     coordinates = ("x", "speed", "angle", "spin")
     numbers = (

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from envloom._kernels.classic.base import Classic, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos
 from envloom._kernels.kernel import Kernel, Unsupported
-from envloom._kernels.stock import PYTHON_NUMBERS, number
+from envloom._kernels.stock import PYTHON_NUMBERS, Alone, number
 from envloom._util.old_versions import NUMPY_1
 
 _TRACK = ("min_position", "max_position", "max_speed", "goal_position", "goal_velocity")
@@ -78,7 +78,7 @@ def step_continuous(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, b
 
 
 class MountainCar(Classic):
-    pays_alone = False
+    alone = Alone.PYTHON
     entry_point = "gymnasium.envs.classic_control.mountain_car:MountainCarEnv"
     coordinates = ("x", "speed")
     numbers = (*_TRACK, "force", "gravity")
@@ -102,7 +102,7 @@ class MountainCar(Classic):
 
 
 class MountainCarContinuous(Classic):
-    pays_alone = False
+    alone = Alone.PYTHON
     entry_point = "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv"
     coordinates = ("x", "speed")
     numbers = (*_TRACK, "min_action", "max_action", "power")

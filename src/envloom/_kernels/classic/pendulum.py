@@ -10,7 +10,7 @@ import numpy as np
 from envloom._kernels.classic.base import Classic, box, floats, is_numpy
 from envloom._kernels.exact import clip, cos, modulo, sin, square, square32
 from envloom._kernels.kernel import Kernel, Unsupported
-from envloom._kernels.stock import PYTHON_NUMBERS
+from envloom._kernels.stock import PYTHON_NUMBERS, Alone
 from envloom._util.old_versions import NUMPY_1
 
 
@@ -58,7 +58,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
 
 
 class Pendulum(Classic):
-    pays_alone = False
+    alone = Alone.PYTHON
     entry_point = "gymnasium.envs.classic_control.pendulum:PendulumEnv"
     coordinates = ("angle", "spin")
     numbers = ("g", "m", "l", "dt", "max_speed", "max_torque")

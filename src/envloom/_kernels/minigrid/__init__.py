@@ -33,7 +33,6 @@ class MiniGrid(View):
     """
 
     name = "MiniGrid"
-    most_without_workers = 32
 
     def __init__(self, view_size: int, image_only: bool) -> None:
         self._view_size, self._image_only = view_size, image_only
@@ -53,6 +52,10 @@ class MiniGrid(View):
         classes = [*filter(tasks.is_minigrids, kind.__mro__), Grid, WorldObj, *world.KINDS]
         classes += [ImgObsWrapper] * self._image_only
         probe.once(trials.compare_steps, self, kind, self._view_size, unpatched=classes)
+
+    def fastest_backend(self, num_envs: int) -> str:
+        """A few envs step faster than a hand-over to workers takes."""
+        return "serial" if num_envs <= 32 else "process"
 
     def methods(self, env: Any) -> dict[str, Callable[..., Any]]:
         return {**super().methods(env), "_gen_grid": reusing_walls(env)}

@@ -14,9 +14,9 @@ from minigrid.envs.empty import EmptyEnv
 from envloom._data.layout import Array
 from envloom._kernels import probe
 from envloom._kernels.kernel import Unsupported
+from envloom._kernels.kernel_step import KernelStep
 from envloom._kernels.minigrid import tasks
 from envloom._kernels.minigrid.walls import reusing_walls
-from envloom._kernels.single_step import SingleStep
 from envloom._kernels.stock import Stock
 from envloom._state.fingerprint import alike
 
@@ -39,7 +39,7 @@ def compare_views(image_of: Callable[[Any], Array]) -> None:
 
 
 def compare_steps(stock: Stock, kind: type, view_size: int) -> None:
-    env, twin, step = _room(kind, view_size), _room(kind, view_size, True), SingleStep(stock).step
+    env, twin, step = _room(kind, view_size), _room(kind, view_size, True), KernelStep(stock).step
     for action in map(_ACTIONS.index, _ROUTE):
         (obs, reward, *flags), ours = env.step(action), step(twin, action)
         obs = obs if isinstance(ours[0], dict) else obs["image"]

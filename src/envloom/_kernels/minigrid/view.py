@@ -17,7 +17,7 @@ from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.minigrid import sight, trials
 from envloom._kernels.minigrid.tasks import is_minigrids, task_of
-from envloom._kernels.stock import Stock
+from envloom._kernels.stock import Alone, Stock
 
 # The methods whose work `_image` does.
 _OF_ENV = ("gen_obs", "gen_obs_grid", "get_view_exts")
@@ -33,7 +33,7 @@ class View(Stock):
 
     name = "MiniGrid view"
     kernel: Kernel | None = None
-    pays_alone = False
+    alone = Alone.PYTHON
 
     def verify(self, env: Any) -> None:
         for name in _OF_ENV:

@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mujoco
@@ -22,17 +22,16 @@ from gymnasium.envs.mujoco import MujocoEnv
 from envloom._data.infos import FloatOrInt
 from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
-from envloom._kernels.mujoco import step
+from envloom._kernels.mujoco import mujoco_internals, step
 from envloom._kernels.mujoco.program import Program
 from envloom._kernels.mujoco.tasks import TASKS
-from envloom._kernels.stock import Stock, no_reset
+from envloom._kernels.stock import InPlace, no_reset
 
 # The methods that a step never calls, so a subclass may have its own.
 _NOT_IN_A_STEP = {
     *("__init__", "_initialize_simulation", "_set_action_space", "render", "close"),
     *("reset", "reset_model", "_get_reset_info", "set_state"),
 }
-_CALLBACKS = [name.removeprefix("get_") for name in dir(mujoco) if name.startswith("get_mjcb_")]
 _TRIAL_STEPS = 12
 
 # This is kept outside the envs, whose attributes go into copies and checkpoints.
@@ -40,7 +39,7 @@ _programs: weakref.WeakKeyDictionary[Any, tuple[Program, Mujoco]] = weakref.Weak
 
 
 def kernel_for(env: Any, wrappers: list[Any]) -> Mujoco:
-    for name in _CALLBACKS:
+    for name in mujoco_internals.CALLBACKS:
         if getattr(mujoco, f"get_{name}")() is not None:
             raise Unsupported(f"{name} is set, and would be called in the kernel's trial")
     _require_same_step(type(env), ())
@@ -49,11 +48,10 @@ def kernel_for(env: Any, wrappers: list[Any]) -> Mujoco:
     return stock
 
 
-class Mujoco(Stock):
+class Mujoco(InPlace):
     """Its record holds only the address of the env's ``Program``, and the info."""
 
     kernel: Kernel
-    stateless = True
 
     def __init__(
         self, original: type, obs_size: int, action_size: int, reward_type: type, info: Any
@@ -84,6 +82,11 @@ class Mujoco(Stock):
         unpatched = [self._original, MujocoEnv, *filter(None, [helper])]
         probe.once(_play_trials, self._original, unpatched=unpatched)
 
+    def fastest_backend(self, num_envs: int) -> str:
+        """A pendulum falls so soon that its resets, which threads cannot share, take most time."""
+        is_shared = mujoco_internals.simulator() and not self.name.startswith("Inverted")
+        return "threads" if is_shared else "process"
+
     def read(self, env: Any, record: Any) -> None:
         program, stock = _program_for(env)
         if stock is not self:
@@ -92,9 +95,6 @@ class Mujoco(Stock):
 
     def watch(self, env: Any) -> Callable[[Any], bool]:
         return _programs[env][0].fits
-
-    def write(self, record: Any, env: Any) -> None:
-        """The step has changed the env's own data."""
 
     def reward(self, value: float, record: Any) -> Any:
         return self._reward_type(value)
@@ -105,7 +105,7 @@ _stock = functools.cache(Mujoco)
 
 def _program_for(env: Any) -> tuple[Program, Mujoco]:
     known = _programs.get(env)
-    if known is None or not (known[0].fits(env) or known[0].follow_weights(env)):
+    if known is None or not (known[0].fits(env) or known[0].follow_numbers(env)):
         original, program = _original_of(type(env)), Program(env)
         TASKS[original.__module__](program, original.__module__.endswith("_v5"))
         sizes = program.obs_size(), program.model.nu
@@ -122,9 +122,10 @@ def _original_of(kind: type) -> type:
     raise Unsupported(f"there is no kernel for {kind.__name__}, which has a step of its own")
 
 
-def _require_same_step(kind: type, attributes: Any) -> None:
+def _require_same_step(kind: type, attributes: Iterable[str]) -> None:
     """Raises ``Unsupported`` if a subclass defines anything that the original's step uses."""
-    original = _original_of(kind)
+    if (original := _original_of(kind)) is kind:
+        return
     members = {**vars(MujocoEnv), **vars(original)}
     used = {name for name, x in members.items() if inspect.isfunction(x) or type(x) is property}
     used = used - _NOT_IN_A_STEP | {*attributes, "__getattribute__", "__eq__", "__hash__"}

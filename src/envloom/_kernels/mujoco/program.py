@@ -16,7 +16,7 @@ from envloom._data.layout import Array
 from envloom._kernels import exact
 from envloom._kernels.gymnasium_internals import private
 from envloom._kernels.kernel import Unsupported
-from envloom._kernels.mujoco import step
+from envloom._kernels.mujoco import mujoco_internals, step
 from envloom._kernels.stock import NUMPY_NUMBERS, PYTHON_NUMBERS, number
 
 _NUMBERS = (*PYTHON_NUMBERS, *NUMPY_NUMBERS, np.float32)
@@ -71,8 +71,13 @@ class Program:
         if (model.nq, model.nu, model.nbody) != (len(data.qpos), len(data.ctrl), len(data.xpos)):
             raise Unsupported("its data was made for another model")
         frames = self.attribute("frame_skip", int, np.int64)
+        self._weights["frame_skip"] = "frame_skip"
+        self._call = call = mujoco_internals.new_call(model, data, frames)
         self.set(
-            simulate=functools.partial(mujoco.mj_step, model, data, frames),
+            simulator=mujoco_internals.simulator(),
+            call=call.ctypes.data,
+            raise_failure=functools.partial(mujoco_internals.raise_failure, call),
+            simulate=lambda: mujoco.mj_step(model, data, int(call["frames"])),
             find_forces=functools.partial(mujoco.mj_rnePostConstraint, model, data),
             timestep=_address(model.opt.gravity) - _timestep_to_gravity(),
             frame_skip=number(frames, "frame_skip"),
@@ -163,8 +168,8 @@ class Program:
                 return False
         return all(map(operator.is_, self._read(env), self._values))
 
-    def follow_weights(self, env: Any) -> bool:
-        """Takes on new weights of the same types, and returns whether it then fits the env.
+    def follow_numbers(self, env: Any) -> bool:
+        """Takes on new weights or a new ``frame_skip``, and returns whether it then fits the env.
 
         A curriculum may change one at every step, and a new program costs more than a step.
         """
@@ -173,6 +178,7 @@ class Program:
             if value is not self.seen[name] and type(value) is type(self.seen[name]):
                 self._record[field], self.seen[name] = number(value, name, _NUMBERS), value
                 self._values = tuple(self.seen.values())
+        self._call["frames"] = self.seen["frame_skip"]
         return self.fits(env)
 
 

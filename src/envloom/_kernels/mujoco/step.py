@@ -21,8 +21,9 @@ from envloom._kernels.exact import (
     sin,
     square,
 )
-from envloom._kernels.intrinsics import array_at, call_python
+from envloom._kernels.intrinsics import array_at, call_c, call_python
 from envloom._kernels.kernel import Unsupported
+from envloom._kernels.mujoco.mujoco_internals import DECLINED, FAILED
 
 RUN, STAND, REACH, BALANCE, BALANCE_TWO = range(5)  # the kinds of reward
 COPY, CLIP, SINE, COSINE, MINUS, LENGTH, SQUARE = range(7)  # what a part does to its source
@@ -44,7 +45,8 @@ PART = np.dtype(_fields(i8="source count operation other store stage target", f8
 PROGRAM = np.dtype(
     [
         # Addresses, of which an unused one is 0, and the lengths of the arrays that they point to.
-        *_fields(i8="simulate find_forces timestep ctrl scratch position masses bodies goal hand"),
+        *_fields(i8="simulator call raise_failure simulate find_forces"),
+        *_fields(i8="timestep ctrl scratch position masses bodies goal hand"),
         *_fields(i8="speeds results result_count sums sum_count limits limit_count"),
         # Choices, which are all 0 by default.
         *_fields(i8="task narrow_cost has_contact scores_first may_end fused_dot fused_einsum"),
@@ -73,10 +75,12 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     x = y = 0.0
     for after in range(2):
         if after:
-            # MuJoCo's Python binding turns a fatal error, or a callback's, into an exception. A
-            # call of the C function would end the process, and would save less than 1 us.
-            call_python(program.simulate)
-            call_python(program.find_forces)
+            outcome = call_c(program.simulator, program.call) if program.simulator else DECLINED
+            if outcome == FAILED:
+                call_python(program.raise_failure)
+            elif outcome == DECLINED:
+                call_python(program.simulate)
+                call_python(program.find_forces)
         _add_up(program, after)
         if program.task == RUN:
             x, y = program.place[0], program.place[1]

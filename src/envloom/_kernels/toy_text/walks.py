@@ -15,6 +15,7 @@ from gymnasium import spaces
 from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.resetting import Resetting
+from envloom._kernels.stock import Alone
 from envloom._kernels.toy_text.tables import INTEGERS, START, Table, draw, table_of
 
 _NO_ACTION = -1
@@ -52,7 +53,7 @@ class Walk(Resetting):
         attributes: Those of the env that a step changes.
     """
 
-    pays_alone = False  # under a wrapper, each step would have to look for an edit of the table
+    alone = Alone.PYTHON  # under a wrapper, each step would have to look for an edit of the table
     steps_to_repay = 64
     trial: Mapping[str, Any] = {"is_slippery": True}
     attributes: tuple[str, ...] = ("s", "lastaction")

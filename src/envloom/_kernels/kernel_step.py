@@ -13,18 +13,18 @@ from envloom._kernels import loop
 from envloom._kernels.gymnasium_internals import get_generator, require_generator
 from envloom._kernels.kernel import NO_LIMIT, Kernel, Unsupported, row_shape
 from envloom._kernels.state_arrays import KernelRows, StateArrays
-from envloom._kernels.stock import Stock, read_checked
+from envloom._kernels.stock import InPlace, Stock, read_checked
 
 _MODE = loop.STEP | loop.UNCHECKED  # a wrapper may yet mend a bad value, and the batch checks it
 _ARRAY, _INTEGERS = np.ndarray, (int, np.int64)
 
 
-class SingleStep:
+class KernelStep:
     """Copies an env's state in, runs the kernel, and copies the state back.
 
     All that can be is prepared in advance. A simulation leaves the processor's caches cold, so each
-    line of a step was measured at three times its cost alone. For the same reason, the envs of a
-    ``Stock.stateless`` kernel should use shallow copies of one instance, which share its arrays.
+    line of a step was measured at three times its cost alone. For the same reason, the envs of an
+    ``InPlace`` kernel should use shallow copies of one instance, which share its arrays.
     """
 
     def __init__(self, stock: Stock) -> None:
@@ -84,7 +84,7 @@ class SingleStep:
             require_generator(generator)
             self._arrays.set_generator(0, generator)
         self._limit[0] = NO_LIMIT
-        if self._stock.stateless:
+        if isinstance(self._stock, InPlace):
             self._is_current, self._as_read = self._stock.watch(env), bytes(self._memory)
 
 

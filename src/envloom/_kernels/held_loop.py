@@ -1,0 +1,246 @@
+"""A step loop that steps its *held* envs in one compiled call. A record has the state of each.
+
+The real env gets the state back for each reset. ``runner`` decides which envs are held.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from envloom._data.infos import FrozenInfo, ObjectCells
+from envloom._data.layout import Array, Layout
+from envloom._data.rows import FIRST, TERMINATED, TRUNCATED
+from envloom._data.table import Table
+from envloom._envs.layers import set_elapsed_steps
+from envloom._kernels import loop
+from envloom._kernels.gymnasium_internals import get_generator, time_limit_of
+from envloom._kernels.kernel import NO_LIMIT, Unsupported
+from envloom._kernels.state_arrays import StateArrays
+from envloom._kernels.stock import Alone, Stock, read_checked
+from envloom._runner.env_state import EnvState
+from envloom._runner.loop import StepLoop
+from envloom._runner.plan import Plan
+from envloom._runner.watchdog import fault
+from envloom._util.errors import EnvError
+from envloom._util.frozen import freeze_result
+
+_log = logging.getLogger("envloom")
+
+_NOT_STEPPED = 255  # in place of a row's flags, which the compiled loop writes last
+
+
+@dataclasses.dataclass(slots=True)
+class _Held:
+    env: Any  # unwrapped
+    record: Any
+    time_limit: Any  # the wrapper that the loop counts for, if there is one
+    length: int = 0  # of the episode, when the record was read from the env
+
+
+class HeldLoop(StepLoop):
+    """Gives the same rows as a ``StepLoop``, and leaves the ends of episodes to it."""
+
+    def __init__(self, ids: range, plan: Plan, table: Table, mark: memoryview) -> None:
+        super().__init__(ids, plan, table, mark)
+        self._stock: Stock | None = None  # of the held envs
+        self._held: dict[int, _Held] = {}
+        self._ended: dict[int, FrozenInfo] = {}  # for each end in this step, the row's info
+        self._reasons: set[str] = set()  # that have been logged
+        count = (len(self._objects) - 2) // 2
+        self._text_cells = self._objects[2 : 2 + count]  # of the shapeless leaves of obs
+        self._texts: ObjectCells = [{} for _ in range(count)]
+
+    def select(self, ids: Array | None) -> list[EnvState]:
+        """The episode totals of the envs that it returns are up to date."""
+        states = super().select(ids)
+        for state in states if self._held else ():
+            if (held := self._held.get(state.id)) is not None:
+                _copy_totals(held.record, state)
+        return states
+
+    def step(self, ids: Array | None, run: Iterator[Any] | None = None) -> ObjectCells | None:
+        held = self._held
+        if not held:
+            return super().step(ids)
+        if ids is None and len(held) == len(self.states):
+            others = self._step_held(None)
+        else:
+            chosen = range(self.span.start, self.span.stop) if ids is None else ids.tolist()
+            others = [i for i in chosen if i not in held]
+            if len(others) < len(chosen):
+                others += self._step_held(np.array([i for i in chosen if i in held]))
+        if others:
+            return super().step(np.array(sorted(others)))
+        self._mark[0] = self._idle
+        return self._take_objects() if any(self._objects) else None
+
+    def stop_threads(self) -> None:
+        if self._stock is not None:
+            self._arrays.pool.stop()
+
+    def _step_held(self, ids: Array | None) -> list[int]:
+        """Returns the envs that it did not step, which it has released for Python to step."""
+        table, where, arrays = self._table, self.span if ids is None else ids, self._arrays
+        rows = self._all_rows if ids is None else arrays.blank_rows(ids - self.span.start)
+        listed = self._all_ids if ids is None else ids.tolist()
+        self._rows, self._listed, self._ended = rows, listed, {}
+        self._mark[1] += 1
+        table.flags[where] = 0
+        rows.flags.fill(_NOT_STEPPED)
+        for cells, texts in zip(self._text_cells, self._texts, strict=True):  # until a reset
+            cells.update(texts if ids is None else {i: texts[i] for i in listed})
+        left: list[int] = []
+        failure = None
+        try:
+            run = arrays.run if arrays.pool.always_alone else arrays.share
+            run(loop.STEP, rows, table.action[0][where])
+        except Exception as error:
+            failure, left = self._failure(error), self._release_unstepped()
+        except BaseException:  # from a reset in mid-step, while helpers may still be stepping
+            self.stop_threads()
+            raise
+        table.reward[where] = rows.reward
+        table.episode_return[where] = rows.episode_return
+        table.episode_length[where] = rows.episode_length
+        if any_flags := np.count_nonzero(rows.flags):
+            self._end_held(rows.flags.nonzero()[0].tolist())
+        for column, values in zip(self._columns, rows.obs, strict=True):
+            column[where] = values
+        if self._has_infos:
+            self._info.update(zip(listed, rows.step_infos(), strict=True))
+            self._info.update(self._ended)
+        for env_id in left:
+            self._info.pop(env_id, None)
+        if any_flags and self._obs.any_nan():
+            self._refuse_nan(np.array([i for i in listed if i not in left]), True)
+        if failure is not None:
+            self._report(failure)
+            left.remove(failure.env_id)
+        return left
+
+    def _failure(self, error: Exception) -> EnvError | None:
+        """Ends a step that has raised. Returns its first fault, unless the kernel only declined."""
+        faults = [error if isinstance(error, EnvError) else fault(self._mark, error)]
+        if not self._arrays.pool.always_alone:
+            faults += self._arrays.pool.stop()
+        real = [found for found in faults if not isinstance(found.__cause__, Unsupported)]
+        return min(real, key=lambda found: found.env_id, default=None)
+
+    def _release_unstepped(self) -> list[int]:
+        self._back_off()
+        rows = (self._rows.flags == _NOT_STEPPED).nonzero()[0]
+        self._rows.flags[rows] = 0
+        left = [self._listed[row] for row in rows]
+        for env_id in left:
+            self.states[env_id - self.span.start].release_kernel()
+        return left
+
+    def _end_held(self, finished: Iterable[int]) -> None:
+        """Ends the episodes of those of these rows that have flags, unless it has done so.
+
+        Other threads may still be stepping other rows. So what the reset gives is kept in the rows
+        and in ``_ended``, from where the step copies all results at once.
+        """
+        rows, stock = self._rows, self._stock
+        assert stock is not None
+        for row in finished:
+            if not (flags := rows.flags.item(row)) or (env_id := self._listed[row]) in self._ended:
+                continue
+            state, held = self.states[env_id - self.span.start], self._held[env_id]
+            info = self._ended[env_id] = rows.step_info(row)
+            try:
+                self._mark[0] = state.step_mark
+                _copy_totals(held.record, state)
+                obs = stock.observation(rows.block[row], held.env)
+                self._end_episode(state, obs, bool(flags & TERMINATED), bool(flags & TRUNCATED), {})
+            except (Exception, KeyboardInterrupt) as error:
+                self._fail(state, error)
+            if self._flags[env_id] & FIRST:
+                self._final_info[env_id], self._ended[env_id] = info, self._info.get(env_id)
+                for column, values in zip(self._columns, rows.obs, strict=True):
+                    values[row] = column[env_id]
+
+    def _begin_episode(self, state: EnvState, seed: int | None, same_game: bool = False) -> None:
+        if (held := self._give_state_back(state)) is None:
+            return super()._begin_episode(state, seed)
+        assert self._stock is not None
+        try:
+            super()._begin_episode(state, seed)
+            self._hold(state, held, self._stock.read_episode)
+        finally:
+            if state.id not in self._held:
+                state.release_kernel()
+
+    def _start_holding(self, state: EnvState, stock: Stock, env: Any, time_limit: Any) -> None:
+        """Does nothing unless this is the kernel of the other held envs, and it fits the env."""
+        if self._stock is None:
+            self._make_arrays(stock)
+        if stock is self._stock:
+            record = self._arrays.records[state.id - self.span.start]
+            self._hold(state, _Held(env, record, time_limit), stock.read)
+
+    def _back_off(self) -> None:
+        """Called when the kernel has left a step to Python."""
+
+    def _make_arrays(self, stock: Stock) -> None:
+        """Does nothing if the kernel's rows would not fit the table."""
+        kernel, table = stock.kernel, self._table
+        assert kernel is not None
+        self._columns = [column for column in table.obs if not column.dtype.hasobject]
+        leaves = (
+            Layout(kernel.observation_space, "").leaves + Layout(kernel.action_space, "").leaves
+        )
+        ours = [(column.shape[1:], column.dtype) for column in (*self._columns, *table.action)]
+        if ours != [(leaf.shape, leaf.dtype) for leaf in leaves]:
+            return
+        self._all_ids = list(range(self.span.start, self.span.stop))
+        first, count, check_nan = kernel.new_record(), len(self._all_ids), self._plan.check_nan
+        self._arrays = arrays = StateArrays(kernel, first, count, check_nan, self._plan.threads)
+        if self._plan.threads > 1:
+            arrays.pool.hand_over_ends(self._end_held)
+        arrays.show_on(self._mark, self.span.start)
+        self._all_rows = arrays.blank_rows(arrays.all_ids)
+        self._stock, self._has_infos = stock, bool(kernel.info)
+
+    def _hold(self, state: EnvState, held: _Held, read: Callable[[Any, Any], None]) -> None:
+        """Does nothing if the kernel does not support the env's state."""
+        assert self._stock is not None
+        record, index = held.record, state.id - self.span.start
+        try:
+            read_checked(read, held.env, record)
+            limit = NO_LIMIT if held.time_limit is None else time_limit_of(held.time_limit)[1]
+        except Unsupported as why:
+            return self._log(state.id, why)
+        record["_return"] = state.total
+        record["_length"] = held.length = state.length
+        if self._stock.alone is not Alone.ITSELF:
+            record["_elapsed_steps"], record["_max_episode_steps"] = state.length, limit
+        if (generator := get_generator(held.env)[0]) is not self._arrays.generators[index]:
+            self._arrays.set_generator(index, generator or held.env.np_random)
+        for texts, text in zip(self._texts, self._stock.texts(held.env), strict=True):
+            texts[state.id] = freeze_result(text, "obs")
+        self._held[state.id] = held
+
+    def _give_state_back(self, state: EnvState) -> _Held | None:
+        if (held := self._held.pop(state.id, None)) is not None:
+            assert self._stock is not None
+            _copy_totals(held.record, state)
+            if state.length != held.length:  # until it moves, it keeps exactly what the user set
+                self._stock.write(held.record, held.env)
+            if held.time_limit is not None:
+                set_elapsed_steps(held.time_limit, state.length)
+        return held
+
+    def _log(self, env_id: int, why: Unsupported) -> None:
+        if len(self._reasons) < 8 and str(why) not in self._reasons:
+            self._reasons.add(str(why))
+            _log.warning("env %d steps in Python, without its kernel: %s", env_id, why)
+
+
+def _copy_totals(record: Any, state: EnvState) -> None:
+    state.total, state.length = float(record["_return"]), int(record["_length"])
