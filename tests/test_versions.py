@@ -1,6 +1,7 @@
-"""What differs between the versions of NumPy and Gymnasium. `make test-floors` runs it too."""
+"""What differs between versions of Python, NumPy and Gymnasium. `make test-floors` runs it too."""
 
 import functools
+import itertools
 import re
 import sys
 import tomllib
@@ -14,6 +15,7 @@ from gymnasium import spaces
 from oracle import played, same
 
 from envloom import EnvError, Record, UsageError
+from envloom._state.fingerprint import alike
 from envloom._util.old_versions import GYMNASIUM_0, NUMPY_1
 from envloom.adapters import to_gymnasium
 
@@ -94,6 +96,31 @@ def test_a_checkpoint_holds_what_a_generator_spawns_from(serial, short_journal):
     saved.reset(), played(saved, 20)
     loaded.load_state_dict(saved.state_dict())
     same(played(loaded, 10), played(saved, 10))
+
+
+# For each: how to make it, and whether Python 3.14, which pickles none of them, shows its position.
+ITERATORS = {
+    "count": (itertools.count, True),
+    "repeat": (lambda: itertools.repeat(0, 9), True),
+    "chain": (lambda: itertools.chain([0] * 9, [1]), True),
+    "accumulate": (lambda: itertools.accumulate([0] * 9), True),
+    "cycle": (lambda: itertools.cycle([1, 2, 3]), False),
+    "islice": (lambda: itertools.islice(itertools.repeat(0), 9), False),
+    "product": (lambda: itertools.product([0, 0, 0], repeat=2), False),
+    "tee": (lambda: itertools.tee(itertools.repeat(0, 9))[0], False),
+}
+
+
+@pytest.mark.parametrize("name", ITERATORS)
+def test_an_iterator_is_never_taken_for_one_at_another_position(name):
+    make, shows = ITERATORS[name]
+    first, second = make(), make()
+    for _ in range(5):
+        next(first), next(second)
+    assert alike(first, first)
+    assert alike(first, second) == (shows or sys.version_info < (3, 14))
+    next(second)
+    assert not alike(first, second)
 
 
 @pytest.mark.parametrize("name", ["numpy_1_gymnasium_0", "numpy_2_gymnasium_1"])

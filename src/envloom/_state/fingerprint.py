@@ -13,7 +13,9 @@ import enum
 import gc
 import hashlib
 import io
+import itertools
 import math
+import operator
 import os
 import pickle
 import queue
@@ -33,6 +35,16 @@ from envloom._util.value_types import as_base_generator
 
 _HASHED_BY_REPR = (bool, int, float, complex, str, bytes, np.generic)
 _VALUES_PER_OBJECT = 1000  # with a limited effort, this many values of an array count as one object
+_ITERTOOLS = tuple(kind for kind in vars(itertools).values() if isinstance(kind, type))
+# These count nothing themselves, so what they refer to shows where they are.
+_PASSING_ON = (
+    itertools.accumulate,
+    itertools.chain,
+    itertools.compress,
+    itertools.filterfalse,
+    itertools.pairwise,
+    itertools.starmap,
+)
 
 # An object taken apart: a label whose text is hashed, and the objects that it holds.
 _Split: TypeAlias = tuple[Any, Any]
@@ -157,8 +169,19 @@ def _split(item: Any, most_values: float) -> _Split | None:
         split = _split_data(item, most_values) or _split_code(item) or _split_simulator(item)
         return split or _split_as_pickle_would(item)
     except Exception:  # it cannot be pickled, or refuses to be read
-        # An iterator such as csv.reader still shows what it reads from.
-        return ("", gc.get_referents(item)) if issubclass(kind, Iterator) else None
+        return _split_iterator(item) if issubclass(kind, Iterator) else None
+
+
+def _split_iterator(item: Any) -> _Split:
+    """For one that cannot be pickled: a csv.reader or, from Python 3.14, any of ``itertools``."""
+    kind, sources = type(item), gc.get_referents(item)
+    if issubclass(kind, itertools.count):
+        return repr(item), sources
+    if issubclass(kind, itertools.repeat):
+        return operator.length_hint(item, -1), sources
+    if issubclass(kind, _ITERTOOLS) and not issubclass(kind, _PASSING_ON):
+        return (os.getpid(), id(item)), sources  # it hides its position, and so matches no other
+    return "", sources
 
 
 def _split_data(item: Any, most_values: float) -> _Split | None:
