@@ -185,7 +185,8 @@ def test_a_worker_imports_no_extra_and_may_do_what_an_env_may_do_alone(build, st
 def test_without_linuxs_own_calls(tmp_path):
     """As on macOS: no memfd, no affinity, and no choice of the signal that a closed pipe sends."""
     (tmp_path / "plain.py").write_text(
-        "import fcntl, os\ndel os.memfd_create, os.sched_getaffinity, fcntl.F_SETSIG\n"
+        "import fcntl, os\ndel os.sched_getaffinity, fcntl.F_SETSIG\n"
+        "from envloom._backends.process import descriptors\ndescriptors._memfd_create = None\n"
     )
     source = """
         import plain, os, signal

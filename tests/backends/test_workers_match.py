@@ -401,6 +401,7 @@ def test_a_file_lock_ends_when_the_caller_closes_its_file(build, tmp_path):
 def test_a_caller_that_is_a_daemon_and_an_env_that_reports_through_a_queue(run):
     source = """
         import multiprocessing, myenv
+        multiprocessing.set_start_method("fork")  # the default until Python 3.14
         news = multiprocessing.Queue()
 
         class Mine(myenv.World):

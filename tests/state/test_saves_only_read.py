@@ -14,6 +14,7 @@ import random
 import shutil
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import threading
 
@@ -421,6 +422,32 @@ def test_sb3s_monitor_keeps_its_file(batch, tmp_path):
     episodes = sum(row["done"].sum() for row in played(envs, 100))
     envs.state_dict()
     assert len((tmp_path / "run.monitor.csv").read_text().splitlines()) == 2 + episodes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is a trial a fork")
+@pytest.mark.parametrize("lacking", ["Python, as conda's", "the C library too"])
+def test_trials_need_no_memfd_create(build, monkeypatch, tmp_path, lacking):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if "C library" in lacking:
+        monkeypatch.setattr("envloom._backends.process.descriptors._memfd_create", None)
+    caller, fatal = os.getpid(), tmp_path / "fatal"
+
+    class Writing(Walk):
+        def step(self, action):
+            os.write(data.fileno(), b"x")
+            if os.getpid() != caller and fatal.exists():
+                os._exit(3)
+            return super().step(action)
+
+    with open(tmp_path / "data", "w+b") as data:
+        envs = build(Writing, backend="serial", start="fork")
+        envs.reset()
+        played(envs, 3)
+        envs.state_dict()
+        assert (tmp_path / "data").read_bytes() == b"xxx"
+        fatal.touch()
+        with pytest.raises(CheckpointError, match=r"lost its worker in step\(\).*code 3"):
+            envs.state_dict()
 
 
 def test_a_trial_leaves_torchs_files_shared_memory_and_the_scripts_queues_alone(build, tmp_path):

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+OWN_NAME = "envloom-shared-memory"  # how the list of a process's mappings shows envloom's own
 _WRITABLE_AND_SHARED = re.compile(r"^(\w+)-(\w+) rw-s (\w+) \S+ \d+ +(.*)$", re.MULTILINE)
 _MOST_COPIED = 2**28  # bytes of one mapping
 _FIXED, _MOVE_TO_FIXED = 0x10, 3  # MAP_FIXED; MREMAP_MAYMOVE | MREMAP_FIXED
@@ -50,7 +51,7 @@ def make_private() -> None:
         start, size = int(first, 16), int(last, 16) - int(first, 16)
         # envloom's own memory is how this process answers. A copy of a semaphore that is held
         # just now would never be released.
-        if name.startswith(("/memfd:envloom", "/dev/shm/sem.")):
+        if OWN_NAME in name or name.startswith("/dev/shm/sem."):
             continue
         if Path(name).is_file():
             with open(name, "rb") as file:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import os
 import tempfile
+
+from envloom._util.shared_memory import OWN_NAME
+
+# From the C library, since conda builds its Pythons for an old Linux, without os.memfd_create.
+_memfd_create = getattr(ctypes.PyDLL(None), "memfd_create", None)
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 def pipe() -> tuple[int, int]:
@@ -27,10 +34,9 @@ def past_standard(fd: int) -> int:
 
 def anonymous_file(size: int) -> int:
     """A descriptor to map as shared memory. The file has no name, so it cannot be left behind."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("envloom")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
+    fd = -1 if _memfd_create is None else _memfd_create(OWN_NAME.encode(), _CLOSE_ON_EXEC)
+    if fd < 0:
+        fd, path = tempfile.mkstemp(prefix=OWN_NAME)
+        os.unlink(path)
     os.ftruncate(fd, size)
     return past_standard(fd)

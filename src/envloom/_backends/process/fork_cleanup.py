@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from envloom._backends.process import openmp, python_internals
+from envloom._backends.process.descriptors import anonymous_file
 from envloom._util import pickling
 from envloom._util.errors import UsageError
 
@@ -113,7 +114,7 @@ def discard_writes() -> None:
     for fd, flags in _with_flags({1, 2, *_inherited}):
         is_data = flags & os.O_ACCMODE == os.O_RDWR and not flags & os.O_APPEND
         if fd > 2 and is_data and stat.S_ISREG(os.fstat(fd).st_mode):  # it may be read back
-            copy = os.memfd_create("envloom-copy")
+            copy = anonymous_file(0)
             while os.sendfile(copy, fd, os.lseek(copy, 0, os.SEEK_CUR), 2**30):
                 pass
             _replace(fd, f"/proc/self/fd/{copy}", flags, os.lseek(fd, 0, os.SEEK_CUR))

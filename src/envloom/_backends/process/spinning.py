@@ -66,7 +66,8 @@ class HomeCore:
 
     def __init__(self, core: int) -> None:
         self._core = core
-        self.next_check: float = 0 if _current_core and core >= 0 else float("inf")
+        can_move = _current_core and hasattr(os, "sched_getaffinity")
+        self.next_check: float = 0 if can_move and core >= 0 else float("inf")
 
     def move_back(self) -> None:
         self.next_check = clock() + _CHECK_CORE_EVERY
