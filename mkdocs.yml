@@ -24,6 +24,7 @@ nav:
       - training.md
       - levels.md
       - adapters.md
+      - minari.md
       - examples.md
   - Built-in envs:
       - atari.md

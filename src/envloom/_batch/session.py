@@ -40,12 +40,15 @@ class Session:
 
     Attributes:
         last_reset: The raw rows of the latest reset, and ``EnvStatus.moves`` just after it.
+        restored: For each env that has had a restore since its last reset, the raw rows of the
+            latest one, and its place in them.
     """
 
     def __init__(self, backend: Backend, records: Records, max_restarts: int | None = None) -> None:
         self.backend, self.records, self.status = backend, records, records.status
         journal, self._scaler = records.journal, records.scaler
         self.last_reset: tuple[Rows | None, int] = None, 0
+        self.restored: dict[int, tuple[Rows, int]] = {}
         self.restarter = self.journalling = None
         if journal is not None and max_restarts is not None:
             self.restarter = Restarter(backend, records, max_restarts)
@@ -62,6 +65,8 @@ class Session:
             rows.opening = True
             rows.keep_reset_arguments(seeds, options)
             self.last_reset = rows, self.status.moves + 1
+            for env_id in listed if self.restored else ():
+                self.restored.pop(env_id, None)
             records.seeds.mark_used(seeds, listed)
             records.settings.keep_options(options, listed)
             self.supervisor.require_open()

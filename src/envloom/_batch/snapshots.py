@@ -73,7 +73,12 @@ class Snapshot:
     """
 
     by_replay: bool
-    # The other fields are for envloom's own use: the env's latest row, and the caller's records.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Captured(Snapshot):
+    """Every snapshot is one of these. It adds the env's latest row, and the caller's records."""
+
     row: Rows  # before normalisation
     discounted_return: Any
     seeds: tuple[int | None, int | None]
@@ -101,7 +106,7 @@ class Snapshots:
         seeds, settings, scaler = self._records.seeds, self._records.settings, self._records.scaler
         returns = [0.0] * len(listed) if scaler is None else scaler.returns_of(ids)
         return [
-            Snapshot(
+            Captured(
                 by_replay,
                 rows.take(np.array([row])),
                 returns[row],
@@ -132,9 +137,8 @@ class Snapshots:
             settings.attributes[env_id] = dict(snapshot.attributes)
         rows = _joined_rows(snapshots)
         rows.env_id = self._status.as_array(ids)
-        for row in rows.just_reset().nonzero()[0].tolist():
-            if seeds[row] is not None:  # the seed of its reset no longer gives this episode
-                rows.final_info[row] = None
+        rows.final_info[rows.just_reset()] = None  # the seed of its reset may not give its future
+        self._session.restored |= {env_id: (rows, row) for row, env_id in enumerate(listed)}
         if (scaler := self._records.scaler) is not None:
             rows = scaler.placed(rows, ids, [snapshot.discounted_return for snapshot in snapshots])
         before = rows.prev_obs
@@ -146,7 +150,7 @@ class Snapshots:
         """Each env's ``content`` and ``by_replay``."""
         raise NotImplementedError
 
-    def _put(self, ids: Array | None, snapshots: list[Snapshot], seeds: list[int | None]) -> None:
+    def _put(self, ids: Array | None, snapshots: list[Captured], seeds: list[int | None]) -> None:
         """Brings the envs there. If it refuses, it has changed nothing."""
         raise NotImplementedError
 
@@ -204,7 +208,7 @@ class LocalSnapshots(Snapshots):
         }
         return found | self._apply(checks, harmless=True)
 
-    def _put(self, ids: Array | None, snapshots: list[Snapshot], seeds: list[int | None]) -> None:
+    def _put(self, ids: Array | None, snapshots: list[Captured], seeds: list[int | None]) -> None:
         session, listed = self._session, self._status.listed(ids)
         moments = dict(zip(listed, map(self._moment, listed, snapshots), strict=True))
         try:
@@ -279,7 +283,7 @@ class LocalSnapshots(Snapshots):
         results = self._session.apply(ids, list(operations.values()), harmless)
         return dict(zip(operations, results, strict=True))
 
-    def _moment(self, env_id: int, snapshot: Snapshot) -> Moment:
+    def _moment(self, env_id: int, snapshot: Captured) -> Moment:
         """Raises ``CheckpointError`` unless the snapshot is of this kind of env."""
         moment = snapshot.content
         if not isinstance(moment, Moment):
@@ -299,17 +303,17 @@ class LocalSnapshots(Snapshots):
         return self._identities[key]
 
 
-def _one_for_each(given: Any, count: int) -> list[Snapshot]:
-    listed = [given] if isinstance(given, Snapshot) else given
+def _one_for_each(given: Any, count: int) -> list[Captured]:
+    listed = [given] if isinstance(given, Captured) else given
     if not isinstance(listed, list | tuple | np.ndarray) or not all(
-        isinstance(one, Snapshot) for one in listed
+        isinstance(one, Captured) for one in listed
     ):
         raise UsageError(
             f"expected a snapshot from snapshot(), or a list of them, got {given!r:.80}"
         )
     if not count:
         raise UsageError("env_ids is empty: there is nothing to restore")
-    if isinstance(given, Snapshot):
+    if isinstance(given, Captured):
         return [given] * count
     if len(listed) != count:
         raise UsageError(
@@ -319,8 +323,8 @@ def _one_for_each(given: Any, count: int) -> list[Snapshot]:
     return list(listed)
 
 
-def _joined_rows(snapshots: list[Snapshot]) -> Rows:
-    places: dict[Snapshot, int] = {}
+def _joined_rows(snapshots: list[Captured]) -> Rows:
+    places: dict[Captured, int] = {}
     index = [places.setdefault(snapshot, len(places)) for snapshot in snapshots]
     rows = Rows.concat([snapshot.row for snapshot in places])
     return rows if len(places) == len(index) else rows.take(np.array(index))

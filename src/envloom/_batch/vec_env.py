@@ -11,7 +11,6 @@ from gymnasium.vector.utils import batch_space
 
 from envloom._batch.actions import action_size
 from envloom._batch.batch import Batch, EnvIds, Options, guarded
-from envloom._batch.batch import core_of as core_of
 from envloom._batch.core import BatchCore
 from envloom._batch.snapshots import Snapshot
 from envloom._data.array_types import Library, Obs

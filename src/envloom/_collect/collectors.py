@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from envloom._backends.protocol import shards
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._collect.buffer import RolloutBuffer
 from envloom._collect.decision import Policy, decide
 from envloom._collect.extras import Extras

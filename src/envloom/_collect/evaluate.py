@@ -11,7 +11,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from envloom._batch.vec_env import VecEnv, core_of
+from envloom._batch.batch import core_of
+from envloom._batch.vec_env import VecEnv
 from envloom._collect.decision import Policies, Policy, check_batch, check_policy, decide
 from envloom._collect.intervals import Spread, interval, spread_of_mean
 from envloom._collect.progress import progress_bar

@@ -3,6 +3,8 @@
 An adapter follows that library's rules for seeds and resets, so its training code runs unchanged.
 The adapter takes the batch over: step and reset it only through the adapter. The batch is the
 adapter's attribute `batch`, and closing the adapter closes it.
+
+`to_minari` is no vector env: it writes the episodes that you play as a Minari dataset.
 """
 
 from __future__ import annotations
@@ -19,10 +21,11 @@ if TYPE_CHECKING:
 
     from envloom._batch.vec_env import VecEnv
     from envloom.adapters._gymnasium import GymnasiumAdapter
+    from envloom.adapters._minari import MinariWriter
     from envloom.adapters._sb3 import SB3Adapter
     from envloom.adapters._torchrl import TorchRLAdapter
 
-__all__ = ["to_gymnasium", "to_sb3", "to_torchrl"]
+__all__ = ["to_gymnasium", "to_minari", "to_sb3", "to_torchrl"]
 
 
 def to_gymnasium(
@@ -130,6 +133,44 @@ def to_torchrl(
     from envloom.adapters._torchrl import TorchRLAdapter
 
     return TorchRLAdapter(envs, categorical_action_encoding, observation_space)
+
+
+def to_minari(
+    envs: VecEnv, dataset_id: str, *, infos: bool = True, **metadata: Any
+) -> MinariWriter:
+    """Creates a Minari dataset, and returns a context manager that writes episodes to it.
+
+    Pass the result of each `reset`, `step` or `rollout` to its `add`. Each episode is written as
+    soon as it has ended, with the envs' own observations and rewards, and pictures without loss.
+
+    Args:
+        envs: Any batch. You go on stepping it yourself, and it stays open afterwards.
+        dataset_id: A name with a version, such as `"cartpole/random-v0"`.
+        infos: Whether to store the numbers and text that are in every info of an episode.
+        **metadata: Arguments of `minari.create_dataset_from_buffers`, such as `author`,
+            `algorithm_name` and `description`. By default, `env` is the envs' own spec.
+
+    Returns:
+        A writer with the methods `add(step_or_rollout)` and `close()`, and the count `episodes`.
+
+    Raises:
+        UsageError: The extra `envloom[minari]` is not installed, the dataset already exists, or
+            Minari cannot store a space.
+
+    Example:
+        >>> import os
+        >>> os.environ["MINARI_DATASETS_PATH"] = os.path.abspath("datasets")
+        >>> with envloom.make_vec("CartPole-v1", 4, seed=0, autoreset=False) as envs:
+        ...     step = envs.reset()
+        ...     with envloom.adapters.to_minari(envs, "cartpole/random-v0") as dataset:
+        ...         dataset.add(envloom.rollout(envs, lambda step: envs.sample_actions()))
+        >>> dataset.episodes
+        4
+    """
+    _require("minari", "minari")
+    from envloom.adapters._minari import MinariWriter
+
+    return MinariWriter(envs, dataset_id, infos, metadata)
 
 
 def _require(module: str, extra: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, cast
 
-from envloom._batch.snapshots import Snapshot, Snapshots
+from envloom._batch.snapshots import Captured, Snapshots
 from envloom._data.layout import Array
 from envloom._http.client.backend import RemoteBackend
 from envloom._http.client.transport import Refused
@@ -17,7 +17,7 @@ class RemoteSnapshots(Snapshots):
         reply = self._post("/snapshot", ids)
         return list(zip(reply["snapshots"], reply["by_replay"], strict=True))
 
-    def _put(self, ids: Array | None, snapshots: list[Snapshot], seeds: list[int | None]) -> None:
+    def _put(self, ids: Array | None, snapshots: list[Captured], seeds: list[int | None]) -> None:
         texts = [snapshot.content for snapshot in snapshots]
         if not all(isinstance(text, str) for text in texts):
             raise CheckpointError(

@@ -12,7 +12,7 @@ import hashlib
 import hmac
 
 from envloom._batch import checkpoint_format as stored
-from envloom._batch.snapshots import Moment, Snapshot
+from envloom._batch.snapshots import Captured, Moment, Snapshot
 from envloom._kernels.copier import Saved
 from envloom._state.history import History, Refusal
 from envloom._util import plain
@@ -23,6 +23,7 @@ _SIGNATURE_BYTES = hashlib.sha256().digest_size
 
 def sealed(snapshot: Snapshot, key: bytes) -> tuple[str, bool]:
     """Returns the text, and whether its restore needs a replay."""
+    assert isinstance(snapshot, Captured)
     moment, env_id = snapshot.content, snapshot.row.env_id.item(0)
     assert isinstance(moment, Moment)
     history, copy = moment.history, moment.copy
@@ -53,4 +54,4 @@ def opened(text: str, key: bytes) -> Snapshot:
     history = Refusal(history) if isinstance(history, str) else stored.load_history(history)
     moment = Moment(identity, history, copy and copy._replace(options=options))
     # A served batch has no set_attr, and leaves normalising to its client.
-    return Snapshot(copy is None, stored.load_rows(rows), 0.0, seeds, options, {}, moment)
+    return Captured(copy is None, stored.load_rows(rows), 0.0, seeds, options, {}, moment)
