@@ -12,7 +12,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from envs import Counter, Faulty, GlobalNoise, Sampler
+from envs import Counter, Faulty, GlobalNoise, Returns, Sampler
 from gymnasium import spaces
 
 import envloom
@@ -151,6 +151,19 @@ def test_arrays_are_of_the_batchs_kind_and_padding_is_not_transformed(
     assert {type(extra) for extra in data.extras.values()} == {type(data.reward)}
     np.testing.assert_array_equal(data.extras["own"], np.asarray(data.mask) * [1, 2])
     np.testing.assert_array_equal(data.extras["host"], data.mask)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_a_padded_rollout_of_unsigned_tensors(started, dtype):
+    top = np.iinfo(dtype).max
+    space, obs = spaces.Box(0, top, (2,), dtype), np.array([1, top], dtype)
+    factories = [functools.partial(Returns, space, 0, length, obs=obs) for length in (1, 2)]
+    envs = started(factories, autoreset=False, array="torch")
+    data = rollout(envs, lambda step: Decision([0] * len(step), seen=step[:].obs))
+    expected = np.array([[obs, obs], [0 * obs, obs]])
+    early = data.obs_at(slice(None))
+    for got in (early, data.obs, data.obs_at(slice(None)), data.final_obs, data.extras["seen"]):
+        np.testing.assert_array_equal(got.numpy(), expected, strict=True)
 
 
 def test_two_rollouts_lose_no_step(started):

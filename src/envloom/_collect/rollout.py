@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
 
 import numpy as np
 
@@ -15,15 +15,16 @@ from envloom._batch.batch import core_of
 from envloom._batch.vec_env import VecEnv
 from envloom._collect.buffer import RolloutBuffer, bytes_per_step
 from envloom._collect.collectors import Collector, OverlappingCollector
-from envloom._collect.decision import Policies, Policy, check_batch, check_policy
+from envloom._collect.decision import Policies, check_batch, check_policy
 from envloom._collect.extras import Extras
 from envloom._data import pickles
 from envloom._data.action_masks import mask_leaves, mask_of_leaves
+from envloom._data.array_types import Library, Obs, Typed, lazy
 from envloom._data.layout import OBJECT, Array
 from envloom._data.reader import Reader, info_cells
 from envloom._data.rows import FAULT
 from envloom._data.step import Step, reader_of
-from envloom._data.trees import is_array, lay_out, map_leaves
+from envloom._data.trees import indexed, is_array, lay_out, map_leaves
 from envloom._data.values import as_numbers
 from envloom._multi.multi_env import MultiEnv
 from envloom._util import pickling
@@ -43,8 +44,12 @@ _NO_OVERLAP = (
 
 @overload
 def rollout(
-    envs: VecEnv, policy: Policy, steps: int | None = None, *, overlap: bool = False
-) -> Rollout: ...
+    envs: VecEnv[Library, Obs],
+    policy: Callable[[Step[Library, Obs]], Any],
+    steps: int | None = None,
+    *,
+    overlap: bool = False,
+) -> Rollout[Library, Obs]: ...
 @overload
 def rollout(
     envs: MultiEnv, policy: Policies, steps: int | None = None, *, overlap: bool = False
@@ -135,17 +140,17 @@ def _run(
     return result(steps or taken())
 
 
-def field(name: str, side: str = "after") -> functools.cached_property[Any]:
+def field(name: str, side: str = "after") -> Typed[Any]:
     """The ``Step`` field of this name, read from the row before or after each action."""
 
     def read(self: Rollout) -> Any:
         rows = getattr(self._reader, name)(getattr(self._buffer, side))
         return None if rows is None else self._laid_out(rows)
 
-    return functools.cached_property(read)
+    return lazy(read)
 
 
-class Rollout:
+class Rollout(Generic[Library, Obs]):
     """The transitions that `rollout` collected, as `[T, N, ...]` arrays.
 
     Index `[t, n]` is the decision at time `t` for env `n`, and what followed it. The arrays are of
@@ -190,7 +195,7 @@ class Rollout:
 
     _buffer: RolloutBuffer
     extras: dict[str, Any]
-    last: Step
+    last: Step[Library, Obs]
     shape: tuple[int, ...]
 
     def __init__(self, buffer: RolloutBuffer, steps: int, extras: Extras, last: Step) -> None:
@@ -200,31 +205,32 @@ class Rollout:
         own["extras"] = self._laid_out(self._reader.outside_modes(extras.joined, buffer.cells))
 
     info = field("info", "before")
-    first = field("first", "before")
+    first: Typed[Library] = field("first", "before")
     action = field("action")
-    reward = field("reward")
-    terminated = field("terminated")
-    truncated = field("truncated")
-    done = field("done")
+    reward: Typed[Library] = field("reward")
+    terminated: Typed[Library] = field("terminated")
+    truncated: Typed[Library] = field("truncated")
+    done: Typed[Library] = field("done")
     final_info = field("final_info")
-    episode_return = field("episode_return")
-    episode_length = field("episode_length")
-    episode_over = field("episode_over")
-    level = field("level")
-    fault = field("fault")
+    episode_return: Typed[Library] = field("episode_return")
+    episode_length: Typed[Library] = field("episode_length")
+    episode_over: Typed[Library] = field("episode_over")
+    level: Typed[Library] = field("level")
+    fault: Typed[Library] = field("fault")
 
-    @functools.cached_property
-    def obs(self) -> Any:
+    def _obs(self) -> Any:
         return self._all_frames(self._buffer.obs, "final_obs")
 
-    @functools.cached_property
-    def final_obs(self) -> Any:
+    def _final_obs(self) -> Any:
         return self._all_frames(self._buffer.final_obs, "obs")
 
-    @functools.cached_property
-    def mask(self) -> Any:
+    def _mask(self) -> Any:
         real = ~self._buffer.after.flagged(FAULT)
         return self._laid_out(self._reader.arrays.adopt(real, "mask"))
+
+    obs: Typed[Obs] = lazy(_obs)
+    final_obs: Typed[Obs] = lazy(_final_obs)
+    mask: Typed[Library] = lazy(_mask)
 
     @functools.cached_property
     def action_mask(self) -> Any:
@@ -236,7 +242,7 @@ class Rollout:
         return None if mask is None else self._laid_out(mask)
 
     @property
-    def raw(self) -> Rollout:
+    def raw(self) -> Rollout[Library, Obs]:
         return self if self._reader.raw_columns is None else self._raw
 
     def info_array(self, key: Any, default: Any = ..., final: bool = False) -> Any:
@@ -353,7 +359,7 @@ class Rollout:
         chosen = np.asarray(np.arange(math.prod(self.shape)).reshape(self.shape)[index])
         if name in self.__dict__:
             where = np.unravel_index(chosen.ravel(), self.shape)
-            rows = map_leaves(lambda leaf: leaf[where], self.__dict__[name])
+            rows = map_leaves(lambda leaf: indexed(leaf, where), self.__dict__[name])
             return lay_out(rows, chosen.shape, None)
         if self._buffer.count == math.prod(self.shape):
             return lay_out(self._observations(read(chosen.ravel())), chosen.shape, None)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -50,12 +51,18 @@ class Leaves:
         return iter(found)
 
 
+def indexed(array: Any, index: Any) -> Any:
+    """``array[index]``, for any dtype."""
+    signed = _signed(array)
+    return array[index] if signed is array else signed[index].view(array.dtype)
+
+
 def take(tree: Any, index: Array) -> Any:
     """A copy of the given rows."""
 
     def rows(leaf: Any) -> Any:
         if is_array(leaf):
-            return leaf[index]
+            return indexed(leaf, index)
         return Objects(copy.deepcopy(leaf[i]) for i in index.tolist())
 
     return map_leaves(rows, tree)
@@ -99,10 +106,19 @@ def lay_out(rows: Any, shape: tuple[int, ...], cells: Array | None, fill: Any = 
             padded = np.full((size, *row), None)
         else:
             padded = np.full((size, *row), fill, leaf.dtype)
-        padded[cells] = leaf
+        _signed(padded)[cells] = _signed(leaf)
         return padded.reshape((*shape, *row))
 
     return map_leaves(laid_out, rows)
+
+
+def _signed(array: Any) -> Any:
+    """The array, or a signed view of it. torch's indexing lacks uint16, uint32 and uint64."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(array, torch.Tensor)):
+        return array
+    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+    return array.view(signed[array.dtype]) if array.dtype in signed else array
 
 
 def _is_parts(tree: Any) -> bool:
