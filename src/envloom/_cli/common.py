@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -16,7 +17,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from envloom._batch.vec_env import VecEnv
+from envloom._collect.decision import check_policy
 from envloom._data.step import Step
+from envloom._multi.agents import Steps
+from envloom._multi.either import make_either
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.errors import UsageError, summary
 
 EnvId = Annotated[str, typer.Argument(metavar="ID", help="An env's name, as in `envloom list`.")]
@@ -37,11 +42,19 @@ Policy = Annotated[
     str | None,
     typer.Option(
         metavar="MODULE:FUNCTION",
-        help="A function that takes a Step and returns actions. The default is random actions.",
+        help="A function that takes a Step and returns actions, or a dict of them by group. "
+        "The default is random actions.",
     ),
 ]
 
-Actor = Callable[[VecEnv, Step], Any]  # returns the actions that follow a step of this batch
+# Returns the actions that follow a step of this batch.
+Actor = Callable[[VecEnv | MultiEnv, Step | Steps], Any]
+
+make_batch = functools.partial(make_either, may_import=True)
+
+
+class ByGroup(dict[str, Any]):
+    """A value for each group of agents. ``print_fields`` gives each a line."""
 
 
 def parse_kwargs(text: str) -> dict[str, Any]:
@@ -65,13 +78,26 @@ def load_policy(name: str | None) -> Actor:
         function = getattr(importlib.import_module(module), attribute)
     except Exception as error:
         raise UsageError(f"cannot load the policy {name}: {summary(error)}") from error
-    if not callable(function):
+    by_group = isinstance(function, Mapping)
+    if not all(map(callable, function.values() if by_group else [function])):
         raise UsageError(f"the policy {name} is not a function")
 
-    def act(envs: VecEnv, step: Step) -> Any:
-        running = step.running
+    def act(envs: VecEnv | MultiEnv, step: Step | Steps) -> Any:
+        if by_group:
+            check_policy(function, envs)
+        if isinstance(step, Step):
+            return ask(function, step.running)
+        actions = {}
+        for group, own in step.items():
+            if len(own.running):
+                if by_group and group not in function:  # which the env has only now made up
+                    raise UsageError(f"there is no policy for the group {group!r}")
+                actions[group] = ask(function[group] if by_group else function, own.running)
+        return actions
+
+    def ask(policy: Callable[[Step], Any], running: Step) -> Any:
         try:
-            return function(running)
+            return policy(running)
         except Exception as error:
             raise UsageError(
                 f"the policy {name}, which is given a Step, raised {summary(error)}"
@@ -101,20 +127,28 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def mean_text(total: float, episodes: int) -> str:
-    return f"{total / episodes:.6g}" if episodes else "none: no episode ended"
+def mean_text(mean: float | None) -> str:
+    return "none: no episode ended" if mean is None else f"{mean:.6g}"
 
 
 def print_json(report: dict[str, Any]) -> None:
     """Prints strict JSON, in which a number that is not finite has to be written as text."""
-    strict = {
-        key: str(value) if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in report.items()
-    }
-    print(json.dumps(strict, default=str))
+    print(json.dumps(_strict(report), default=str))
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_fields(fields: dict[str, Any]) -> None:
-    width = max(map(len, fields))
+    lines: dict[str, Any] = {}
     for name, value in fields.items():
+        if isinstance(value, ByGroup):
+            lines |= {f"{name}[{group}]": own for group, own in value.items()}
+        else:
+            lines[name] = value
+    width = max(map(len, lines))
+    for name, value in lines.items():
         print(f"{name:{width}}  {' '.join(str(value).split())}")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from envloom._batch.make import make_vec
 from envloom._cli import common
+from envloom._cli.returns import Returns
 from envloom._render.recording import Format, Record
 
 
@@ -39,30 +39,29 @@ def run(
     kwargs = common.parse_kwargs(env_kwargs)
     recording = None if record is None else Record(record, format=cast("Format", record_format))
     where: dict[str, Any] = {"backend": backend, "workers": workers}
-    arguments = {"seed": seed, "env_kwargs": kwargs, "record": recording, **where}
-    episodes, total = 0, 0.0
+    arguments = {"seed": seed, "record": recording, "drawn": record is not None, **where}
+    returns = Returns()
     with common.stdout_to_stderr():
         act = common.load_policy(policy)
-        with make_vec(env_id, num_envs, **arguments) as envs, common.progress_bar() as bar:
+        with (
+            common.make_batch(env_id, num_envs, kwargs, **arguments) as envs,
+            common.progress_bar() as bar,
+        ):
             if resume is not None:
                 envs.load(resume)
             step = envs.reset() if resume is None else envs.observe()
             start = time.perf_counter()
             for _ in bar.track(range(steps), description=env_id):
                 step = envs.step(act(envs, step))
-                if step.episode_over.any():
-                    returns = step.episode_return[step.episode_over]
-                    episodes += len(returns)
-                    total += float(returns.sum())
+                returns.add(step)
             seconds = time.perf_counter() - start
             where = {name: envs.describe()[name] for name in where}  # with "auto" resolved
             if save is not None:
                 envs.save(save)
-    rate = num_envs * steps / seconds
+    rate, episodes = num_envs * steps / seconds, returns.episodes
     if as_json:
-        mean = total / episodes if episodes else None
         run = {"env": env_id, "num_envs": num_envs, "steps": steps, "seed": seed, **where}
-        results = {"episodes": episodes, "mean_return": mean, "steps_per_second": rate}
+        results = {"episodes": episodes, "mean_return": returns.mean(), "steps_per_second": rate}
         common.print_json({**run, "env_steps": num_envs * steps, "seconds": seconds, **results})
     else:
         common.print_fields(
@@ -70,7 +69,7 @@ def run(
                 "env": f"{env_id} x {num_envs}, {steps:,} steps each",
                 "backend": f"{where['backend']}, with {where['workers'] or 'no'} workers",
                 "episodes": f"{episodes:,}",
-                "mean return": common.mean_text(total, episodes),
+                "mean return": returns.mean(common.mean_text),
                 "steps per second": f"{rate:,.0f}",
             }
         )

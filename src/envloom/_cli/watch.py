@@ -8,14 +8,16 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from envloom._batch.make import make_vec
 from envloom._batch.vec_env import VecEnv
 from envloom._cli import common
+from envloom._cli.returns import Returns, ended_envs
 from envloom._data.step import Step
+from envloom._multi.agents import Steps
+from envloom._multi.multi_env import MultiEnv
 from envloom._render import terminal
 from envloom._render.picture import rate_in
 from envloom._render.screen import Screen
@@ -46,7 +48,7 @@ def watch(
         raise UsageError(f"--fps must be 0.001 or more, got {fps:g}")
     if episodes is None and steps is None and not sys.stdout.isatty():
         episodes = 1  # or output that goes to a file would grow for ever
-    returns: list[float] = []
+    returns, last = Returns(), ""
     with (
         open(os.dup(1), "w", encoding=sys.stdout.encoding) as out,
         common.stdout_to_stderr(),
@@ -54,40 +56,64 @@ def watch(
         act = common.load_policy(policy)
         # Autoreset is off so that the last frame of each episode can be drawn.
         with (
-            make_vec(env_id, 1, seed=seed, autoreset=False, env_kwargs=kwargs) as envs,
+            common.make_batch(env_id, 1, kwargs, drawn=True, seed=seed, autoreset=False) as envs,
             Screen(out, scale) as screen,
         ):
             ticks = _ticks(fps or _own_rate(envs))
+            episode = _Episode()
             for step, _ in zip(_play(envs, act, steps), ticks, strict=False):
-                length, total = int(step.episode_length[0]), float(step.episode_return[0])
-                caption = f"{env_id}  episode {len(returns) + 1}  step {length}  return {total:.6g}"
-                last = f"  last {returns[-1]:.6g}" if returns else ""
+                length, total = episode.after(step)
+                caption = f"{env_id}  episode {returns.episodes + 1}  step {length}  return {total}"
                 try:
                     screen.draw(envs.render()[0], caption + last)
                 except BrokenPipeError:  # the reader has gone, as `head` does
                     return
-                if step.episode_over[0]:
-                    returns.append(total)
-                    if len(returns) == episodes:
+                if returns.add(step):
+                    episode, last = _Episode(), f"  last {total}"
+                    if returns.episodes == episodes:
                         break
-    mean = common.mean_text(sum(returns), len(returns))
+    mean = _in_a_line(returns.mean(common.mean_text))
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, f"episodes {len(returns)}  mean return {mean}\n".encode())
+        os.write(1, f"episodes {returns.episodes}  mean return {mean}\n".encode())
 
 
-def _play(envs: VecEnv, act: common.Actor, steps: int | None) -> Iterator[Step]:
+class _Episode:
+    """Follows one episode for its caption. A step need not have a row for every agent."""
+
+    def __init__(self) -> None:
+        self._length = -1  # the first rows are those of its reset
+        self._totals: dict[str, dict[int, float]] = {}  # by group, and then by agent
+
+    def after(self, step: Step | Steps) -> tuple[int, str]:
+        """The episode's length, and its return as text. A group's is the mean over its agents."""
+        if isinstance(step, Step):
+            return int(step.episode_length[0]), common.mean_text(float(step.episode_return[0]))
+        self._length += 1
+        for group, own in step.items():
+            for rows in (own.running, own):
+                totals = zip(rows.agent_id.tolist(), rows.episode_return.tolist(), strict=True)
+                self._totals.setdefault(group, {}).update(totals)
+        means = {g: sum(own.values()) / len(own) for g, own in self._totals.items() if own}
+        return self._length, _in_a_line({g: common.mean_text(x) for g, x in means.items()})
+
+
+def _in_a_line(texts: Any) -> str:
+    return texts if isinstance(texts, str) else ", ".join(map(" ".join, texts.items()))
+
+
+def _play(envs: VecEnv | MultiEnv, act: common.Actor, steps: int | None) -> Iterator[Step | Steps]:
     """Yields after each reset and each step, which are the moments that have a picture."""
     step = envs.reset()
     yield step
     for _ in itertools.count() if steps is None else range(steps):
-        if step.done[0]:
+        if step.done[0] if isinstance(step, Step) else ended_envs(step):
             step = envs.reset()
             yield step
         step = envs.step(act(envs, step))
         yield step
 
 
-def _own_rate(envs: VecEnv) -> float:
+def _own_rate(envs: VecEnv | MultiEnv) -> float:
     try:
         return rate_in(*envs.get_attr("metadata"))
     except (AttributeError, TypeError):  # the env has no metadata, or it cannot be copied
