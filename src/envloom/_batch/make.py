@@ -10,6 +10,7 @@ from envloom._batch.builder import Arguments, Builder
 from envloom._batch.env import Env
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
+from envloom._data.array_types import NewLibrary, NewObs
 from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.normalize.settings import Normalize
 from envloom._data.seeds import Seed
@@ -18,7 +19,6 @@ from envloom._runner.plan import Start
 
 Source: TypeAlias = str | Callable[..., Any]
 OnFault: TypeAlias = Literal["raise", "restart"]
-ArrayName: TypeAlias = Literal["numpy", "torch", "jax"]
 
 
 def make_vec(
@@ -29,10 +29,10 @@ def make_vec(
     autoreset: bool = True,
     backend: BackendName = "auto",
     workers: int | None = None,
-    array: ArrayName = "numpy",
+    array: NewLibrary = "numpy",  # type: ignore[assignment]
     device: Any = None,
     obs_dtype: Any = None,
-    transform: Callable[[Any], Any] | None = None,
+    transform: Callable[[Any], NewObs] | None = None,
     normalize: Normalize | Normalizer | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
@@ -47,7 +47,7 @@ def make_vec(
     start: Start = "auto",
     isolate_random: bool = False,
     kernels: bool = True,
-) -> VecEnv:
+) -> VecEnv[NewLibrary, NewObs]:
     """Builds a batch: several envs that step together.
 
     Args:
@@ -154,10 +154,10 @@ def make(
     *,
     seed: int | None = None,
     backend: BackendName = "auto",
-    array: ArrayName = "numpy",
+    array: NewLibrary = "numpy",  # type: ignore[assignment]
     device: Any = None,
     obs_dtype: Any = None,
-    transform: Callable[[Any], Any] | None = None,
+    transform: Callable[[Any], NewObs] | None = None,
     normalize: Normalize | Normalizer | None = None,
     wrappers: Iterable[Callable[[Any], Any]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
@@ -172,7 +172,7 @@ def make(
     start: Start = "auto",
     isolate_random: bool = False,
     kernels: bool = True,
-) -> Env:
+) -> Env[NewLibrary, NewObs]:
     """Builds one env, with no batch axis and no automatic reset.
 
     `make_vec` describes each argument in full.

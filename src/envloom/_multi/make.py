@@ -12,7 +12,8 @@ from typing import Any, TypeAlias
 from envloom._backends.choice import BackendName
 from envloom._batch.batch import core_of
 from envloom._batch.builder import Arguments, Builder
-from envloom._batch.make import ArrayName, OnFault
+from envloom._batch.make import OnFault
+from envloom._data.array_types import ArrayName
 from envloom._data.normalize.normalizer import Normalizer
 from envloom._data.normalize.settings import Normalize
 from envloom._data.seeds import Seed
