@@ -129,10 +129,11 @@ def test_a_ranks_launcher_is_found_past_a_wrapper_script():
 
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
-def test_workers_are_not_bound_to_the_callers_core(tmp_path, monkeypatch):
+def test_workers_and_threads_are_not_bound_to_the_callers_core(tmp_path, monkeypatch):
     source = """
-        import ctypes, importlib.util, os, pathlib
+        import ctypes, importlib.util, os, pathlib, threading
         import envloom
+        from envloom._kernels import thread_pool
         from envs import Counter
 
         # It is torch's OpenMP that binds, and that loads in a hundredth of the time.
@@ -148,12 +149,19 @@ def test_workers_are_not_bound_to_the_callers_core(tmp_path, monkeypatch):
         for start in ("fork", "fresh"):
             with envloom.make_vec(Where, 2, start=start) as envs:
                 print(len(envs.worker_pids), envs.call("cores"))
+        thread_pool.SECONDS_PER_THREAD = 1e-9  # so that a helper starts
+        with envloom.make_vec("CartPole-v1", 64, backend="compiled") as envs:
+            envs.reset()
+            for _ in range(20):
+                envs.step(envs.sample_actions())
+            helper, *_ = (x for x in threading.enumerate() if x.name == "envloom-compiled")
+            print(sorted(os.sched_getaffinity(helper.native_id) ^ os.sched_getaffinity(0)))
         print(len(os.sched_getaffinity(0)), os.environ["OMP_PROC_BIND"])
     """
     monkeypatch.setitem(ENVIRONMENT, "OMP_PROC_BIND", "true")
     with started(tmp_path, source) as process:
         out, err = process.communicate(timeout=120)
-    assert out.splitlines() == ["1", *[f"2 {[CORES] * 2}"] * 2, "1 true"], err
+    assert out.splitlines() == ["1", *[f"2 {[CORES] * 2}"] * 2, str(CORES), "1 true"], err
 
 
 def test_a_job_that_is_stopped_and_continued_does_not_time_out(tmp_path):

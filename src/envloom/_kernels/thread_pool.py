@@ -19,6 +19,7 @@ from typing import Any
 from envloom._data.layout import Array
 from envloom._kernels import loop
 from envloom._runner.watchdog import Phase, fault
+from envloom._util.affinity import allowed_cores
 from envloom._util.errors import EnvError
 
 SECONDS_PER_THREAD = 12e-6  # a step gets one thread for each this much of its time
@@ -156,7 +157,7 @@ class ThreadPool:
     def _keep_helpers_off(self, core: int) -> None:
         """Linux starts and wakes a helper on the caller's core, and leaves the two to share it."""
         self._core = core
-        others = os.sched_getaffinity(0) - {core}
+        others = allowed_cores() - {core}
         for thread, _ in self._helpers:
             if others and thread.is_alive() and thread.native_id:  # no helper survives a fork
                 with contextlib.suppress(OSError):
