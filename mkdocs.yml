@@ -9,6 +9,7 @@ hooks: [docs/hooks.py]
 nav:
   - Home: index.md
   - Installing: install.md
+  - Windows: windows.md
   - Tutorial: tutorial.md
   - Migration: migration.md
   - Envs and steps:
@@ -32,6 +33,7 @@ nav:
       - kernels.md
       - compiled.md
   - Beyond one script:
+      - clusters.md
       - cli.md
       - serving.md
       - ray.md

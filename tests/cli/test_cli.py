@@ -13,7 +13,9 @@ import pytest
 from oracle import derived_seed
 from scripts import output_of
 
-COMMAND = Path(sys.executable).with_name("envloom")
+COMMAND = [Path(sys.executable).with_name("envloom")]
+if sys.platform == "win32":  # under Wine, envloom is on the path but not installed
+    COMMAND = [sys.executable, "-m", "envloom"]
 POLICIES = """
 import gymnasium as gym
 print("noise")
@@ -30,7 +32,7 @@ def envloom(tmp_path):
 
     def run(line):
         return subprocess.run(
-            [COMMAND, *line.split()], cwd=tmp_path, capture_output=True, text=True
+            [*COMMAND, *line.split()], cwd=tmp_path, capture_output=True, text=True
         )
 
     return run
@@ -61,7 +63,7 @@ def test_run_with_no_finished_episode(envloom):
 
 def test_run_shows_a_bar_on_a_terminal():
     reader, terminal = os.openpty()
-    line = [COMMAND, "run", "CartPole-v1", "--num-envs", "1", "--steps", "300"]
+    line = [*COMMAND, "run", "CartPole-v1", "--num-envs", "1", "--steps", "300"]
     environment = {**os.environ, "TERM": "xterm"}
     subprocess.run(line, stderr=terminal, stdout=subprocess.DEVNULL, env=environment, check=True)
     os.close(terminal)
@@ -85,7 +87,8 @@ def test_bench_times_every_back_end_and_peer(envloom):
     result = envloom("bench CartPole-v1 --num-envs 2 --rounds 1 --seconds 0.02 --json")
     rates = json.loads(result.stdout)["steps_per_second"]
     peers = ["Gymnasium sync", "Gymnasium async"]
-    assert list(rates) == ["envloom compiled", "envloom process", "envloom serial", *peers, "limit"]
+    process = [] if sys.platform == "win32" else ["envloom process"]
+    assert list(rates) == ["envloom compiled", *process, "envloom serial", *peers, "limit"]
     assert min(rates.values()) > 0
     assert json.loads(result.stdout)["network"] == "torch"
 

@@ -40,7 +40,18 @@ FILES = [
 ]
 
 # Tests whose own code needs what Windows or Wine lacks, by the start of their names.
-LEFT_OUT = {}
+LEFT_OUT = {
+    "a script that asks for workers": ["test_a_new_process_with_other_workers"],
+    "fork": ["test_a_forked_child_sends_back", "test_threads_end_with_the_batch_and_a_forked"],
+    "a terminal": ["test_run_shows_a_bar"],
+    "envloom to be installed": ["test_version"],
+}
+# A test is skipped once envloom has refused, in these words, something that it asks for.
+REFUSALS = {
+    "which envloom does not have on Windows": "it needs workers",
+    'start="fork" needs Linux': "it needs workers",
+    "Procgen engine is built for": "it needs Procgen",
+}
 
 
 def pytest_configure(config):
@@ -50,6 +61,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    for module in {item.module for item in items if hasattr(item.module, "START")}:
+        module.START = "auto"  # in place of "fork"
     left_out = tuple(itertools.chain(*LEFT_OUT.values()))
     config.hook.pytest_deselected(items=[x for x in items if x.name.startswith(left_out)])
     items[:] = [x for x in items if not x.name.startswith(left_out)]
@@ -57,24 +70,22 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A test that asks for workers is skipped, once envloom has refused in its own words."""
     try:
         return (yield)
     except BaseException as error:
-        if _is_refusal(error):
-            pytest.skip("it needs workers")
+        for words, reason in REFUSALS.items():
+            if any(words in str(cause) for cause in _chain(error)):
+                pytest.skip(reason)
         raise
 
 
 pytest_runtest_setup = pytest_runtest_call
 
 
-def _is_refusal(error):
+def _chain(error):
     while error is not None:
-        if "which envloom does not have on Windows" in str(error):
-            return True
+        yield error
         error = error.__cause__ or error.__context__
-    return False
 
 
 class _Elsewhere(serving.Server):

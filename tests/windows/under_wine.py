@@ -12,6 +12,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 WINE = (ROOT / ".wine").resolve()
 PYTHON = WINE / "python"
+# Microsoft's C and C++ libraries come with this Python. With Wine's own, JAX crashes.
+RUNTIME = (
+    "ucrtbase,vcruntime140,vcruntime140_1,concrt140,"
+    "msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait"
+)
 
 
 def as_windows_sees(*paths):
@@ -33,8 +38,9 @@ def main():
             "WINEPREFIX": str(WINE / "prefix"),
             "WINEPATH": as_windows_sees(PYTHON, PYTHON / "Library" / "bin"),
             "WINEDEBUG": "-all",
-            # Take Microsoft's C library, which comes with this Python. Download and show nothing.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
+            # Download and show nothing.
+            "WINEDLLOVERRIDES": f"{RUNTIME}=n,b;mscoree,mshtml,winedbg.exe=",
+            "KMP_AFFINITY": "disabled",  # or torch's OpenMP aborts on a call that Wine lacks
             "PYTHONPATH": as_windows_sees(ROOT / "tests" / "windows"),
             "NUMBA_CACHE_DIR": as_windows_sees(WINE / "numba"),
             "PYTHONPYCACHEPREFIX": as_windows_sees(WINE / "bytecode"),

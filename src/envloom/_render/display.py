@@ -11,9 +11,9 @@ from typing import Any
 from envloom._util.machine import environment
 
 # Some envs, such as highway-env's, take the driver "dummy" to mean that nobody is looking, and draw
-# nothing. "offscreen" opens no window either, and SDL takes the first of the two that it has. The
-# second variable keeps that driver from loading OpenGL.
-_NO_WINDOW = {"SDL_VIDEODRIVER": "offscreen,dummy", "SDL_FRAMEBUFFER_ACCELERATION": "0"}
+# nothing. "offscreen" opens no window either, but pygame for Windows lacks it, and SDL refuses
+# "dummy" in a list of drivers. The second variable keeps "offscreen" from loading OpenGL.
+_NO_WINDOW = {"SDL_VIDEODRIVER": "offscreen", "SDL_FRAMEBUFFER_ACCELERATION": "0"}
 
 
 def has_display() -> bool:
@@ -31,7 +31,7 @@ def quiet_pygame() -> Iterator[None]:
     """
     driver = os.environ.get("SDL_VIDEODRIVER") or (None if has_display() else "dummy")
     with (
-        environment(_NO_WINDOW if driver == "dummy" else {}),
+        environment(_NO_WINDOW if driver == "dummy" and sys.platform == "linux" else {}),
         default_variables(
             PYGAME_HIDE_SUPPORT_PROMPT="1", SDL_AUDIODRIVER="dummy", SDL_NO_SIGNAL_HANDLERS="1"
         ),
