@@ -49,6 +49,35 @@ def test_agents_of_a_real_env_that_die_one_by_one(multi):
         _ = fall.state  # a fault of multiwalker's, which must not stop those who need no state
 
 
+def test_an_illegal_move_ends_the_game_as_pettingzoos_wrapper_has_it(multi):
+    envs, bare = multi(TICTACTOE, 1), BareEnv(factory_of(TICTACTOE)())
+    envs.reset()
+    envs.call("last")  # which shows the wrapper a mask that is soon out of date
+    for game in ([0, 4, 0], [1, 1]):
+        bare.reset(None)
+        for square in game:
+            step = envs.step({"player": [square]})["player"]
+            bare.step(dict.fromkeys(bare.turn, square))
+        assert step.env_done.all()
+        expected = {agent: row["reward"] for agent, row in bare.rows.items()}
+        assert dict(zip(step.agent, step.reward, strict=True)) == expected
+        assert min(expected.values()) == -1
+
+
+def test_an_env_whose_methods_were_replaced_takes_no_shortcut(multi):
+    def patched():
+        env = simple_spread_v4.parallel_env(max_cycles=3)
+        core, plain = env.unwrapped, env.unwrapped.scenario.observation
+        core.scenario.observation = lambda *given: plain(*given) + core.np_random.random()
+        return env
+
+    envs, bare = multi(patched, 1, seed=[0], state=False), patched()
+    envs.reset()
+    bare.reset(seed=0)
+    expected = bare.step(dict.fromkeys(bare.agents, 1))[0]
+    assert np.array_equal(envs.step({"agent": [1] * 3})["agent"].obs, list(expected.values()))
+
+
 def test_the_rows_of_a_colony(multi):
     envs = multi(Colony, 1, env_kwargs={"steps": 4})
     assert envs.groups == {"queen": ["queen"], "ant": ["ant_0", "ant_1", "ant_2"]}

@@ -19,7 +19,7 @@ USE_MAKE_MULTI = "has several agents: use make_multi"
 USE_MAKE_VEC = "is not a PettingZoo env: for an env with one agent, use make_vec"
 
 # The packages whose envs are listed. Any other module can be named too.
-_PACKAGES = ("mpe2", *(f"pettingzoo.{x}" for x in ("atari", "butterfly", "classic", "sisl")))
+PACKAGES = ("mpe2", *(f"pettingzoo.{x}" for x in ("atari", "butterfly", "classic", "sisl")))
 _VERSIONED = re.compile(r"\w+_v\d+")
 _MODULE = re.compile(r"\w+(\.\w+)+")
 
@@ -33,7 +33,7 @@ def has_agents(env: Any) -> bool:
 def names() -> list[str]:
     """The module of each installed env. It imports none of them."""
     found = []
-    for package in _PACKAGES:
+    for package in PACKAGES:
         top, *below = package.split(".")
         spec = importlib.util.find_spec(top)
         folders = [str(Path(x, *below)) for x in (spec and spec.submodule_search_locations) or ()]

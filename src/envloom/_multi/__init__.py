@@ -7,6 +7,7 @@ So back ends, restarts, checkpoints and pictures know nothing of agents.
 - ``groups``: sorts agents into groups, and is the ``JointEnv``'s observation space.
 - ``packets``: the format of a packet, and of a joint action.
 - ``joint_env``: plays a parallel or a turn-based env, beside the runner.
+- ``shortcuts``: the work in PettingZoo's own wrappers that a joint env leaves out.
 - ``entities``: lets restore points see the objects in such an env's lists.
 - ``outcome``: reads the packets of one call into rows for each group, in the caller.
 - ``agent_step``: ``AgentStep``, and the rows behind it.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +15,14 @@ from envloom._data.layout import Space
 from envloom._data.rows import FIRST, end_flags
 from envloom._data.values import is_nothing, refuse_nan
 from envloom._envs.several_agents import has_agents
+from envloom._multi import shortcuts
 from envloom._multi.entities import entities, lasting
 from envloom._multi.groups import Agent, Group, JointActions, Roster, groups_of, spaces_of, stem
 from envloom._multi.packets import ACTS, HEADER, ROW, WAITS, Block, JointAction
-from envloom._runner.writer import checked_flag, checked_reward
+from envloom._runner.writer import REWARD_LIMIT, checked_flag, checked_reward
 from envloom._util.errors import BadValue, summary
 
+_REALS = frozenset({int, float, np.float64})
 _PLACE = operator.itemgetter(0, 1)
 
 
@@ -50,7 +51,7 @@ def joint_env(
     groups: Mapping[str, Sequence[Agent]] | None, state: bool, check_nan: bool, env: Any
 ) -> JointEnv:
     kind = TurnBasedAgents if hasattr(type(env), "agent_iter") else ParallelAgents
-    return kind(env, groups, state, check_nan)
+    return kind(shortcuts.trimmed(env), groups, state, check_nan)
 
 
 class JointEnv(gymnasium.Env[Any, Any]):
@@ -65,7 +66,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
     instance_attributes = (
         *("observation_space", "action_space", "metadata", "_groups", "_places", "_made_up"),
         *("_check_nan", "_wants_state", "_state_dtype", "_np_random", "_np_random_seed"),
-        "_built",
+        *("_built", "_game", "_joins_state", "_observed"),
     )
 
     def __init__(
@@ -87,6 +88,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
         self.births: dict[str, int] = {}
         self.has_state = False
         self.reports: list[tuple[Any, ...]] = []  # for the next packet
+        self._game = shortcuts.for_legal_moves(env)
+        self._joins_state = state and shortcuts.state_is_observations(env)
+        self._observed: Mapping[Agent, Any] = {}  # by the latest step, if the state is made of it
         self._built: list[Any] | None = entities(self.envloom_layers())
 
     def envloom_layers(self) -> list[Any]:
@@ -100,7 +104,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         return found
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self.live, self.births, self.reports = {}, {}, []
+        self.live, self.births, self.reports, self._observed = {}, {}, [], {}
         self._begin(self.env.reset(seed=seed, options=options))
         if self._built is not None:
             self.entities, self._built = lasting(self._built, self.envloom_layers()), None
@@ -116,7 +120,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         return result
 
     def step(self, action: JointAction | None) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        self._play(dict(self._actions(action)))
+        self._play(self._actions(action))
         packet, info = self._packet()
         return packet, 0.0, not self.live, False, info
 
@@ -135,19 +139,20 @@ class JointEnv(gymnasium.Env[Any, Any]):
         """Steps the env, and calls ``_report`` for each agent that must act next or has ended."""
         raise NotImplementedError
 
-    def _actions(self, joint: JointAction | None) -> Iterator[tuple[Agent, Any]]:
-        start = first = 0
+    def _actions(self, joint: JointAction | None) -> dict[Agent, Any]:
+        actions, start, first = {}, 0, 0
         for name in self.acting:
             agent = self.live[name]
             codec = self._groups[agent.key].action
             if joint is None:
                 agent.action = codec.pack(self._any_action(agent), False)
             else:
-                end, last = start + codec.dtype.itemsize, first + codec.objects
+                end, last = start + codec.size, first + codec.objects
                 agent.action = joint[0][start:end], tuple(joint[1][first:last])
                 start, first = end, last
             agent.has_acted = True
-            yield name, codec.unpack(*agent.action)
+            actions[name] = codec.unpack(*agent.action)
+        return actions
 
     def _any_action(self, agent: LiveAgent) -> Any:
         """An action for a trial instance: always the same one, and legal if a mask says which."""
@@ -167,7 +172,8 @@ class JointEnv(gymnasium.Env[Any, Any]):
             if obs is None:
                 raise BadValue("it got no observation")
             agent.obs = self._groups[agent.key].obs.pack(obs, self._check_nan)
-            reward = checked_reward(reward, self._check_nan)
+            if type(reward) not in _REALS or not -REWARD_LIMIT <= reward <= REWARD_LIMIT:
+                reward = checked_reward(reward, self._check_nan)
             flags = 0
             if terminated is not False or truncated is not False:
                 ends = checked_flag(terminated, "terminated"), checked_flag(truncated, "truncated")
@@ -176,8 +182,8 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 raise BadValue(f"info must be a dict, got {type(info).__name__}")
         except BadValue as error:
             raise BadValue(f"agent {name!r}: {error}") from None
-        agent.total += reward
-        agent.earned += reward
+        agent.total += float(reward)
+        agent.earned += float(reward)
         agent.length += agent.has_acted
         if flags:
             del self.live[name]
@@ -203,7 +209,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         else:
             group = self._made_up_group(name)
             place = self.births[group.key] = self.births.get(group.key, -1) + 1
-        zeros = bytes(group.action.dtype.itemsize), (None,) * group.action.objects
+        zeros = bytes(group.action.size), (None,) * group.action.objects
         agent = self.live[name] = LiveAgent(group.key, place, (b"", ()), zeros)
         return agent
 
@@ -216,19 +222,22 @@ class JointEnv(gymnasium.Env[Any, Any]):
         return group
 
     def _packet(self) -> tuple[list[Block], dict[str, Any]]:
-        reports, self.reports = sorted(self.reports, key=_PLACE), []
-        self.acting = [report[3] for report in reports if report[2] & ACTS]
+        reports, self.reports, self.acting = self.reports, [], []
+        reports.sort(key=_PLACE)
         blocks: list[Block] = []
-        for key, own in itertools.groupby(reports, operator.itemgetter(0)):
-            group, data, objects = self._groups[key], list[bytes](), []
-            for _, _, _, name, header, action, obs, _ in own:
-                data += header, action[0], obs[0]
-                if group.has_objects:
-                    objects.append((None if group.agents else name, *action[1], *obs[1]))
-            blocks.append((key, len(data) // 3, b"".join(data), objects or None))
-        info: dict[str, Any] = {}
-        if infos := {place: report[7] for place, report in enumerate(reports) if report[7]}:
-            info["agents"] = infos
+        infos, data, objects, last = {}, list[bytes](), [], len(reports) - 1
+        for place, (key, _, flags, name, header, action, obs, own) in enumerate(reports):
+            data += header, action[0], obs[0]
+            if flags & ACTS:
+                self.acting.append(name)
+            if own:
+                infos[place] = own
+            if (group := self._groups[key]).has_objects:
+                objects.append((None if group.agents else name, *action[1], *obs[1]))
+            if place == last or reports[place + 1][0] != key:
+                blocks.append((key, len(data) // 3, b"".join(data), objects or None))
+                data, objects = [], []
+        info: dict[str, Any] = {"agents": infos} if infos else {}
         if self.has_state:
             self._add_state(info)
         return blocks, info
@@ -239,7 +248,10 @@ class JointEnv(gymnasium.Env[Any, Any]):
         Multiwalker's ``state()``, for one, raises once a walker has fallen.
         """
         try:
-            state = self.env.state()
+            if len(self._observed) == len(self._places) > 0:
+                state = np.concatenate([self._observed[x] for x in self.env.possible_agents])
+            else:
+                state = self.env.state()
             if self._state_dtype is not None and state is not None:
                 state = np.asarray(state, self._state_dtype)
             if self._check_nan and isinstance(state, np.ndarray):
@@ -267,7 +279,7 @@ class ParallelAgents(JointEnv):
         # An env may go through the dict in order, so it gets the order of its own list.
         result = self.env.step({a: actions[a] for a in self.env.agents if a in actions})
         obs, rewards, terminations, truncations, infos = _dicts(result, _OF_A_STEP)
-        present = dict.fromkeys(self.env.agents)
+        present, self._observed = dict.fromkeys(self.env.agents), obs if self._joins_state else {}
         reported = dict.fromkeys(live)
         for name in present if present.keys() != live.keys() else ():
             # Some envs keep listing an agent that has ended.
@@ -295,21 +307,26 @@ class TurnBasedAgents(JointEnv):
     """For an env in which one agent acts at a time. It takes the last turn of each dead one."""
 
     envloom_adapter = True
+    allowed: Any = None
 
     def _begin(self, result: Any) -> None:
-        self._go_to_next_turn()
+        self._go_to_next_turn(self._game)
 
     def _play(self, actions: dict[Agent, Any]) -> None:
-        [action] = actions.values()
-        self.env.step(action)
-        self._go_to_next_turn()
+        [(name, action)], env = actions.items(), self._game
+        if env is not self.env and not self.allowed[action]:
+            env = self.env  # whose wrapper ends the game, once it has seen the mask itself
+            env.observe(name)
+        env.step(action)
+        self._go_to_next_turn(env)
 
-    def _go_to_next_turn(self) -> None:
-        env, live, ended = self.env, self.live, set()
+    def _go_to_next_turn(self, env: Any) -> None:
+        live, ended = self.live, set()
         while agents := env.agents:
             name = env.agent_selection
-            self._report(name, *env.last())
+            self._report(name, *(turn := env.last()))
             if name in live:
+                self.allowed = turn[0]["action_mask"] if self._game is not self.env else None
                 break
             if name in ended:
                 raise BadValue(f"agent {name!r} has ended, but step(None) did not remove it")

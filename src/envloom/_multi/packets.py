@@ -19,13 +19,14 @@ from __future__ import annotations
 import copy
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 
-from envloom._data.layout import OBJECT, Array, Layout
-from envloom._data.values import arrays_within, fit_loosely, refuse_nan
+from envloom._data.layout import OBJECT, Array, Layout, children
+from envloom._data.values import arrays_within, fit_loosely, has_nan, refuse_nan
 from envloom._util.frozen import freeze_result, thaw
 
 Block: TypeAlias = tuple[str, int, bytes, list[tuple[Any, ...]] | None]
@@ -48,6 +49,7 @@ class Codec:
 
     Attributes:
         dtype: Of the bytes of one value. A leaf's field is named by its place in the layout.
+        size: The number of those bytes.
         objects: The number of leaves with no fixed shape.
     """
 
@@ -56,10 +58,36 @@ class Codec:
         fixed = [(str(i), x.dtype, x.shape) for i, x in enumerate(layout.leaves) if not x.shapeless]
         self.dtype = np.dtype(fixed)
         self.objects = len(layout.leaves) - len(fixed)
-        self._plain = not (layout.nested or self.objects)
+        self.size, self._plain = self.dtype.itemsize, not (layout.nested or self.objects)
+        self._forms = [(x.shape, x.dtype, x.dtype.kind == "f") for x in layout.leaves]
+        space = layout.space
+        is_flat = isinstance(space, spaces.Dict) and all(
+            children(x) is None for x in space.values()
+        )
+        self._keys = list(space.keys()) if isinstance(space, spaces.Dict) and is_flat else None
 
     def pack(self, value: Any, check_nan: bool) -> tuple[bytes, tuple[Any, ...]]:
         """Checks a value that an env gave. Raises ``BadValue``."""
+        if self._plain:
+            data = self._as_they_are((value,), check_nan)
+        elif type(value) is dict and self._keys and not self.objects:
+            data = self._as_they_are(map(value.get, self._keys), check_nan)
+        else:
+            data = None
+        return self._fitted(value, check_nan) if data is None else (data, ())
+
+    def _as_they_are(self, parts: Iterable[Any], check_nan: bool) -> bytes | None:
+        """The bytes of the usual value, whose leaves are all arrays of the right form."""
+        data = b""
+        for (shape, dtype, is_float), part in zip(self._forms, parts):  # noqa: B905 (for speed)
+            if type(part) is not np.ndarray or part.shape != shape or part.dtype != dtype:
+                return None
+            if is_float and check_nan and has_nan(part):
+                return None
+            data += part.tobytes()
+        return data
+
+    def _fitted(self, value: Any, check_nan: bool) -> tuple[bytes, tuple[Any, ...]]:
         layout, data, objects = self.layout, [], []
         parts = layout.split(value, loosely=True) if layout.nested else (value,)
         for leaf, part in zip(layout.leaves, parts, strict=False):
@@ -78,6 +106,8 @@ class Codec:
 
     def unpack(self, data: bytes, objects: Sequence[Any]) -> Any:
         """A new value, of the type that the space samples."""
+        if self._plain and not (form := self._forms[0])[0]:
+            return np.frombuffer(data, form[1])[0]
         leaves, spare, offset = [], iter(objects), 0
         for leaf in self.layout.leaves:
             if leaf.shapeless:
