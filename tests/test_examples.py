@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 from envs import Counter
-from scripts import output_of
+from scripts import output_of, started
 
 import envloom
 
@@ -98,6 +99,39 @@ def test_ppo_stops_and_resumes_to_the_same_weights(tmp_path, capsys):
     assert first_half + second_half == output
     assert all(torch.equal(weights[name], resumed[name]) for name in weights)
     assert not any(torch.equal(weights[name], halfway[name]) for name in weights)
+
+
+def test_ppo_killed_as_it_saves_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    import torch
+
+    module, arguments = example("ppo"), ["--env=Hopper-v5", "--steps=768", "--episodes=0"]
+    source = f"""
+        import os, signal, sys, torch
+        sys.path.insert(0, {str(EXAMPLES)!r})
+        import ppo
+
+        def save(state, path, save=torch.save):
+            save(state, path)
+            if state["update"] == 2:
+                os.truncate(path, 100)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        torch.set_num_threads({torch.get_num_threads()})
+        torch.save, ppo.NUM_ENVS, ppo.SAVE_EVERY = save, 4, 1
+        ppo.main({arguments} + ["--checkpoint=killed.pt"])
+    """
+
+    def run(name):
+        module.main([*arguments, f"--checkpoint={tmp_path / name}"])
+        return torch.load(tmp_path / name)["agent"]
+
+    monkeypatch.setattr(module, "NUM_ENVS", 4)
+    with started(tmp_path, source) as process:
+        _, errors = process.communicate(timeout=120)
+    assert process.returncode == -signal.SIGKILL, errors
+    assert torch.load(tmp_path / "killed.pt")["update"] == 1
+    straight, resumed = run("straight.pt"), run("killed.pt")
+    assert all(torch.equal(straight[name], resumed[name]) for name in straight)
 
 
 class Appraiser:

@@ -178,6 +178,17 @@ def test_a_rollout_has_what_the_policy_saw_and_the_raw_rows(serial, env, autores
     assert contents(data.action_mask) == contents(plain.action_mask)
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", Parts])
+def test_a_rollout_has_the_numbers_of_its_steps(serial, env):
+    envs, other = (serial(env, 3) for _ in range(2))
+    envs.reset(), other.reset()
+    data = envloom.rollout(envs, lambda step: envs.sample_actions(), 30)
+    assert data.done.any()
+    for time, step in enumerate(play(other, 30)):
+        ours = [data.obs_at(time), data.final_obs_at(time), data.reward[time]]
+        assert contents(ours) == contents([step.prev_obs, step.final_obs, step.reward])
+
+
 def test_overlap_changes_no_number(serial):
     def collected(envs, overlap):
         envs.reset(0)
