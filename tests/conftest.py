@@ -61,6 +61,21 @@ def batch(build, backend):
 
 
 @pytest.fixture
+def multi():
+    """make_multi, on the serial back end by default, with every batch closed after the test."""
+    made = []
+
+    def multi(*args, backend="serial", **kwargs):
+        workers = {"workers": 2} if backend == "process" else {}
+        made.append(envloom.make_multi(*args, backend=backend, **workers | kwargs))
+        return made[-1]
+
+    yield multi
+    for envs in made:
+        envs.close()
+
+
+@pytest.fixture
 def short_journal(monkeypatch):
     """New restore points every few calls, so that a short test has many."""
     monkeypatch.setattr(journal, "PERIOD", 5)

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import supersuit
-from agents import EXAMPLES, REAL, BareEnv, Colony, by_agent, play, play_real
+from agents import EXAMPLES, REAL, BareEnv, Colony, Team, by_agent, play, play_real
 from gymnasium import spaces
 from mpe2 import simple_spread_v4, simple_tag_v4
 from pettingzoo.utils import parallel_to_aec
@@ -208,6 +208,14 @@ def test_options_attributes_and_levels(multi, backend):
     queen = steps["queen"]
     assert (queen.obs[:, 0].tolist(), queen.reward.tolist()) == ([4, 2], [0, 10])
     assert {*queen.level.tolist()} <= {5, 6}
+
+
+def test_a_declared_state_that_is_not_implemented_is_none(multi):
+    class Stateless(Team):
+        def state(self):
+            raise NotImplementedError
+
+    assert multi(Stateless, 2).reset()["mate"].state is None
 
 
 def test_the_state_can_be_left_out(multi):

@@ -83,6 +83,60 @@ class Colony(ParallelEnv):
         return {a: [self.t, draw] if a == "queen" else [self.t, int(a[4:]), draw] for a in agents}
 
 
+class Team(ParallelEnv):
+    """Three mates. One earns 1 for the action that is its number. An observation shows that number.
+
+    They end at `steps`: all truncated, or with `ends="mixed"` the first one terminated. The second
+    is terminated at step `dies`, and step `fail` raises. A mask in the info forbids one action.
+    """
+
+    metadata = {"render_modes": []}  # noqa: RUF012
+    state_space = spaces.Box(0, 100, (1,))
+
+    def __init__(self, steps=4, ends="cut", dies=None, fail=None, strict=False):
+        self.possible_agents, self.starters = [f"mate_{i}" for i in range(3)], 3
+        self.steps, self.ends, self.dies, self.fail, self.strict = steps, ends, dies, fail, strict
+        self.rng, self.render_mode = np.random.default_rng(0), None
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 100, (5,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def state(self):
+        return np.array([self.t], np.float32)
+
+    def lengthen(self):
+        self.steps += 1
+        return self.steps
+
+    def allowed(self, agent):
+        return np.arange(3) != (int(agent[-1]) + 1) % 3
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.t, self.agents = (options or {}).get("t", 0), self.possible_agents[: self.starters]
+        return self.observed()
+
+    def step(self, actions):
+        self.t += 1
+        assert self.t != self.fail
+        assert not self.strict or all(self.allowed(a)[x] for a, x in actions.items())
+        (obs, infos), cut = self.observed(), self.t >= self.steps
+        rewards = {a: float(actions[a] == int(a[-1])) for a in obs}
+        dead = {"mate_0": cut and self.ends == "mixed", "mate_1": self.t == self.dies}
+        dead = {a: dead.get(a, False) for a in obs}
+        self.agents = [a for a in obs if not (dead[a] or cut)]
+        return obs, rewards, dead, {a: cut and not dead[a] for a in obs}, infos
+
+    def observed(self):
+        rows = {a: [self.t, self.rng.random(), *np.eye(3)[int(a[-1])]] for a in self.agents}
+        infos = {a: {"t": self.t, "action_mask": self.allowed(a)} for a in self.agents}
+        return {a: np.array(row, np.float32) for a, row in rows.items()}, infos
+
+
 class BareEnv:
     """Plays one env as PettingZoo's manual does, and lists each decision once its outcome is known.
 

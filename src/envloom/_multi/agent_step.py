@@ -122,15 +122,15 @@ class AgentReader(Reader):
         return self.arrays.adopt(acted, "acted")
 
     def state(self, rows: AgentRows) -> Any:
-        return self._states(rows.state, rows.env_id)
+        return self.states(rows.state, rows.env_id)
 
     def final_state(self, rows: AgentRows) -> Any:
-        return self._states(rows.final_state, rows.env_id)
+        return self.states(rows.final_state, rows.env_id)
 
-    def _states(self, cells: Array, env_ids: Array) -> Any:
+    def states(self, cells: Array, env_ids: Array) -> Any:
         """Each env's cell is thawed once, however many agents share it."""
         places: dict[int, int] = {}
-        states, index = list[Any](), []
+        states, index, has_none = list[Any](), [], False
         for cell, env_id in zip(cells.tolist(), env_ids.tolist(), strict=True):
             if id(cell) not in places:
                 places[id(cell)] = len(states)
@@ -138,10 +138,11 @@ class AgentReader(Reader):
                 if "state error" in info:
                     raise EnvError(env_id, f"failed in state(): {info['state error']}")
                 states.append(info.get("state"))
+                has_none |= states[-1] is None and "fault" not in info
             index.append(places[id(cell)])
         example = next((state for state in states if state is not None), None)
         if example is None:
-            if getattr(self.state_space, "shape", None) is None:
+            if has_none or getattr(self.state_space, "shape", None) is None:
                 return None
             example = np.zeros(self.state_space.shape, self.state_space.dtype)
         # A row that a fault has cut has no final state.

@@ -62,15 +62,20 @@ class Agents:
         return list(self._by_key.values())
 
     def steps(self, joint: Rows) -> Steps:
-        rows = self._read(joint).rows
+        rows = self.read(joint).rows
         return {x.name: AgentStep(rows[x.name], x.reader) for x in self._by_key.values()}
+
+    def present(self, joint: Rows) -> Reading:
+        """As ``read``, for the batch's latest rows, which the call that gave them has read."""
+        latest = self.latest
+        return latest if latest is not None and latest.outcome.joint is joint else self.read(joint)
 
     def acting(self, ids: Array | None) -> list[Acting]:
         """For every group, the agents of these running envs that must act."""
         status, latest = self._core.status, self.latest
         listed = status.as_array(ids)
         if latest is None or latest.moves != status.moves or not latest.outcome.awaits(listed):
-            latest = self._read(status.latest(ids))
+            latest = self.read(status.latest(ids))
         places = np.empty(len(status.every), np.int64)
         places[listed] = np.arange(len(listed))
         return [
@@ -90,7 +95,7 @@ class Agents:
         except UsageError as error:
             raise UsageError(f"{error}{status.idle_note()}") from None
 
-    def _read(self, joint: Rows) -> Reading:
+    def read(self, joint: Rows) -> Reading:
         outcome = Outcome(joint)
         if not self.roster.groups:
             self.known()

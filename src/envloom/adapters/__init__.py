@@ -9,6 +9,7 @@ adapter's attribute `batch`, and closing the adapter closes it.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from envloom._util.errors import UsageError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from gymnasium.vector import AutoresetMode
 
     from envloom._batch.vec_env import VecEnv
+    from envloom._multi.multi_env import MultiEnv
     from envloom.adapters._gymnasium import GymnasiumAdapter
     from envloom.adapters._minari import MinariWriter
     from envloom.adapters._sb3 import SB3Adapter
@@ -37,7 +39,8 @@ def to_gymnasium(
     """Wraps a batch as a `gymnasium.vector.VectorEnv`, which gives what `SyncVectorEnv` gives.
 
     Args:
-        envs: Any batch. The adapter returns NumPy arrays, whatever the batch's `array` is.
+        envs: A batch with one agent in each env. The adapter returns NumPy arrays, whatever the
+            batch's `array` is.
         autoreset_mode: When an env whose episode has ended is reset: an `AutoresetMode`, or its
             value `"NextStep"`, `"SameStep"` or `"Disabled"`. `"SameStep"` is the fastest. The other
             two turn off the batch's own `autoreset`. The default is that of the installed
@@ -50,7 +53,8 @@ def to_gymnasium(
         A `VectorEnv`, with the batch as its attribute `batch`.
 
     Raises:
-        UsageError: The mode is unknown, or `observation_space` does not fit the observations.
+        UsageError: The mode is unknown, `observation_space` does not fit the observations, or the
+            batch is from `make_multi`.
 
     Example:
         >>> envs = envloom.adapters.to_gymnasium(envloom.make_vec("Taxi-v4", 2, backend="serial"))
@@ -67,10 +71,14 @@ def to_gymnasium(
     return kind(envs, autoreset_mode, observation_space)
 
 
-def to_sb3(envs: VecEnv, *, observation_space: Space[Any] | None = None) -> SB3Adapter:
+def to_sb3(envs: VecEnv | MultiEnv, *, observation_space: Space[Any] | None = None) -> SB3Adapter:
     """Wraps a batch as a Stable-Baselines3 `VecEnv`, which gives what `DummyVecEnv` gives.
 
     The adapter writes `info["episode"]` itself, so the envs need no `Monitor`.
+
+    A batch from `make_multi` gives one of SB3's envs for each agent, in the order of env and then
+    agent. It must have one group, whose agents all act at every step. If an agent ends before the
+    others, or is missing at a reset, that call raises a `UsageError`.
 
     Args:
         envs: Any batch. The adapter returns NumPy arrays, whatever the batch's `array` is.
@@ -81,8 +89,8 @@ def to_sb3(envs: VecEnv, *, observation_space: Space[Any] | None = None) -> SB3A
         An SB3 `VecEnv`, with the batch as its attribute `batch`.
 
     Raises:
-        UsageError: The extra `envloom[sb3]` is not installed, or `observation_space` does not fit
-            the observations.
+        UsageError: The extra `envloom[sb3]` is not installed, `observation_space` does not fit the
+            observations, or the agents take turns, form several groups or are not declared.
 
     Example:
         >>> envs = envloom.adapters.to_sb3(envloom.make_vec("CartPole-v1", 2, backend="serial"))
@@ -99,29 +107,38 @@ def to_sb3(envs: VecEnv, *, observation_space: Space[Any] | None = None) -> SB3A
 
 
 def to_torchrl(
-    envs: VecEnv,
+    envs: VecEnv | MultiEnv,
     *,
-    categorical_action_encoding: bool = False,
-    observation_space: Space[Any] | None = None,
+    categorical_action_encoding: bool | None = None,
+    observation_space: Space[Any] | Mapping[str, Space[Any]] | None = None,
+    return_state: bool = False,
 ) -> TorchRLAdapter:
     """Wraps a batch as a TorchRL `EnvBase`, which gives what `SerialEnv` over `GymEnv`s gives.
 
     It turns off the batch's own `autoreset`, because TorchRL asks for each reset.
 
+    A batch from `make_multi` has the layout of `PettingZooWrapper` with `use_mask=True`: a nested
+    tensordict of the shape `[num_envs, agents]` for each group. `done` at the root is set when the
+    last agent of an env has ended.
+
     Args:
         envs: Any batch. The tensors are on the batch's device if it has `array="torch"`, and
             otherwise on the CPU.
         categorical_action_encoding: As in `GymEnv`, discrete actions and observations are indices
-            if this is true, and one-hot vectors if it is false.
+            if this is true, and one-hot vectors if it is false or `None`. With several agents, as
+            in `PettingZooWrapper`, it holds only for actions, and `None` means true.
         observation_space: The space of one env's observations after the batch's `obs_dtype` and
-            `transform`, as for `to_gymnasium`.
+            `transform`, as for `to_gymnasium`. With several agents, it may be a dict by group.
+        return_state: Adds each PettingZoo env's `state()` under `"state"`. To learn its shape, the
+            adapter resets env 0 if no env has been reset. That uses up no seed.
 
     Returns:
         An `EnvBase` whose `batch_size` is `[num_envs]`, with the batch as its attribute `batch`.
 
     Raises:
         UsageError: The extra `envloom[torchrl]` is not installed, `observation_space` does not fit
-            the observations, or a key of a `Dict` space clashes with another in the tensordict.
+            the observations, a key of a `Dict` space or a group's name clashes with another in the
+            tensordict, the agents are not declared, or there is no state to return.
 
     Example:
         >>> env = envloom.adapters.to_torchrl(envloom.make_vec("CartPole-v1", 2, backend="serial"))
@@ -132,7 +149,7 @@ def to_torchrl(
     _require("torchrl", "torchrl")
     from envloom.adapters._torchrl import TorchRLAdapter
 
-    return TorchRLAdapter(envs, categorical_action_encoding, observation_space)
+    return TorchRLAdapter(envs, categorical_action_encoding, observation_space, return_state)
 
 
 def to_minari(
@@ -144,7 +161,7 @@ def to_minari(
     soon as it has ended, with the envs' own observations and rewards, and pictures without loss.
 
     Args:
-        envs: Any batch. You go on stepping it yourself, and it stays open afterwards.
+        envs: A batch with one agent in each env. You step it yourself, and it stays open.
         dataset_id: A name with a version, such as `"cartpole/random-v0"`.
         infos: Whether to store the numbers and text that are in every info of an episode.
         **metadata: Arguments of `minari.create_dataset_from_buffers`, such as `author`,
@@ -154,8 +171,8 @@ def to_minari(
         A writer with the methods `add(step_or_rollout)` and `close()`, and the count `episodes`.
 
     Raises:
-        UsageError: The extra `envloom[minari]` is not installed, the dataset already exists, or
-            Minari cannot store a space.
+        UsageError: The extra `envloom[minari]` is not installed, the dataset already exists,
+            Minari cannot store a space, or the batch is from `make_multi`.
 
     Example:
         >>> import os

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from envloom._batch.batch import core_of
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.batch import Batch, core_of
 from envloom._runner.inspection import Has
 from envloom._runner.operations import IsWrapped
 from envloom._util.errors import UsageError
 
 
-def render(envs: VecEnv, render_mode: str | None) -> list[Any]:
+def render(envs: Batch, render_mode: str | None) -> list[Any]:
     """The result of each env's ``render()``, or a picture if the envs have no render mode."""
     if render_mode in (None, "rgb_array"):
         try:
@@ -24,15 +23,15 @@ def render(envs: VecEnv, render_mode: str | None) -> list[Any]:
 
 
 def call(
-    envs: VecEnv, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], ids: list[int] | None
+    envs: Batch, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], ids: list[int] | None
 ) -> list[Any]:
     if "env_ids" in kwargs:
         raise UsageError(f"the batch takes env_ids for itself: pass it to {name}() by position")
     return envs.call(name, *args, env_ids=ids, **kwargs)
 
 
-def set_attr(envs: VecEnv, name: str, value: Any, ids: Sequence[int]) -> None:
-    """As ``VecEnv.set_attr``, but an attribute that no layer has is made on the outermost one."""
+def set_attr(envs: Batch, name: str, value: Any, ids: Sequence[int]) -> None:
+    """As ``Batch.set_attr``, but an attribute that no layer has is made on the outermost one."""
     try:
         envs.set_attr(name, value, ids)
     except AttributeError:
@@ -44,7 +43,7 @@ def set_attr(envs: VecEnv, name: str, value: Any, ids: Sequence[int]) -> None:
                 set_attr(envs, name, value, [i])
 
 
-def first_attr(envs: VecEnv, name: str, default: Any) -> Any:
+def first_attr(envs: Batch, name: str, default: Any) -> Any:
     """An attribute of env 0, or ``default`` if the env has none or the batch is a served one."""
     try:
         return envs.get_attr(name, [0])[0]
@@ -52,7 +51,7 @@ def first_attr(envs: VecEnv, name: str, default: Any) -> Any:
         return default
 
 
-def has(envs: VecEnv, name: str, ids: Sequence[int]) -> list[bool]:
+def has(envs: Batch, name: str, ids: Sequence[int]) -> list[bool]:
     """Whether each env has an attribute. The envs of a served batch have none."""
     core = core_of(envs)
     core.at_rest(ids)
@@ -61,7 +60,7 @@ def has(envs: VecEnv, name: str, ids: Sequence[int]) -> list[bool]:
     )
 
 
-def is_wrapped(envs: VecEnv, kind: type, ids: Sequence[int]) -> list[bool]:
+def is_wrapped(envs: Batch, kind: type, ids: Sequence[int]) -> list[bool]:
     core = core_of(envs)
     try:
         return core.ask(ids, IsWrapped(f"{kind.__module__}.{kind.__qualname__}"))

@@ -27,6 +27,7 @@ from envloom._data.infos import thaw_info
 from envloom._data.layout import ARRAY_SPACES, Layout, Space, children
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._data.step import Step, reader_of, replaced_in, rows_of
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.arguments import flag
 from envloom._util.errors import UsageError, summary
 from envloom._util.frozen import thaw
@@ -48,6 +49,11 @@ class MinariWriter:
     def __init__(
         self, envs: VecEnv, dataset_id: str, infos: bool, metadata: dict[str, Any]
     ) -> None:
+        if isinstance(envs, MultiEnv):
+            raise UsageError(
+                "a Minari episode has one agent, and this batch has several: keep the arrays of "
+                "envloom.rollout instead"
+            )
         if not isinstance(envs, VecEnv):
             raise UsageError(f"to_minari needs a batch from make_vec, got {envs!r:.80}")
         core = core_of(envs)

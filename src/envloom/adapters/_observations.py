@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -51,6 +52,16 @@ class Observations:
             for leaf, rows in pairs
         ]
         return [self.layout.join(row) for row in zip(*leaves, strict=True)]
+
+
+def space_for(example: Any, declared: Space | None) -> Space:
+    """``declared`` if this batch of one value fits it, and else a space that it does fit."""
+    example = map_leaves(_on_host, example)
+    with contextlib.suppress(UsageError):
+        if declared is not None:
+            _require_fit(declared, example)
+            return declared
+    return _space_of(example, None, keep_bounds=False)
 
 
 def _on_host(leaf: Any) -> Any:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from envloom._batch.batch import core_of
-from envloom._batch.vec_env import VecEnv
+from envloom._batch.batch import Batch, core_of
 from envloom._runner.inspection import Inspect, Query
 from envloom._util.errors import UsageError
 from envloom.adapters import _env_access as access
@@ -17,7 +16,7 @@ class Reference:
     Reading an attribute of it, or calling it, does so in that env.
     """
 
-    def __init__(self, envs: VecEnv, env_id: int, path: str) -> None:
+    def __init__(self, envs: Batch, env_id: int, path: str) -> None:
         self._envs, self._id, self._path = envs, env_id, path
 
     def __getattr__(self, name: str) -> Any:
@@ -51,7 +50,7 @@ class _Getter(Reference):
         return core_of(self._envs).ask([self._id], Query(self._path))[0]
 
 
-def read(envs: VecEnv, path: str, ids: list[int]) -> list[Any]:
+def read(envs: Batch, path: str, ids: list[int]) -> list[Any]:
     """For each env, a copy of the attribute with this dotted name, or else a ``Reference``."""
     found = core_of(envs).ask(ids, Inspect(path))
     kinds = {"method": Method, "query": _Getter, "object": Reference}

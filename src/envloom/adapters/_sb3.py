@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,14 +12,15 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import base_vec_env as sb3
 
-from envloom._batch.batch import core_of
 from envloom._batch.vec_env import VecEnv
 from envloom._data.layout import Array, Space
 from envloom._data.step import Step
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.errors import UsageError
 from envloom.adapters import _env_access as access
 from envloom.adapters import _sb3_monitor as monitor
 from envloom.adapters._stepper import Stepper
+from envloom.adapters._team_stepper import TeamStepper
 
 _MASKS = "action_masks"  # the method that sb3-contrib asks for
 _Ask: TypeAlias = Callable[[list[int]], list[Any]]  # gives a result for each of some envs
@@ -29,26 +31,45 @@ class SB3Adapter(sb3.VecEnv):
 
     Where a method takes `indices`, that is an env id, a list of them, or `None` for all envs.
 
+    With several agents, each agent is one of SB3's envs, in the order of env and then agent. What
+    is asked of an agent goes to its env, and only once if several of its agents are named.
+
     Attributes:
         batch: The envloom batch.
     """
 
-    def __init__(self, envs: VecEnv, space: Space | None) -> None:
-        self._stepper = Stepper(envs, space)
-        self.batch = envs
+    def __init__(self, envs: VecEnv | MultiEnv, space: Space | None) -> None:
+        self._stepper = (TeamStepper if isinstance(envs, MultiEnv) else Stepper)(envs, space)
+        self.batch, self._agents = envs, self._stepper.agents
+        count = envs.num_envs * self._agents
         self._waiting = self._has_reset = False
-        self._log = monitor.EpisodeLog(envs.num_envs)
+        self._log = monitor.EpisodeLog(count)
         # An env that records its own statistics keeps them. It may record them below wrappers that
         # cut episodes or clip rewards, so the batch's totals would be the wrong ones.
         every, kinds = range(envs.num_envs), (Monitor, gymnasium.wrappers.RecordEpisodeStatistics)
-        self._has_monitor = np.any([access.is_wrapped(envs, kind, every) for kind in kinds], axis=0)
+        wrapped = [access.is_wrapped(envs, kind, every) for kind in kinds]
+        self._has_monitor = np.any(wrapped, axis=0).repeat(self._agents)
         metadata = access.first_attr(envs, "metadata", None)
         self._own_render_mode = access.first_attr(envs, "render_mode", None)
         # A batch draws with no render mode, but SB3 asks for one. Its make_vec_env gives this one.
         draws = metadata is None or "rgb_array" in metadata.get("render_modes", ())
         self._usual_render_mode = "rgb_array" if draws else None
-        super().__init__(envs.num_envs, self._stepper.observations.space, envs.single_action_space)
+        if isinstance(envs, MultiEnv):
+            [actions] = envs.single_action_space.values()
+        else:
+            actions = envs.single_action_space
+        super().__init__(count, self._stepper.observations.space, actions)
         self.metadata = self.metadata if metadata is None else metadata
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Sets the seeds of the next reset, and returns them. Agents have their env's.
+
+        Args:
+            seed: Env `i` of the batch gets `seed + i`. By default, it is drawn at random.
+        """
+        seeds = super().seed(seed)
+        self._seeds = [seeds[i // self._agents] for i in range(self.num_envs)]
+        return self._seeds
 
     def reset(self) -> Any:
         """Resets every env, and returns the observations.
@@ -99,7 +120,7 @@ class SB3Adapter(sb3.VecEnv):
         self.batch.close()
 
     def get_images(self) -> Sequence[Array | None]:
-        """Returns a picture of each env."""
+        """Returns a picture of each env of the batch, however many agents it has."""
         return access.render(
             self.batch, "rgb_array" if self._own_render_mode == "rgb_array" else None
         )
@@ -114,10 +135,10 @@ class SB3Adapter(sb3.VecEnv):
             attr_name: The attribute.
         """
         if attr_name == _MASKS and not self._has_mask_method:
-            return not self._has_reset or core_of(self.batch).action_mask(None) is not None
+            return not self._has_reset or self._stepper.observe().action_mask is not None
         if attr_name in monitor.NAMES or attr_name == "render_mode":
             return True
-        return all(access.has(self.batch, attr_name, range(self.num_envs)))
+        return all(access.has(self.batch, attr_name, range(self.batch.num_envs)))
 
     def get_attr(self, attr_name: str, indices: sb3.VecEnvIndices = None) -> list[Any]:
         """Returns a copy of an attribute of each env.
@@ -142,7 +163,8 @@ class SB3Adapter(sb3.VecEnv):
             value: The value, of which each env gets a copy.
             indices: The envs to change.
         """
-        access.set_attr(self.batch, attr_name, value, list(dict.fromkeys(self._ids(indices))))
+        ids = dict.fromkeys(i // self._agents for i in self._ids(indices))
+        access.set_attr(self.batch, attr_name, value, list(ids))
 
     def env_method(
         self,
@@ -162,7 +184,7 @@ class SB3Adapter(sb3.VecEnv):
             **method_kwargs: Its keyword arguments.
         """
         if method_name == _MASKS and not self._has_mask_method:
-            if (mask := core_of(self.batch).action_mask(None)) is None:
+            if (mask := self._stepper.observe().action_mask) is None:
                 raise AttributeError(
                     f"the envs have no method {_MASKS!r}, and no 'action_mask' in their "
                     "observations or infos"
@@ -170,7 +192,7 @@ class SB3Adapter(sb3.VecEnv):
             return list(mask[self._ids(indices)])
         ids = self._ids(indices)
         if method_name == "render" and self._own_render_mode is None and self.render_mode:
-            return [self.batch.render([i])[0] for i in ids]
+            return self._in_rounds(lambda some: [self.batch.render([i])[0] for i in some], ids)
         call = functools.partial(access.call, self.batch, method_name, method_args, method_kwargs)
         return self._ask(
             method_name, ids, call, lambda method: method(*method_args, **method_kwargs)
@@ -187,28 +209,53 @@ class SB3Adapter(sb3.VecEnv):
             indices: The envs to look at.
         """
         ask = functools.partial(access.is_wrapped, self.batch, wrapper_class)
-        wrapped = _in_rounds(ask, self._ids(indices))
+        wrapped = self._in_rounds(ask, self._ids(indices))
         return [found or wrapper_class is Monitor for found in wrapped]
 
     @functools.cached_property
     def _has_mask_method(self) -> bool:
-        return all(access.has(self.batch, _MASKS, range(self.num_envs)))
+        """The method of an env with several agents cannot say whose mask it gives."""
+        return self._agents == 1 and all(access.has(self.batch, _MASKS, range(self.num_envs)))
 
     def _ids(self, indices: sb3.VecEnvIndices) -> list[int]:
         listed = [int(indices)] if isinstance(indices, np.integer) else self._get_indices(indices)
-        return [i + self.num_envs if -self.num_envs <= i < 0 else i for i in listed]
+        ids = [i + self.num_envs if -self.num_envs <= i < 0 else i for i in listed]
+        if stray := [i for i in ids if not 0 <= i < self.num_envs]:
+            raise UsageError(
+                f"there is no env {stray[0]}: env ids go from 0 to {self.num_envs - 1}"
+            )
+        return ids
 
     def _ask(
         self, name: str, ids: list[int], ask: _Ask, from_log: Callable[[Any], Any]
     ) -> list[Any]:
         """Asks the envs. For a name of ``Monitor``'s, the log answers where an env lacks it."""
         if name not in monitor.NAMES:
-            return _in_rounds(ask, ids)
-        has = _in_rounds(functools.partial(access.has, self.batch, name), ids)
+            return self._in_rounds(ask, ids)
+        has = self._in_rounds(functools.partial(access.has, self.batch, name), ids)
         return [
-            ask([i])[0] if own else from_log(self._log.read(i, name))
+            ask([i // self._agents])[0] if own else from_log(self._log.read(i, name))
             for i, own in zip(ids, has, strict=True)
         ]
+
+    def _in_rounds(self, ask: _Ask, ids: list[int]) -> list[Any]:
+        """Asks in the order of ``ids``. SB3 may name an env twice, which a batch's call may not."""
+        results: list[Any] = []
+        distinct: dict[int, None] = {}
+        for i in ids:
+            if i in distinct:
+                results += self._once_each(ask, list(distinct))
+                distinct.clear()
+            distinct[i] = None
+        return results + self._once_each(ask, list(distinct)) if distinct else results
+
+    def _once_each(self, ask: _Ask, ids: list[int]) -> list[Any]:
+        """The agents of one env get copies of one answer."""
+        if self._agents == 1:
+            return ask(ids)
+        envs = list(dict.fromkeys(i // self._agents for i in ids))
+        answers = dict(zip(envs, ask(envs), strict=True))
+        return [copy.deepcopy(answers[i // self._agents]) for i in ids]
 
     def _receive(self) -> Step:
         self._waiting = False
@@ -231,15 +278,3 @@ class SB3Adapter(sb3.VecEnv):
                 totals = step.episode_return.item(i), step.episode_length.item(i)
                 info["episode"] = self._log.add(i, *totals)
         return self._stepper.obs(), step.reward, step.done, infos
-
-
-def _in_rounds(ask: _Ask, ids: list[int]) -> list[Any]:
-    """Asks in the order of ``ids``. SB3 may name an env twice, which a batch's call may not."""
-    results: list[Any] = []
-    distinct: dict[int, None] = {}
-    for i in ids:
-        if i in distinct:
-            results += ask(list(distinct))
-            distinct.clear()
-        distinct[i] = None
-    return results + ask(list(distinct)) if distinct else results

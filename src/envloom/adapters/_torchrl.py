@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from tensordict import TensorDict, TensorDictBase
-from torchrl.data import Categorical, Composite, Unbounded
+from tensordict import TensorDictBase
+from torchrl.data import Composite
 from torchrl.envs import EnvBase
 
 from envloom._batch.vec_env import VecEnv
 from envloom._data import seeds as seeding
-from envloom._data.layout import Array, Space
+from envloom._data.layout import Array
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.errors import UsageError
 from envloom.adapters import _env_access as access
 from envloom.adapters import _references as references
-from envloom.adapters._stepper import Stepper
-from envloom.adapters._torchrl_specs import Codec, Key, codecs_by_key
-
-_DONE_KEYS = ("done", "terminated", "truncated")
+from envloom.adapters._torchrl_entries import Entries, OneAgent, ids_in_mask
+from envloom.adapters._torchrl_groups import Groups
+from envloom.adapters._torchrl_specs import flag_spec
 
 
 class TorchRLAdapter(EnvBase):  # type: ignore[misc]
@@ -35,32 +33,36 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
         num_workers: The number of envs, under `SerialEnv`'s name for it.
     """
 
-    def __init__(self, envs: VecEnv, categorical: bool, space: Space | None) -> None:
-        stepper = Stepper(envs, space, keep_tensors=True)
-        settings, count = stepper.settings, envs.num_envs
-        device = settings["device"] if settings["array"] == "torch" else "cpu"
-        super().__init__(device=device, batch_size=(count,))
-        self.batch, self._stepper, self.num_workers = envs, stepper, count
-        has_faults = settings.get("on_fault") == "restart"
-        self._flag_names = (*_DONE_KEYS, "fault") if has_faults else _DONE_KEYS
-        form = categorical, self.device
-        self._obs_codecs = codecs_by_key(stepper.observations.layout, "observation", *form)
-        self._action_codecs = codecs_by_key(stepper.actions.layout, "action", *form)
-        reserved = ["reward", "next", "_reset", "_step", *self._flag_names]
-        _require_distinct(reserved, self._obs_codecs, self._action_codecs)
-
-        flag = Categorical(2, (count, 1), dtype=torch.bool)
-        observation_spec = self._composite(self._obs_codecs)
-        if has_faults:
-            observation_spec["fault"] = flag.clone()
+    def __init__(
+        self, envs: VecEnv | MultiEnv, categorical: bool | None, space: Any, state: bool
+    ) -> None:
+        entries: Entries
+        if isinstance(envs, MultiEnv):
+            entries = Groups(envs, categorical is None or categorical, space, state)
+        elif state:
+            raise UsageError("return_state needs a batch from make_multi")
+        else:
+            entries = OneAgent(envs, bool(categorical), space)
+        count, resets = envs.num_envs, entries.resets
+        super().__init__(device=entries.device, batch_size=(count,))
+        self.batch, self.num_workers = envs, count
+        self._stepper, self._entries = resets, entries
+        observation_spec, self.full_action_spec, self.full_reward_spec = entries.specs()
+        flags = {name: flag_spec(count, 1) for name in entries.flag_names}
+        if "fault" in flags:
+            observation_spec["fault"] = flags.pop("fault").to(self.device)
         self.observation_spec = observation_spec
-        self.full_action_spec = self._composite(self._action_codecs)
-        self.reward_spec = Unbounded((count, 1), device=self.device)
-        flags = {name: flag.clone() for name in _DONE_KEYS}
         self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
         self._render_mode = access.first_attr(envs, "render_mode", None)
-        stepper.delay_resets()
+        resets.delay_resets()
         self.is_closed = False
+
+    @property
+    def group_map(self) -> dict[str, list[Any]]:
+        """The agents of each group, in the order of its agent axis. Only for several agents."""
+        if not isinstance(self.batch, MultiEnv):
+            raise AttributeError("a batch from make_vec has no group_map")
+        return self.batch.groups
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Resets every env with a seed, as `SerialEnv` does.
@@ -73,7 +75,7 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
             The next seed in that chain.
         """
         seeds, seed = self._seed_chain(seed, static_seed)
-        self._stepper.reset(None, seeds, None)
+        self._entries.reset(self, None, seeds, None)
         return seed
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -150,57 +152,18 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
                 )
             seeds = seeds or [own.get("seed") for own in list_of_kwargs]
             each_options = [options or own.get("options") for own in list_of_kwargs]
-        self._stepper.reset(_ids_in_mask(tensordict, "_reset"), seeds, each_options)
-        return self._with_observations({name: np.zeros(count, bool) for name in self._flag_names})
+        return self._entries.reset(self, tensordict, seeds, each_options)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        stepper, ids = self._stepper, _ids_in_mask(tensordict, "_step")
-        if np.count_nonzero(ended := stepper.ended()):
+        ids = ids_in_mask(tensordict, "_step")
+        if np.count_nonzero(ended := self._stepper.ended()):
             # A transform such as FrameSkipTransform repeats a step without looking for an end. An
             # ended env sits those repeats out. But a caller who was shown the end has missed a
             # reset, and would go on to collect rows that are no transitions.
             asked = _mask(tensordict, "_step", True)
             _refuse_to_step(ended & asked & _mask(tensordict, "done", False))
             ids = np.flatnonzero(asked & ~ended)
-        leaves = []
-        for key, codec in self._action_codecs:
-            value = tensordict.get(key, None)
-            if value is None:
-                raise UsageError(f"the tensordict has no action under {'.'.join(key)!r}")
-            leaves.append(codec.decode(value))
-        actions, names = stepper.actions.layout.join(leaves), ("reward", *self._flag_names)
-        if ids is None:
-            step = stepper.step(actions)
-            return self._with_observations({name: getattr(step, name) for name in names})
-        # An env that does not step has no reward, and keeps its flags if it has ended.
-        latest = stepper.observe()
-        columns = {name: getattr(latest, name) & ended for name in self._flag_names}
-        columns["reward"] = np.zeros(len(ended), np.float32)
-        if len(ids):
-            step = stepper.step(actions, ids)
-            for name in names:
-                columns[name][ids] = getattr(step, name)
-        return self._with_observations(columns)
-
-    def _with_observations(self, columns: dict[str, Array]) -> TensorDictBase:
-        """Every env's present observation, together with these columns of one value per env."""
-        data: dict[Any, Any] = {name: torch.from_numpy(c[:, None]) for name, c in columns.items()}
-        leaves = self._stepper.observations.layout.split(self._stepper.obs())
-        for (key, codec), leaf in zip(self._obs_codecs, leaves, strict=True):
-            data[key] = codec.encode(leaf)
-        return TensorDict(data, batch_size=self.batch_size, device=self.device)
-
-    def _composite(self, codecs: list[tuple[Key, Codec]]) -> Composite:
-        spec = Composite()
-        for key, codec in codecs:
-            spec[key] = codec.spec()
-        return spec.expand(self.batch_size).to(self.device)
-
-
-def _ids_in_mask(tensordict: TensorDictBase | None, key: str) -> Array | None:
-    """The envs that TorchRL's mask under this key selects, or ``None`` if there is no mask."""
-    mask = None if tensordict is None else tensordict.get(key, None)
-    return None if mask is None else np.flatnonzero(mask.numpy(force=True))
+        return self._entries.step(self, tensordict, ids)
 
 
 def _mask(tensordict: TensorDictBase, key: str, default: bool) -> Array:
@@ -215,16 +178,3 @@ def _refuse_to_step(finished: Array) -> None:
             f"env {finished.argmax()} has finished its episode: reset it, or use "
             "step_and_maybe_reset"
         )
-
-
-def _require_distinct(reserved: list[str], *groups: list[tuple[Key, Codec]]) -> None:
-    """Observations, actions and TorchRL's own entries share one tensordict, so keys must differ."""
-    counts = Counter(reserved)
-    for group in groups:
-        counts.update({key[0] for key, _ in group})
-    for name, count in counts.items():
-        if count > 1:
-            raise UsageError(
-                f"the key {name!r} would stand for two things in one tensordict: rename it in the "
-                "env's Dict space, with a wrapper or a transform"
-            )

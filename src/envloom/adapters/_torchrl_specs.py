@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from gymnasium import spaces
 from tensordict import NonTensorData, NonTensorStack
 from torchrl import data as specs
 
-from envloom._data.layout import Layout, Leaf, Space, children
+from envloom._data.layout import Array, Layout, Leaf, Space, children
+from envloom._data.trees import Objects, lay_out
 from envloom._util.errors import UsageError
 
 Key = tuple[str, ...]
@@ -38,6 +40,33 @@ def codecs_by_key(
         (key, _codec(leaf, categorical, device))
         for key, leaf in zip(keys, layout.leaves, strict=True)
     ]
+
+
+def codecs_under(
+    layout: Layout, name: str, categorical: bool, device: torch.device
+) -> list[tuple[Key, Codec]]:
+    """As ``codecs_by_key``, but all lies under ``name``, as in ``PettingZooWrapper``."""
+    pairs = zip(_keys(layout.space, (name,)), layout.leaves, strict=True)
+    return [(key, _codec(leaf, categorical, device)) for key, leaf in pairs]
+
+
+def composite(codecs: list[tuple[Key, Codec]]) -> Any:
+    """The spec of one env's or one agent's entries."""
+    spec = specs.Composite()
+    for key, codec in codecs:
+        spec[key] = codec.spec()
+    return spec
+
+
+def flag_spec(*shape: int) -> Any:
+    return specs.Categorical(2, torch.Size(shape), dtype=torch.bool)
+
+
+def mask_shape(layout: Layout) -> tuple[int, ...] | None:
+    """The shape of one agent's action mask, or ``None`` if TorchRL cannot mask these actions."""
+    if not isinstance(layout.space, spaces.Discrete | spaces.MultiDiscrete):
+        return None
+    return tuple(_OneHot(layout.leaves[0], torch.device("cpu")).spec().shape)
 
 
 def _codec(leaf: Leaf, categorical: bool, device: torch.device) -> Codec:
@@ -76,6 +105,28 @@ class Codec:
 
     def decode(self, value: Any) -> Any:
         return value if self.leaf.shape or value.ndim != 2 else value.squeeze(1)
+
+    def spread(self, batch: Any, cells: Array, shape: tuple[int, int]) -> Any:
+        """Encodes rows into these flat cells of ``shape``. The other cells get a blank."""
+        rows, size = self.encode(batch), shape[0] * shape[1]
+        if len(cells) < size:
+            filled = self._blank.to(rows).expand(size, *rows.shape[1:]).clone()
+            filled[cells] = rows
+            rows = filled
+        return rows.unflatten(0, shape)
+
+    def gather(self, value: Any, cells: Array) -> Any:
+        """Decodes these flat cells of the first two axes."""
+        return self.decode(value.flatten(0, 1)[cells])
+
+    @functools.cached_property
+    def _blank(self) -> Any:
+        """One row with the value in the space that is nearest to 0, or with its first choice."""
+        space: Any = self.leaf.space
+        row = np.zeros((1, *self.leaf.shape), self.leaf.dtype)
+        if isinstance(space, spaces.Box):
+            return self.encode(row.clip(space.low, space.high))
+        return self.encode(row + np.asarray(getattr(space, "start", 0), row.dtype))
 
 
 class _Indices(Codec):
@@ -155,6 +206,13 @@ class _Objects(Codec):
 
     def decode(self, value: Any) -> Any:
         return value.tolist()
+
+    def spread(self, batch: Any, cells: Array, shape: tuple[int, int]) -> Any:
+        return NonTensorStack(*map(self.encode, lay_out(Objects(batch), shape, cells)))
+
+    def gather(self, value: Any, cells: Array) -> Any:
+        flat = [item for row in value.tolist() for item in row]
+        return [flat[cell] for cell in cells]
 
 
 def _dtype(leaf: Leaf, device: torch.device) -> torch.dtype:
