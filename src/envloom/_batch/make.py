@@ -51,8 +51,8 @@ def make_vec(
     """Builds a batch: several envs that step together.
 
     Args:
-        env: What to build: a Gymnasium id, `"atari/<Game>"`, `"procgen/<game>"`, a name given to
-            `register`, or a function that returns a new env, with Gymnasium's API or old Gym's.
+        env: What to build: an id of Gymnasium or old Gym, `"atari/<Game>"`, `"procgen/<game>"`, a
+            name given to `register`, or a function that returns a new env with either API.
             A list gives one of these for each env. Their spaces must be equal, except for the
             bounds of the observations.
         num_envs: The number of envs. By default it is 1, or the length of the list.
