@@ -3,6 +3,7 @@
 python tests/support/ray_sandbox.py -m pytest tests/backends/ray_cases.py -k WORD
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -12,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+import agents
 import gymnasium as gym
 import numpy as np
 import psutil
@@ -91,6 +93,18 @@ def share_address(cluster, monkeypatch):
 )
 def test_real_envs(build, env_id, autoreset):
     conformance.test_real_envs(build, RAY, env_id, autoreset)
+
+
+def test_real_envs_with_several_agents():
+    """Agents that are born and die, and turns with masks."""
+    with contextlib.ExitStack() as batches:
+
+        def make(*given, **arguments):
+            return batches.enter_context(envloom.make_multi(*given, **arguments, **RAY))
+
+        agents.play_real(make, agents.EXAMPLES + "parallel_v0")
+        batches.close()
+        assert agents.play_real(make, "pettingzoo.classic.connect_four_v3") >= 2
 
 
 def test_random_spaces():

@@ -182,8 +182,9 @@ class JointEnv(gymnasium.Env[Any, Any]):
                 raise BadValue(f"info must be a dict, got {type(info).__name__}")
         except BadValue as error:
             raise BadValue(f"agent {name!r}: {error}") from None
-        agent.total += float(reward)
-        agent.earned += float(reward)
+        if reward:
+            agent.total += float(reward)
+            agent.earned += float(reward)
         agent.length += agent.has_acted
         if flags:
             del self.live[name]

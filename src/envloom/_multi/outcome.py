@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,14 +29,30 @@ class Packets:
         blocks: For each group's key, its blocks, each with the position of its env in the call.
     """
 
-    def __init__(self, obs: list[Array], source: Callable[[str], Array]) -> None:
-        """``source`` gives the ``"info"`` or ``"level"`` of each env, which are seldom read."""
-        self.column, self._first = functools.cache(source), obs[0]
-        self.packets: list[list[Block]] = [thaw(cell) or [] for cell in obs[-1].tolist()]
-        self.blocks: dict[str, list[tuple[int, Block]]] = {}
+    def __init__(
+        self, obs: list[Array], source: Callable[[str], Array], thawed: Packets | None = None
+    ) -> None:
+        """``source`` gives the ``"info"`` or ``"level"`` of each env, which are seldom read.
+
+        ``thawed`` may have most of the same packets, which are then not unpickled again.
+        """
+        self._source, self._columns, self._first = source, dict[str, Array](), obs[0]
+        self.cells: list[bytes | None] = obs[-1].tolist()
+        self.packets: list[list[Block]]
+        if thawed is None:
+            self.packets = [pickle.loads(cell) if cell else [] for cell in self.cells]
+        else:
+            known = zip(self.cells, thawed.cells, thawed.packets, strict=True)
+            self.packets = [packet if a is b else thaw(a) or [] for a, b, packet in known]
+        self.blocks: dict[str, list[tuple[int, Block]]] = collections.defaultdict(list)
         for position, packet in enumerate(self.packets):
             for block in packet:
-                self.blocks.setdefault(block[0], []).append((position, block))
+                self.blocks[block[0]].append((position, block))
+
+    def column(self, name: str) -> Array:
+        if name not in self._columns:
+            self._columns[name] = self._source(name)
+        return self._columns[name]
 
     @functools.cached_property
     def infos(self) -> list[dict[str, Any]]:
@@ -129,7 +147,8 @@ class Outcome:
                 return patched(getattr(joint, name), index, getattr(joint, f"final_{name}"))
 
             pairs = zip(joint.obs, joint.final_obs, strict=True)
-            self.after = Packets([patched(obs, index, last) for obs, last in pairs], final)
+            columns = [patched(obs, index, last) for obs, last in pairs]
+            self.after = Packets(columns, final, self.now)
 
     @functools.cached_property
     def before(self) -> Packets:

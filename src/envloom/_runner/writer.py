@@ -63,6 +63,9 @@ class ObsWriter:
         self._texts = {
             x.name for x in layout.leaves if x.shapeless and not isinstance(x.space, _COMPOUND)
         }
+        self._opaque = self._texts - {
+            x.name for x in layout.leaves if isinstance(x.space, spaces.Text)
+        }
         self._floats = [p for p in self._pairs if check_nan and p[0].dtype.kind == "f"]
         vector = not layout.nested and len(layout.leaves[0].shape) == 1
         self.vectors: dict[int, Any] = {i: columns[0][i].data for i in ids} if vector else {}
@@ -87,6 +90,8 @@ class ObsWriter:
                 and part.dtype == leaf.dtype != OBJECT
             ) or (type(part) is str and leaf.name in self._texts):
                 column[env_id] = part
+            elif leaf.name in self._opaque:
+                column[env_id] = freeze_result(part, leaf.name)
             elif leaf.shapeless:
                 for array, _, name in arrays_within(leaf.space, part, leaf.name):
                     if self._check_nan:
