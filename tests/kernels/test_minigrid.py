@@ -417,8 +417,36 @@ def test_the_trial_notices_another_rule(monkeypatch):
         trials.compare_steps(stock, FetchEnv, 7)
 
 
+@pytest.mark.parametrize(
+    ("name", "env_kwargs", "wrappers"),
+    [
+        ("Empty-6x6", {"agent_start_pos": (2, 3), "agent_start_dir": 1}, []),
+        ("Empty-Random-5x5", {}, [ImgObsWrapper]),
+        ("DoorKey-5x5", {}, []),
+        ("DoorKey-8x8", {}, [ImgObsWrapper]),
+        ("FourRooms", {}, []),
+    ],
+)
+def test_the_kernel_makes_the_levels_that_the_env_would(serial, name, env_kwargs, wrappers):
+    same = {"env_kwargs": {"max_steps": 13, **env_kwargs}, "wrappers": wrappers}
+    (envs, real), policy = start(serial, f"MiniGrid-{name}-v0", 3, **same), Explorer()
+    real.play(envs, 20, policy)
+    for steps in (19, 26, 33):
+        before = real.episodes
+        with calls_of(MiniGridEnv.reset) as calls:
+            real.play(envs, steps, policy)
+        assert len(calls) == real.episodes - before > 0  # those of the real envs
+        assert_same_state(envs, real)
+    real.set_attr(envs, "mission", "rest")
+    real.play(envs, 30, policy)
+    real.set_attr(envs, "width", real.envs[0].unwrapped.width + 1)
+    real.play(envs, 60, policy)
+    assert_same_state(envs, real)
+
+
 def test_resets_reuse_walls_but_none_that_the_user_has_set(serial):
-    envs, real = start(serial, "MiniGrid-FourRooms-v0", env_kwargs={"max_steps": 10})
+    env_kwargs = {"max_steps": 10, "goal_pos": (3, 3)}  # so that Python makes the levels
+    envs, real = start(serial, "MiniGrid-FourRooms-v0", env_kwargs=env_kwargs)
     real.play(envs, 45)
     grid = real.envs[0].unwrapped.grid.copy()
     for thing in filter(None, grid.grid):

@@ -206,6 +206,19 @@ def test_a_checkpoint_moves_between_kernel_and_python(short_journal, same):
     originals.check_checkpoints("Ant-v5", 14, env_kwargs=SHORT, **same)
 
 
+@pytest.mark.parametrize("name", ["Hopper-v4", "Walker2d-v5", "Humanoid-v5", "InvertedPendulum-v5"])
+def test_envs_that_fall_soon_are_reset_by_the_kernel(build, name):
+    envs, real = started(build, name, env_kwargs={"max_episode_steps": 4})
+    real.set_attr(envs, "_reset_noise_scale", 0.03)
+    real.set_attr(envs, "init_qvel", real.envs[0].unwrapped.init_qvel + 0.1)
+    before = real.episodes
+    with calls_of(MujocoEnv.reset) as calls:
+        real.play(envs, 20)
+    assert len(calls) == real.episodes - before >= 10  # those of the real envs
+    real.set_attr(envs, "init_qvel", real.envs[0].unwrapped.init_qvel.astype(np.float32))
+    real.play(envs, 30)
+
+
 def test_a_killed_worker_changes_nothing(short_journal):
     originals.check_killed_worker("Hopper-v5", 20)
 

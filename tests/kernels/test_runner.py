@@ -57,6 +57,31 @@ def test_levels_and_manual_resets_give_the_rows_of_the_python_env(build, argumen
     np.testing.assert_equal(*runs)
 
 
+@pytest.mark.parametrize(
+    "name", ["MountainCar-v0", "Taxi-v4", "MiniGrid-DoorKey-5x5-v0", "InvertedPendulum-v5"]
+)
+def test_a_batch_can_be_saved_just_after_the_kernel_has_reset_it(build, name):
+    same = {"env_kwargs": {"max_episode_steps": 2}}
+    envs, real = build(name, 2, backend="serial", **same), Originals(name, 2, **same)
+    real.reset(envs)
+    real.play(envs, 12)
+    with calls_of(type(real.envs[0].unwrapped).reset) as calls:
+        real.play(envs, 4)
+    assert len(calls) == 4  # those of the real envs
+    python = build(name, 2, backend="serial", kernels=False, **same)
+    python.load_state_dict(envs.state_dict())
+    real.play(python, 3)
+
+
+def test_the_options_of_a_reset_hold_for_that_envs_later_ones(build):
+    envs = build("CartPole-v1", 2, backend="serial", env_kwargs={"max_episode_steps": 1})
+    envs.reset()
+    for options in (None, {"low": 0.1, "high": 0.11}, {}):
+        envs.reset(options=options, env_ids=[1])
+        for _ in range(8):
+            assert (envs.step([0, 0]).obs[:, 0] > 0.09).tolist() == [False, bool(options)]
+
+
 def test_attributes_are_read_and_set_between_kernel_steps(build):
     envs, real = build("CartPole-v1", 2, backend="serial"), Originals("CartPole-v1", 2)
     real.reset(envs)

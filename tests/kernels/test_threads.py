@@ -42,6 +42,7 @@ def started(build, name, count=12, workers=2, **same):
     ("name", "count", "workers", "env_kwargs"),
     [
         ("Hopper-v5", 16, 2, {}),
+        ("MiniGrid-FourRooms-v0", 20, 2, SHORT),
         ("Ant-v5", 5, 3, SHORT),
         ("InvertedPendulum-v5", 40, 2, {}),
         ("MiniGrid-Dynamic-Obstacles-5x5-v0", 20, 2, {}),
@@ -106,10 +107,17 @@ def test_a_fatal_error_on_any_thread_is_the_originals(build, env_id):
     assert str(theirs.value) in str(ours.value)
 
 
-def test_a_fault_in_a_reset_names_its_env_and_the_batch_can_go_on(build):
-    envs, real = started(build, "Swimmer-v5", env_kwargs=SHORT)
-    envs.set_attr("init_qpos", np.zeros(2), env_ids=[1])
-    with pytest.raises(envloom.EnvError, match=r"env 1 raised in reset.*ValueError"):
+@pytest.mark.parametrize(
+    ("name", "start", "cause"),
+    [
+        ("Swimmer-v5", np.zeros(2), "raised in reset.*ValueError"),
+        ("InvertedPendulum-v5", np.full(2, np.nan), "returned a bad value in reset.*NaN"),
+    ],
+)
+def test_a_fault_in_a_reset_names_its_env_and_the_batch_can_go_on(build, name, start, cause):
+    envs, real = started(build, name, env_kwargs=SHORT)
+    envs.set_attr("init_qpos", start, env_ids=[1])
+    with pytest.raises(envloom.EnvError, match=f"env 1 {cause}"):
         real.play(envs, 11)
     envs.set_attr("init_qpos", real.envs[1].unwrapped.init_qpos)
     real.reset(envs)
@@ -139,7 +147,7 @@ def test_the_timers_of_other_simulations_go_on_running(build):
         ("Hopper-v5", {}, "threads"),
         ("Hopper-v5", {"workers": 1}, "process"),
         ("Hopper-v5", {"on_fault": "restart"}, "process"),
-        ("InvertedPendulum-v5", {}, "process"),
+        ("InvertedDoublePendulum-v5", {}, "process"),
     ],
 )
 def test_auto_takes_threads_unless_something_asks_for_workers(

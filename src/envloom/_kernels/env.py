@@ -194,6 +194,9 @@ class _OwnStock(Stock):
         for name in record.dtype.names:
             record[name] = own[name]
 
+    def read_reset(self, env: Any, record: Any) -> bool:
+        return True
+
     def write(self, record: Any, env: Any) -> None:
         env.envloom_record[0] = record
 

@@ -1,6 +1,7 @@
 """A step loop that steps its *held* envs in one compiled call. A record has the state of each.
 
-The real env gets the state back for each reset. ``runner`` decides which envs are held.
+The real env gets the state back for each reset that the kernel cannot do itself. ``runner`` decides
+which envs are held.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from envloom._data.layout import Array, Layout
 from envloom._data.rows import FIRST, TERMINATED, TRUNCATED
 from envloom._data.table import Table
 from envloom._envs.layers import set_elapsed_steps
-from envloom._kernels import loop
+from envloom._kernels import loop, probe
 from envloom._kernels.gymnasium_internals import get_generator, time_limit_of
 from envloom._kernels.kernel import NO_LIMIT, Unsupported
 from envloom._kernels.state_arrays import StateArrays
@@ -32,6 +33,8 @@ from envloom._util.frozen import freeze_result
 _log = logging.getLogger("envloom")
 
 _NOT_STEPPED = 255  # in place of a row's flags, which the compiled loop writes last
+_MODE = loop.STEP | loop.AUTORESET | loop.RESET
+_MOVED = -1  # in place of an episode's length, so that it equals none
 
 
 @dataclasses.dataclass(slots=True)
@@ -40,19 +43,22 @@ class _Held:
     record: Any
     time_limit: Any  # the wrapper that the loop counts for, if there is one
     length: int = 0  # of the episode, when the record was read from the env
+    may_reset: bool = False  # the kernel's reset gives the env's next episode
 
 
 class HeldLoop(StepLoop):
-    """Gives the same rows as a ``StepLoop``, and leaves the ends of episodes to it."""
+    """Gives the same rows as a ``StepLoop``, and leaves to it each reset that the kernel lacks."""
 
     def __init__(self, ids: range, plan: Plan, table: Table, mark: memoryview) -> None:
         super().__init__(ids, plan, table, mark)
         self._stock: Stock | None = None  # of the held envs
         self._held: dict[int, _Held] = {}
         self._ended: dict[int, FrozenInfo] = {}  # for each end in this step, the row's info
+        self._changed: set[int] = set()  # the envs whose settings may be new since the last step
         self._reasons: set[str] = set()  # that have been logged
         count = (len(self._objects) - 2) // 2
         self._text_cells = self._objects[2 : 2 + count]  # of the shapeless leaves of obs
+        self._final_text_cells = self._objects[2 + count :]
         self._texts: ObjectCells = [{} for _ in range(count)]
 
     def select(self, ids: Array | None) -> list[EnvState]:
@@ -61,6 +67,7 @@ class HeldLoop(StepLoop):
         for state in states if self._held else ():
             if (held := self._held.get(state.id)) is not None:
                 _copy_totals(held.record, state)
+                self._changed.add(state.id)
         return states
 
     def step(self, ids: Array | None, run: Iterator[Any] | None = None) -> ObjectCells | None:
@@ -90,6 +97,8 @@ class HeldLoop(StepLoop):
         listed = self._all_ids if ids is None else ids.tolist()
         self._rows, self._listed, self._ended = rows, listed, {}
         self._mark[1] += 1
+        if self._changed:
+            self._choose_resets()
         table.flags[where] = 0
         rows.flags.fill(_NOT_STEPPED)
         for cells, texts in zip(self._text_cells, self._texts, strict=True):  # until a reset
@@ -98,9 +107,10 @@ class HeldLoop(StepLoop):
         failure = None
         try:
             run = arrays.run if arrays.pool.always_alone else arrays.share
-            run(loop.STEP, rows, table.action[0][where])
+            run(_MODE, rows, table.action[0][where])
         except Exception as error:
-            failure, left = self._failure(error), self._release_unstepped()
+            failure = self._failure(error)
+            left = self._release_unstepped(failure)
         except BaseException:  # from a reset in mid-step, while helpers may still be stepping
             self.stop_threads()
             raise
@@ -108,7 +118,9 @@ class HeldLoop(StepLoop):
         table.episode_return[where] = rows.episode_return
         table.episode_length[where] = rows.episode_length
         if any_flags := np.count_nonzero(rows.flags):
-            self._end_held(rows.flags.nonzero()[0].tolist())
+            finished = rows.flags.nonzero()[0].tolist()
+            self._copy_resets(finished)
+            self._end_held(finished)
         for column, values in zip(self._columns, rows.obs, strict=True):
             column[where] = values
         if self._has_infos:
@@ -120,8 +132,32 @@ class HeldLoop(StepLoop):
             self._refuse_nan(np.array([i for i in listed if i not in left]), True)
         if failure is not None:
             self._report(failure)
-            left.remove(failure.env_id)
+            return [env_id for env_id in left if env_id != failure.env_id]
         return left
+
+    def _choose_resets(self) -> None:
+        """Leaves a reset to the real env if it has options, or a restore point must be taken."""
+        for env_id in self._changed & self._held.keys():
+            state = self.states[index := env_id - self.span.start]
+            is_plain = state.settings.options is None and state.tracking.request is None
+            may_reset = self._held[env_id].may_reset and state.settings.autoreset
+            self._arrays.autoresets[index] = may_reset and is_plain
+        self._changed.clear()
+
+    def _copy_resets(self, finished: list[int]) -> None:
+        """Writes the ends of those of these rows whose envs the kernel has reset itself."""
+        rows = self._rows
+        finals = self._all_finals if rows is self._all_rows else rows.finals()
+        for row in finished:
+            if (flags := rows.flags.item(row)) & FIRST:
+                env_id = self._listed[row]
+                self._flags[env_id], self._held[env_id].length = flags, _MOVED
+                for column, values in zip(self._final_columns, finals, strict=True):
+                    column[env_id] = values[row]
+                for cells, texts in zip(self._final_text_cells, self._texts, strict=True):
+                    cells[env_id] = texts[env_id]
+                self._final_info[env_id] = rows.step_info(row)
+                self._ended[env_id] = rows.reset_info(row)
 
     def _failure(self, error: Exception) -> EnvError | None:
         """Ends a step that has raised. Returns its first fault, unless the kernel only declined."""
@@ -131,8 +167,11 @@ class HeldLoop(StepLoop):
         real = [found for found in faults if not isinstance(found.__cause__, Unsupported)]
         return min(real, key=lambda found: found.env_id, default=None)
 
-    def _release_unstepped(self) -> list[int]:
+    def _release_unstepped(self, failure: EnvError | None) -> list[int]:
+        """An env whose compiled reset has failed counts as one of them."""
         self._back_off()
+        if failure is not None:
+            self._rows.flags[np.equal(self._listed, failure.env_id)] = _NOT_STEPPED
         rows = (self._rows.flags == _NOT_STEPPED).nonzero()[0]
         self._rows.flags[rows] = 0
         left = [self._listed[row] for row in rows]
@@ -141,7 +180,7 @@ class HeldLoop(StepLoop):
         return left
 
     def _end_held(self, finished: Iterable[int]) -> None:
-        """Ends the episodes of those of these rows that have flags, unless it has done so.
+        """Ends the episodes of those of these rows that have flags, unless that has been done.
 
         Other threads may still be stepping other rows. So what the reset gives is kept in the rows
         and in ``_ended``, from where the step copies all results at once.
@@ -149,7 +188,8 @@ class HeldLoop(StepLoop):
         rows, stock = self._rows, self._stock
         assert stock is not None
         for row in finished:
-            if not (flags := rows.flags.item(row)) or (env_id := self._listed[row]) in self._ended:
+            flags, env_id = rows.flags.item(row), self._listed[row]
+            if not flags or flags & FIRST or env_id in self._ended:
                 continue
             state, held = self.states[env_id - self.span.start], self._held[env_id]
             info = self._ended[env_id] = rows.step_info(row)
@@ -192,6 +232,7 @@ class HeldLoop(StepLoop):
         kernel, table = stock.kernel, self._table
         assert kernel is not None
         self._columns = [column for column in table.obs if not column.dtype.hasobject]
+        self._final_columns = [column for column in table.final_obs if not column.dtype.hasobject]
         leaves = (
             Layout(kernel.observation_space, "").leaves + Layout(kernel.action_space, "").leaves
         )
@@ -205,6 +246,7 @@ class HeldLoop(StepLoop):
             arrays.pool.hand_over_ends(self._end_held)
         arrays.show_on(self._mark, self.span.start)
         self._all_rows = arrays.blank_rows(arrays.all_ids)
+        self._all_finals = self._all_rows.finals()
         self._stock, self._has_infos = stock, bool(kernel.info)
 
     def _hold(self, state: EnvState, held: _Held, read: Callable[[Any, Any], None]) -> None:
@@ -224,7 +266,18 @@ class HeldLoop(StepLoop):
             self._arrays.set_generator(index, generator or held.env.np_random)
         for texts, text in zip(self._texts, self._stock.texts(held.env), strict=True):
             texts[state.id] = freeze_result(text, "obs")
+        held.may_reset = state.draws is None and self._may_reset(held)
         self._held[state.id] = held
+        self._changed.add(state.id)
+
+    def _may_reset(self, held: _Held) -> bool:
+        assert self._stock is not None
+        try:
+            if is_possible := bool(read_checked(self._stock.read_reset, held.env, held.record)):
+                probe.once(self._stock.verify_reset, type(held.env), unpatched=())
+        except Unsupported:
+            return False
+        return is_possible
 
     def _give_state_back(self, state: EnvState) -> _Held | None:
         if (held := self._held.pop(state.id, None)) is not None:

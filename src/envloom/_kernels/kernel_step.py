@@ -11,7 +11,7 @@ from envloom._data.infos import thaw_info
 from envloom._data.rows import TERMINATED, TRUNCATED
 from envloom._kernels import loop
 from envloom._kernels.gymnasium_internals import get_generator, require_generator
-from envloom._kernels.kernel import NO_LIMIT, Kernel, Unsupported, row_shape
+from envloom._kernels.kernel import Kernel, Unsupported, row_shape
 from envloom._kernels.state_arrays import KernelRows, StateArrays
 from envloom._kernels.stock import InPlace, Stock, read_checked
 
@@ -36,7 +36,7 @@ class KernelStep:
         self._action = np.zeros((1, *row_shape(space)), space.dtype)
         self._dtype, self._shape = self._action.dtype, row_shape(space)
         self._choices = range(getattr(space, "n", 0))
-        self._limit = arrays.records["_max_episode_steps"].data
+        self._elapsed_steps = arrays.records["_elapsed_steps"].data
         self._run = arrays.job(_MODE, rows, self._action)
         self._rows, self._obs, self._info_views = rows, rows.block, _info_views(kernel, rows)
         self._flags, self._reward = rows.flags.data, rows.reward.data
@@ -83,7 +83,7 @@ class KernelStep:
         if generator is not self._arrays.generators[0]:
             require_generator(generator)
             self._arrays.set_generator(0, generator)
-        self._limit[0] = NO_LIMIT
+        self._elapsed_steps[0] = 0
         if isinstance(self._stock, InPlace):
             self._is_current, self._as_read = self._stock.watch(env), bytes(self._memory)
 

@@ -25,6 +25,7 @@ from envloom._kernels.intrinsics import (
     swap,
     yield_core,
 )
+from envloom._kernels.kernel import NO_LIMIT
 from envloom._runner.watchdog import PHASES, Phase
 from envloom._runner.writer import REWARD_LIMIT
 from envloom._util.errors import BadValue
@@ -33,8 +34,9 @@ from envloom._util.errors import BadValue
 kernel: Any = None
 
 # The bits of a job's mode. STEP steps each env and writes its row. With AUTORESET, the row of an
-# episode's end gets the flag FIRST. RESET then resets each env whose row has that flag, whether
-# this job wrote the row or not. So Python can do its own work between a step and its resets.
+# episode's end gets the flag FIRST, if its env is among AUTORESETS. RESET then resets each env
+# whose row has that flag, whether this job wrote the row or not. So Python can do its own work
+# between a step and its resets.
 # UNCHECKED lets any reward through.
 STEP, AUTORESET, RESET, UNCHECKED = 1, 2, 4, 8
 
@@ -48,10 +50,11 @@ MARK, FIRST_ID = 8, 9
 # The first of the four numbers of `Kernel.sizes`.
 SIZES = 10
 # If it is not 0, ON_END is the `id` of a Python function. The leader calls it for a finished part
-# of a job in which an episode has ended, while other parts are unfinished. ENDED is that part.
+# of a job in which an env awaits its reset, while other parts are unfinished. ENDED is that part.
 ON_END, ENDED = 14, 15
 # The arguments of the current job.
 MODE, COUNT, IDS, ACTIONS, OBS, FLAGS, REWARD, PACKED = range(LINE, LINE + 8)
+AUTORESETS = LINE + 8  # the address of a bool for each env
 JOB_NUMBER, PARTS_LEFT = 2 * LINE, 3 * LINE
 # Then comes a section for each thread. Its first line is the thread's mark (see `watchdog`). Each
 # further line is for one of the thread's parts of a job, and holds 1 until some thread claims it.
@@ -114,7 +117,7 @@ def run(
                 count = control[COUNT]
                 start, stop = count * part // parts, count * (part + 1) // parts
                 _advance(control, mark, start, stop)
-                if control[ON_END] and _any(
+                if control[ON_END] and _any_finished(
                     array_at(control[FLAGS] + start, (stop - start,), np.uint8)
                 ):
                     swap(control, cell + 1, 1)
@@ -160,6 +163,7 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
     records_at = control[RECORDS]
     options = array_at(control[OPTIONS], (control[NUM_ENVS],), kernel.OPTIONS)
     generators = array_at(control[GENERATORS], (control[NUM_ENVS],), np.int64)
+    autoresets = array_at(control[AUTORESETS], (control[NUM_ENVS],), np.uint8)
     ids = array_at(control[IDS], (count,), np.int64)
     flags = array_at(control[FLAGS], (count,), np.uint8)
     rewards = array_at(control[REWARD], (count,), np.float64)
@@ -203,7 +207,8 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
             lengths[row] = env["_length"] = env["_length"] + 1
             env["_elapsed_steps"] += 1
             truncated = env["_elapsed_steps"] >= env["_max_episode_steps"]
-            flags[row] = flag = end_flags(bool(terminated), truncated, True, bool(mode & AUTORESET))
+            autoreset = bool(mode & AUTORESET) & bool(autoresets[i])
+            flags[row] = flag = end_flags(bool(terminated), truncated, True, autoreset)
         else:
             flag = flags[row]
         if flag & FIRST and mode & RESET:
@@ -223,7 +228,7 @@ def _advance(control: Array, mark_at: int, start: int, stop: int) -> None:
 
 def truncate(env: Any) -> None:
     """For the ``step`` of an env with a time limit of its own: this step is the last."""
-    env["_max_episode_steps"] = 0
+    env["_elapsed_steps"] = NO_LIMIT
 
 
 # These are plain loops, since a slice assignment adds seconds to the time that compiling takes.
@@ -239,10 +244,10 @@ def _clear(values: Array) -> None:
         values[index] = 0
 
 
-def _any(values: Array) -> bool:
+def _any_finished(flags: Array) -> bool:
     found = False
-    for index in range(len(values)):
-        found |= values[index] != 0
+    for index in range(len(flags)):
+        found |= (flags[index] != 0) & (flags[index] & FIRST == 0)
     return found
 
 

@@ -67,20 +67,29 @@ def require_same_steps(
             return
 
 
-def require_same_reset(stock: Stock, env: Any, seed: int) -> None:
-    """Resets an unwrapped env, and compares the result with that of the kernel's own ``reset``."""
+def require_same_reset(stock: Stock, outer: Any, seed: int) -> Any:
+    """Compares an env's reset with the kernel's own. Returns the record as that has left it.
+
+    Args:
+        outer: The env, with only the wrappers that the kernel folds.
+    """
+    env = outer.unwrapped
     assert stock.kernel is not None
     arrays = StateArrays(stock.kernel, stock.kernel.new_record(), 1, check_nan=False)
     record, expected = arrays.records[0], stock.kernel.new_record()
     stock.read(env, record)
-    arrays.set_generator(0, np.random.default_rng(seed))
-    rows, theirs = arrays.reset(arrays.all_ids), env.reset(seed=seed)
+    if not stock.read_reset(env, record):
+        raise Unsupported(f"this version of {type(env).__name__} has another reset")
+    arrays.set_generator(0, generator := np.random.default_rng(seed))
+    rows, theirs = arrays.reset(arrays.all_ids), outer.reset(seed=seed)
     ours = stock.observation(rows.block[0], env), thaw_info(rows.info[0], 0)
     expected[0] = record
     stock.read(env, expected[0])
-    if not same(theirs, ours) or expected.tobytes() != arrays.records.tobytes():
+    drew_alike = generator.bit_generator.state == env.np_random.bit_generator.state
+    if not (drew_alike and same(theirs, ours) and expected.tobytes() == arrays.records.tobytes()):
         name = type(env).__name__
         raise Unsupported(f"{name} gives other numbers with the libraries installed here")
+    return record
 
 
 def same(a: Any, b: Any) -> bool:

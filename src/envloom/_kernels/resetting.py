@@ -27,6 +27,9 @@ class Resetting(Stock):
     def __init__(self) -> None:
         self.name = self.kernel.name
 
+    def read_reset(self, env: Any, record: Any) -> bool:
+        return True
+
     def require_alike(self, kwargs: Mapping[str, Any]) -> None:
         """Raises ``Unsupported`` if two envs that are built with these arguments may differ."""
 

@@ -2,8 +2,8 @@
 
 They serve every back end that steps real envs. An env is in one of three states:
 
-- *held*: a record has its state, and one compiled call steps all such envs. The real env gets the
-  state back for each reset. This needs an env that nobody else can reach: an id with no wrappers.
+- *held*: a record has its state, and one compiled call steps all such envs. This needs an env that
+  nobody else can reach: an id with no wrappers.
 - *patched*: the real env has its state, and its wrappers reach the kernel through ``patching``.
 - *released*: it is a plain Python env. ``EnvState.release_kernel`` makes it so before anything but
   a step or a reset, and a later step takes it back.

@@ -33,6 +33,7 @@ class StateArrays:
         generators: The NumPy generator from which each env draws. An env must get one from
             ``set_generator`` before its first reset.
         generator_addresses: What the loop really draws from: the ``bitgen_t`` of each.
+        autoresets: Whether ``loop.AUTORESET`` applies to each env. At first it does to all.
     """
 
     def __init__(
@@ -46,12 +47,14 @@ class StateArrays:
         self.generators: list[np.random.Generator | None] = [None] * count
         self.all_ids = np.arange(count, dtype=_I64)
         self.generator_addresses = addresses = np.zeros(count, _I64)
+        self.autoresets = np.ones(count, bool)
         self._form = form = _RowFormat(kernel, count)
         self._sizes_for_all = form.sizes(count)
         self._control = control = np.zeros(loop.SECTIONS + threads * loop.SECTION_SIZE, _I64)
         control[loop.RECORDS] = self.records.ctypes.data
         control[loop.OPTIONS] = self.options.ctypes.data
         control[loop.GENERATORS] = addresses.ctypes.data
+        control[loop.AUTORESETS] = self.autoresets.ctypes.data
         control[loop.NUM_ENVS], control[loop.CHECK_NAN] = count, check_nan
         control[loop.SIZES : loop.SIZES + 4] = kernel.sizes()
         control[loop.MARK] = control[loop.SECTIONS :].ctypes.data
@@ -196,18 +199,21 @@ class KernelRows(LazyRows):
     info: Any = Lazy(lambda rows: rows.info_column(rows.flagged(FIRST)))
     final_info: Any = Lazy(lambda rows: rows.info_column(rows.just_reset()))
     _step_records: Any = Lazy(lambda rows: rows.info_records(0))
+    _reset_records: Any = Lazy(lambda rows: rows.info_records(1))
 
     def last_obs(self) -> Array:
         return self.last_leaves()[0]
 
     def last_leaves(self) -> list[Array]:
         """For each leaf, a new array with the valid ``final_obs`` of each row."""
-        obs, index = self.block, self.auto_reset().nonzero()[0]
-        # The loop fills only the rows that it reset. The others are uninitialised memory.
+        index = self.auto_reset().nonzero()[0]
+        return [patched(a, index, b) for a, b in zip(self.obs, self.finals(), strict=True)]
+
+    def finals(self) -> list[Array]:
+        """For each leaf, a view of ``final_obs``. The loop fills only the rows that it resets."""
+        obs = self.block
         finals = np.ndarray(obs.shape, obs.dtype, self.packed, len(self.packed) - obs.nbytes)
-        if obs.dtype.names is None:
-            return [patched(obs, index, finals)]
-        return [patched(a, index, b) for a, b in zip(self.obs, leaves_of(finals), strict=True)]
+        return leaves_of(finals) if obs.dtype.names else [finals]
 
     def info_records(self, index: int) -> Array:
         count = len(self.flags)
@@ -222,11 +228,14 @@ class KernelRows(LazyRows):
     def step_info(self, row: int) -> FrozenInfo:
         return (text, self._step_records.item(row)) if (text := self.form.step_format) else None
 
+    def reset_info(self, row: int) -> FrozenInfo:
+        return (text, self._reset_records.item(row)) if (text := self.form.reset_format) else None
+
     def info_column(self, of_reset: Array) -> Array:
         """The steps' infos, but the resets' where this mask is true."""
         if not self.form.info.itemsize:
             return self.form.no_infos[: len(self.flags)]
-        cells, text, records = self.step_infos(), self.form.reset_format, self.info_records(1)
+        cells = self.step_infos()
         for row in of_reset.nonzero()[0].tolist():
-            cells[row] = (text, records.item(row)) if text else None
+            cells[row] = self.reset_info(row)
         return np.fromiter(cells, OBJECT, len(cells))

@@ -30,9 +30,9 @@ class Alone(enum.Enum):
 class Stock:
     """A kernel for some real envs, with the code that copies state between the two.
 
-    The real env stays the owner: its own ``reset`` makes each episode, and calls, pictures and
-    checkpoints all use it. One instance serves all envs with the same sizes, so it keeps no state.
-    In the methods, ``env`` is unwrapped and ``record`` is a scalar record.
+    The real env stays the owner: its own ``reset`` takes every seed and option, and calls, pictures
+    and checkpoints all use it. One instance serves all envs with the same sizes, so it keeps no
+    state. In the methods, ``env`` is unwrapped and ``record`` is a scalar record.
 
     The kernel's ``step`` may raise ``Unsupported`` if it has not changed anything yet. The real env
     then takes that step.
@@ -69,6 +69,17 @@ class Stock:
     def read_episode(self, env: Any, record: Any) -> None:
         """As ``read``, when only the env's own ``reset`` has run since the last ``write``."""
         self.read(env, record)
+
+    def read_reset(self, env: Any, record: Any) -> bool:
+        """After a ``read``: copies what the kernel's ``reset`` needs, and says whether it can run.
+
+        It then does each automatic reset that has no level and no options. Those are left to the
+        real env if this or ``verify_reset`` raises ``Unsupported``.
+        """
+        return False
+
+    def verify_reset(self, kind: type) -> None:
+        """Tries the kernel's ``reset`` against that of this class, unless ``verify`` has."""
 
     def write(self, record: Any, env: Any) -> None:
         """Copies the record's state to the env, in the types that the env's own code leaves."""
@@ -110,16 +121,12 @@ class InPlace(Stock):
         """There is nothing to copy."""
 
 
-def read_checked(read: Callable[[Any, Any], None], env: Any, record: Any) -> None:
+def read_checked(read: Callable[[Any, Any], Any], env: Any, record: Any) -> Any:
     """Runs a ``read``. An env that it cannot make sense of is ``Unsupported`` too."""
     try:
-        read(env, record)
+        return read(env, record)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Unsupported(summary(error)) from None
-
-
-def no_reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
-    """The ``reset`` of a kernel that leaves every reset to the real env. It is never called."""
 
 
 def number(value: Any, name: str, kinds: Iterable[type] = PYTHON_NUMBERS + NUMPY_NUMBERS) -> float:

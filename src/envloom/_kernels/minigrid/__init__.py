@@ -16,10 +16,10 @@ from minigrid.wrappers import ImgObsWrapper
 
 from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
-from envloom._kernels.minigrid import rules, sight, tasks, trials, world
+from envloom._kernels.minigrid import levels, rules, sight, tasks, trials, world
 from envloom._kernels.minigrid.view import View
 from envloom._kernels.minigrid.walls import reusing_walls
-from envloom._kernels.stock import Stock, no_reset
+from envloom._kernels.stock import Stock
 
 _VIEW = View()
 _STOCK_WRAPPERS = {OrderEnforcing, PassiveEnvChecker, TimeLimit, ImgObsWrapper}
@@ -39,11 +39,11 @@ class MiniGrid(View):
         image = spaces.Box(0, 255, (view_size, view_size, 3), np.uint8)
         self.kernel = Kernel(
             self.name,
-            no_reset,
+            levels.reset_to_image if image_only else levels.reset_to_dict,
             rules.step_to_image if image_only else rules.step_to_dict,
             image if image_only else spaces.Dict(direction=spaces.Discrete(4), image=image),
             spaces.Discrete(7),
-            rules.STATE,
+            rules.STATE | levels.STATE,
         )
 
     def verify(self, env: Any) -> None:
@@ -66,7 +66,14 @@ class MiniGrid(View):
     def read_episode(self, env: Any, record: Any) -> None:
         world.read(env, record, is_new=True)
 
+    def read_reset(self, env: Any, record: Any) -> bool:
+        return levels.read(env, record)
+
+    def verify_reset(self, kind: type) -> None:
+        trials.compare_resets(self, kind, self._view_size)
+
     def write(self, record: Any, env: Any) -> None:
+        levels.catch_up(record, env)
         world.write(record, env)
 
     def observation(self, row: Any, env: Any) -> Any:

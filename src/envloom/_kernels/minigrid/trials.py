@@ -10,6 +10,7 @@ from typing import Any
 from gymnasium import spaces
 from minigrid.core.world_object import Ball, Box, Door, Floor, Goal, Key, Lava
 from minigrid.envs.empty import EmptyEnv
+from minigrid.wrappers import ImgObsWrapper
 
 from envloom._data.layout import Array
 from envloom._kernels import probe
@@ -49,6 +50,19 @@ def compare_steps(stock: Stock, kind: type, view_size: int) -> None:
         del one.observation_space, one.action_space  # which take long to compare
     if not alike(vars(env), vars(twin)):
         raise Unsupported(f"this version of {kind.__name__} keeps other state")
+
+
+def compare_resets(stock: Stock, kind: type, view_size: int) -> None:
+    env, twin = (kind(agent_view_size=view_size) for _ in range(2))
+    outer = ImgObsWrapper(env)
+    outer.reset(seed=0)
+    for seed in range(8):
+        if kind is EmptyEnv and seed == 2:
+            env.agent_start_pos = twin.agent_start_pos = None
+        record = probe.require_same_reset(stock, outer if stock.folds(outer) else env, seed)
+        stock.write(record, twin)
+        if not probe.same(*([x.grid.encode(), *x.agent_pos, x.agent_dir] for x in (env, twin))):
+            raise Unsupported(f"this version of {kind.__name__} draws its levels in another way")
 
 
 def _room(kind: Any, view_size: int, reuses_walls: bool = False) -> Any:

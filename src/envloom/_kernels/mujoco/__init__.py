@@ -24,8 +24,8 @@ from envloom._kernels import probe
 from envloom._kernels.kernel import Kernel, Unsupported
 from envloom._kernels.mujoco import mujoco_internals, step
 from envloom._kernels.mujoco.program import Program
-from envloom._kernels.mujoco.tasks import TASKS
-from envloom._kernels.stock import InPlace, no_reset
+from envloom._kernels.mujoco.tasks import RESET_INFOS, TASKS
+from envloom._kernels.stock import InPlace
 
 # The methods that a step never calls, so a subclass may have its own.
 _NOT_IN_A_STEP = {
@@ -64,18 +64,19 @@ class Mujoco(InPlace):
         }
         self.kernel = Kernel(
             self.name,
-            no_reset,
+            step.reset,
             step.step,
             spaces.Box(-np.inf, np.inf, (obs_size,), np.float64),
             spaces.Box(-np.inf, np.inf, (action_size,), np.float32),
             state={"program": np.zeros(1, np.int64)},
             info=examples,
+            reset_info={key: examples[key] for key in RESET_INFOS.get(original.__module__, ())},
             any_size=True,
         )
         self.info_dtype = self.kernel.info_dtype()
 
     def verify(self, env: Any) -> None:
-        for name in ("mj_step", "mj_rnePostConstraint"):
+        for name in ("mj_step", "mj_rnePostConstraint", "mj_resetData", "mj_forward"):
             if not inspect.isbuiltin(getattr(mujoco, name)):
                 raise Unsupported(f"mujoco.{name} has been patched")
         helper = getattr(sys.modules[self._original.__module__], "mass_center", None)
@@ -83,8 +84,8 @@ class Mujoco(InPlace):
         probe.once(_play_trials, self._original, unpatched=unpatched)
 
     def fastest_backend(self, num_envs: int) -> str:
-        """A pendulum falls so soon that its resets, which threads cannot share, take most time."""
-        is_shared = mujoco_internals.simulator() and not self.name.startswith("Inverted")
+        """The double pendulum falls so soon that its resets, which are Python, take most time."""
+        is_shared = mujoco_internals.simulator() and not self.name.startswith("InvertedDouble")
         return "threads" if is_shared else "process"
 
     def read(self, env: Any, record: Any) -> None:
@@ -92,6 +93,17 @@ class Mujoco(InPlace):
         if stock is not self:
             raise Unsupported("the sizes or types of its results have changed")
         record["program"] = program.address
+
+    def read_reset(self, env: Any, record: Any) -> bool:
+        if is_known := type(env) is self._original and self._original.__module__ in RESET_INFOS:
+            _programs[env][0].read_reset(env)
+        return is_known
+
+    def verify_reset(self, kind: type) -> None:
+        env = kind()
+        for seed in range(3):
+            probe.require_same_reset(_program_for(env)[1], env, seed)
+            env.step(np.ones(env.action_space.shape, np.float32))
 
     def watch(self, env: Any) -> Callable[[Any], bool]:
         return _programs[env][0].fits

@@ -27,13 +27,16 @@ CALLBACKS = [name.removeprefix("get_") for name in dir(mujoco) if name.startswit
 # What the machine code returns. It declines, and does nothing, if any of Python's functions is
 # hooked into MuJoCo, since only the binding can pass on an exception from one.
 DONE, FAILED, DECLINED = range(3)
+# What a call does: an env's step, `mj_resetData` or `mj_forward`. JOB is the word that says which.
+ADVANCE, CLEAR, FORWARD = range(3)
+JOB = 3
 
 _MESSAGE = {"level": "i4", "topic": "i4", "subject": "S1024", "body": "u8", "func": "u8"}
 _DECLARED = ["int", "int", "char [1024]", "const char *", "const char *"]
 # The argument of the machine code. `jump` has room for any platform's `jmp_buf`.
 _CALL = np.dtype(
     [
-        *((name, "i8") for name in ("model", "data", "frames")),
+        *((name, "i8") for name in ("model", "data", "frames", "job")),
         ("message", [*_MESSAGE.items()]),
         ("jump", "i8", (64,)),
     ]
@@ -42,6 +45,8 @@ _OFFSETS: Any = {name: field[1] for name, field in (_CALL.fields or {}).items()}
 _FUNCTIONS = {
     "step": "mj_step",
     "find_forces": "mj_rnePostConstraint",
+    "clear": "mj_resetData",
+    "forward": "mj_forward",
     "set_handler": "_mjPRIVATE_setTlsLogHandler",
     "usual_handler": "_mjPRIVATE_getGlobalLogHandler",
 }
@@ -82,13 +87,20 @@ pass_on:
   ret double %now
 }}
 
-define void @advance([3 x i64]* %call) noinline {{
+define void @advance([4 x i64]* %call) noinline {{
 start:
-  %arguments = load [3 x i64], [3 x i64]* %call
-  %model = extractvalue [3 x i64] %arguments, 0
-  %data = extractvalue [3 x i64] %arguments, 1
-  %frames = extractvalue [3 x i64] %arguments, 2
-  br label %test
+  %arguments = load [4 x i64], [4 x i64]* %call
+  %model = extractvalue [4 x i64] %arguments, 0
+  %data = extractvalue [4 x i64] %arguments, 1
+  %frames = extractvalue [4 x i64] %arguments, 2
+  %job = extractvalue [4 x i64] %arguments, 3
+  switch i64 %job, label %test [i64 {is_clear}, label %clear i64 {is_forward}, label %forward]
+clear:
+  call void inttoptr (i64 {clear} to void (i64, i64)*)(i64 %model, i64 %data)
+  ret void
+forward:
+  call void inttoptr (i64 {forward} to void (i64, i64)*)(i64 %model, i64 %data)
+  ret void
 test:
   %done = phi i64 [0, %start], [%next, %frame]
   %goes_on = icmp slt i64 %done, %frames
@@ -128,8 +140,8 @@ guard:
   %failed = icmp ne i32 %jumped, 0
   br i1 %failed, label %end, label %run
 run:
-  %arguments = bitcast i8* %call to [3 x i64]*
-  call void @advance([3 x i64]* %arguments)
+  %arguments = bitcast i8* %call to [4 x i64]*
+  call void @advance([4 x i64]* %arguments)
   br label %end
 end:
   call i64 inttoptr (i64 {set_handler} to i64 (i64)*)(i64 %earlier)
@@ -149,7 +161,7 @@ _HOOK_TEST = """
 def simulator() -> int:
     """The address of a C function that takes a ``new_call``, or 0 if this MuJoCo allows none.
 
-    The function does what ``mj_step`` and ``mj_rnePostConstraint`` do in Python.
+    The function does what ``call_binding`` does.
     """
     try:
         return _build() if sys.platform != "win32" else 0
@@ -163,6 +175,14 @@ def new_call(model: Any, data: Any, frames: int) -> Array:
     call["model"], call["data"] = model._address, data._address  # noqa: SLF001 (made for ctypes)
     call["frames"] = frames
     return call
+
+
+def call_binding(model: Any, data: Any, call: Array) -> None:
+    if call["job"] == ADVANCE:
+        mujoco.mj_step(model, data, int(call["frames"]))
+        mujoco.mj_rnePostConstraint(model, data)
+    else:
+        (mujoco.mj_resetData if call["job"] == CLEAR else mujoco.mj_forward)(model, data)
 
 
 def raise_failure(call: Array) -> NoReturn:
@@ -208,6 +228,8 @@ def _build() -> int:
         message_size=_CALL["message"].itemsize,
         hook_tests="".join(tests),
         hook_count=len(hooks),
+        is_clear=CLEAR,
+        is_forward=FORWARD,
         done=DONE,
         failed=FAILED,
         declined=DECLINED,

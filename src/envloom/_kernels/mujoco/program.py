@@ -77,8 +77,7 @@ class Program:
             simulator=mujoco_internals.simulator(),
             call=call.ctypes.data,
             raise_failure=functools.partial(mujoco_internals.raise_failure, call),
-            simulate=lambda: mujoco.mj_step(model, data, int(call["frames"])),
-            find_forces=functools.partial(mujoco.mj_rnePostConstraint, model, data),
+            call_binding=functools.partial(mujoco_internals.call_binding, model, data, call),
             timestep=_address(model.opt.gravity) - _timestep_to_gravity(),
             frame_skip=number(frames, "frame_skip"),
             ctrl=data.ctrl,
@@ -167,6 +166,16 @@ class Program:
             if [*pair] != items:
                 return False
         return all(map(operator.is_, self._read(env), self._values))
+
+    def read_reset(self, env: Any) -> None:
+        """Readies ``step.reset``, for as long as nobody changes the env."""
+        noise = number(private(env, "_reset_noise_scale"), "_reset_noise_scale", (float, int))
+        for index, name in enumerate(("qpos", "qvel")):
+            start, values = getattr(env, f"init_{name}"), getattr(self.data, name)
+            if type(start) is not np.ndarray or start.shape != values.shape or noise <= 0:
+                raise Unsupported(f"init_{name} or its noise is unusual")
+            self._record["starts"][index] = _address(start), _address(values), len(values)
+        self._record["noise"] = noise
 
     def follow_numbers(self, env: Any) -> bool:
         """Takes on new weights or a new ``frame_skip``, and returns whether it then fits the env.

@@ -23,7 +23,15 @@ from envloom._kernels.exact import (
 )
 from envloom._kernels.intrinsics import array_at, call_c, call_python
 from envloom._kernels.kernel import Unsupported
-from envloom._kernels.mujoco.mujoco_internals import DECLINED, FAILED
+from envloom._kernels.mujoco.mujoco_internals import (
+    ADVANCE,
+    CLEAR,
+    DECLINED,
+    DONE,
+    FAILED,
+    FORWARD,
+    JOB,
+)
 
 RUN, STAND, REACH, BALANCE, BALANCE_TWO = range(5)  # the kinds of reward
 COPY, CLIP, SINE, COSINE, MINUS, LENGTH, SQUARE = range(7)  # what a part does to its source
@@ -45,14 +53,15 @@ PART = np.dtype(_fields(i8="source count operation other store stage target", f8
 PROGRAM = np.dtype(
     [
         # Addresses, of which an unused one is 0, and the lengths of the arrays that they point to.
-        *_fields(i8="simulator call raise_failure simulate find_forces"),
+        *_fields(i8="simulator call raise_failure call_binding"),
         *_fields(i8="timestep ctrl scratch position masses bodies goal hand"),
         *_fields(i8="speeds results result_count sums sum_count limits limit_count"),
         # Choices, which are all 0 by default.
         *_fields(i8="task narrow_cost has_contact scores_first may_end fused_dot fused_einsum"),
         # Parameters.
         *_fields(f8="frame_skip forward_weight control_weight contact_weight if_healthy if_not"),
-        *_fields(f8="cost_low cost_high goal_weight hand_weight"),
+        *_fields(f8="cost_low cost_high goal_weight hand_weight noise"),
+        ("starts", "i8", (2, 3)),  # for qpos and qvel: the start's address, their own, and a length
         # The last step's sums, and its terms with the signs that they have in an info.
         *_fields(f8="mass control_sum contact_sum"),
         *_fields(f8="forward survive effort control to_goal to_hand distance spin"),
@@ -75,12 +84,7 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
     x = y = 0.0
     for after in range(2):
         if after:
-            outcome = call_c(program.simulator, program.call) if program.simulator else DECLINED
-            if outcome == FAILED:
-                call_python(program.raise_failure)
-            elif outcome == DECLINED:
-                call_python(program.simulate)
-                call_python(program.find_forces)
+            _call_mujoco(program, ADVANCE)
         _add_up(program, after)
         if program.task == RUN:
             x, y = program.place[0], program.place[1]
@@ -88,9 +92,29 @@ def step(env: Any, action: Any, rng: Any, obs: Any) -> tuple[float, bool]:
         elif program.task == REACH and after != program.scores_first:
             _charge_distances(program)
     reward, terminated = _score(program, x, y)
-    # The info's layout differs from env to env, so it is reached as what follows `env.program`.
-    _write_results(program, np.int64(obs.ctypes.data), np.int64(env.program.ctypes.data) + 8)
+    _write_results(program, env, obs)
     return reward, terminated
+
+
+def reset(env: Any, options: Any, rng: Any, obs: Any) -> None:
+    """That of the envs in ``tasks.RESET_INFOS``, which add uniform noise to a fixed start."""
+    program = array_at(env.program[0], (1,), PROGRAM)[0]
+    _call_mujoco(program, CLEAR)
+    for part in range(2):
+        count = program.starts[part, 2]
+        start = _floats(program.starts[part, 0], count)
+        values = _floats(program.starts[part, 1], count)
+        for index in range(count):
+            values[index] = start[index] + rng.uniform(-program.noise, program.noise)
+    _call_mujoco(program, FORWARD)
+    _write_results(program, env, obs)
+
+
+def _call_mujoco(program: Any, job: int) -> None:
+    array_at(program.call, (JOB + 1,), np.int64)[JOB] = job
+    outcome = call_c(program.simulator, program.call) if program.simulator else DECLINED
+    if outcome != DONE:
+        call_python(program.raise_failure if outcome == FAILED else program.call_binding)
 
 
 def _score(program: Any, x: float, y: float) -> tuple[float, bool]:
@@ -187,7 +211,9 @@ def _length(vector: Any, fused: int) -> float:
     return math.sqrt(total)
 
 
-def _write_results(program: Any, obs_at: np.int64, info_at: np.int64) -> None:
+def _write_results(program: Any, env: Any, obs: Any) -> None:
+    # The info's layout differs from env to env, so it is reached as what follows `env.program`.
+    obs_at, info_at = np.int64(obs.ctypes.data), np.int64(env.program.ctypes.data) + 8
     results = array_at(program.results, (program.result_count,), PART)
     for number in range(len(results)):
         part = results[number]

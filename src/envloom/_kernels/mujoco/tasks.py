@@ -163,6 +163,18 @@ _ALL: tuple[Callable[[Program, bool], None], ...] = (
 )
 # By the module of the env's class. Each task is named after that module.
 TASKS = {f"gymnasium.envs.mujoco.{task.__name__}_v{n}": task for task in _ALL for n in (4, 5)}
+# The envs that fall within tens of steps, and whose reset is compiled, with the keys of its info.
+_KEYS = {
+    hopper: "x_position z_distance_from_origin",
+    walker2d: "x_position z_distance_from_origin",
+    humanoid: "x_position y_position tendon_length tendon_velocity distance_from_origin",
+    inverted_pendulum: "",
+}
+RESET_INFOS = {
+    module: _KEYS[task].split() if module.endswith("_v5") else []
+    for module, task in TASKS.items()
+    if task in _KEYS
+}
 
 
 def _first(values: Array, count: int) -> Array:
