@@ -42,16 +42,25 @@ def test_some_envs_step_while_others_wait(batch):
     assert real.episodes > 10
 
 
-@pytest.mark.parametrize("arguments", [{"levels": range(9)}, {"autoreset": False}])
-def test_levels_and_manual_resets_give_the_rows_of_the_python_env(build, arguments):
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("CartPole-v1", {"levels": range(9)}),
+        ("CartPole-v1", {"autoreset": False}),
+        ("MiniGrid-FourRooms-v0", {"levels": range(9), "env_kwargs": {"max_steps": 10}}),
+    ],
+)
+def test_levels_and_manual_resets_give_the_rows_of_the_python_env(build, name, arguments):
     runs = []
     for kernels in (True, False):
-        envs = build("CartPole-v1", 3, backend="serial", seed=1, kernels=kernels, **arguments)
+        envs = build(name, 3, backend="serial", seed=1, kernels=kernels, **arguments)
         steps = [envs.reset()]
         for _ in range(100):
             steps.append(envs.step(envs.sample_actions()))
             if len(finished := steps[-1].env_id[steps[-1].done & ~steps[-1].first]):
                 steps.append(envs.reset(env_ids=finished))
+        envs.load_state_dict(envs.state_dict())
+        steps.append(envs.step(envs.sample_actions()))
         runs.append(envloom.Step.concat(steps).as_dict())
     assert runs[0]["done"].sum() > 5
     np.testing.assert_equal(*runs)

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from envloom._data.infos import FrozenInfo, ObjectCells
@@ -136,12 +137,11 @@ class HeldLoop(StepLoop):
         return left
 
     def _choose_resets(self) -> None:
-        """Leaves a reset to the real env if it has options, or a restore point must be taken."""
+        """Says which envs the compiled loop resets by itself. It cannot draw a level."""
         for env_id in self._changed & self._held.keys():
             state = self.states[index := env_id - self.span.start]
-            is_plain = state.settings.options is None and state.tracking.request is None
-            may_reset = self._held[env_id].may_reset and state.settings.autoreset
-            self._arrays.autoresets[index] = may_reset and is_plain
+            is_plain = state.settings.autoreset and state.draws is None
+            self._arrays.autoresets[index] = is_plain and _may_reset_now(self._held[env_id], state)
         self._changed.clear()
 
     def _copy_resets(self, finished: list[int]) -> None:
@@ -206,15 +206,33 @@ class HeldLoop(StepLoop):
                     values[row] = column[env_id]
 
     def _begin_episode(self, state: EnvState, seed: int | None, same_game: bool = False) -> None:
-        if (held := self._give_state_back(state)) is None:
+        if (held := self._held.get(state.id)) is None:
             return super()._begin_episode(state, seed)
+        if state.draws is not None and state.generators is None and _may_reset_now(held, state):
+            return self._begin_level(state, held, state.draws.draw(seed))
         assert self._stock is not None
+        self._give_state_back(state)
         try:
             super()._begin_episode(state, seed)
             self._hold(state, held, self._stock.read_episode)
         finally:
             if state.id not in self._held:
                 state.release_kernel()
+
+    def _begin_level(self, state: EnvState, held: _Held, level: int) -> None:
+        """Seeds the real env's generator, from which the kernel then makes the episode."""
+        row, env_id = self._reset_row, state.id
+        self._table.level[env_id], row.env_id[0] = level, env_id - self.span.start
+        gymnasium.Env.reset(held.env, seed=level)
+        self._arrays.set_generator(env_id - self.span.start, held.env.np_random)
+        held.length = _MOVED
+        self._run_reset()
+        state.total, state.length = 0.0, 0
+        for column, values in zip(self._columns, row.obs, strict=True):
+            column[env_id] = values[0]
+        for cells, texts in zip(self._text_cells, self._texts, strict=True):
+            cells[env_id] = texts[env_id]
+        self._info[env_id] = row.reset_info(0)
 
     def _start_holding(self, state: EnvState, stock: Stock, env: Any, time_limit: Any) -> None:
         """Does nothing unless this is the kernel of the other held envs, and it fits the env."""
@@ -247,6 +265,9 @@ class HeldLoop(StepLoop):
         arrays.show_on(self._mark, self.span.start)
         self._all_rows = arrays.blank_rows(arrays.all_ids)
         self._all_finals = self._all_rows.finals()
+        self._reset_row = arrays.blank_rows(np.zeros(1, np.int64))
+        self._reset_row.flags.fill(FIRST)
+        self._run_reset = arrays.job(loop.RESET, self._reset_row, table.action[0][:0])
         self._stock, self._has_infos = stock, bool(kernel.info)
 
     def _hold(self, state: EnvState, held: _Held, read: Callable[[Any, Any], None]) -> None:
@@ -266,7 +287,7 @@ class HeldLoop(StepLoop):
             self._arrays.set_generator(index, generator or held.env.np_random)
         for texts, text in zip(self._texts, self._stock.texts(held.env), strict=True):
             texts[state.id] = freeze_result(text, "obs")
-        held.may_reset = state.draws is None and self._may_reset(held)
+        held.may_reset = self._may_reset(held)
         self._held[state.id] = held
         self._changed.add(state.id)
 
@@ -293,6 +314,11 @@ class HeldLoop(StepLoop):
         if len(self._reasons) < 8 and str(why) not in self._reasons:
             self._reasons.add(str(why))
             _log.warning("env %d steps in Python, without its kernel: %s", env_id, why)
+
+
+def _may_reset_now(held: _Held, state: EnvState) -> bool:
+    """Only the real env's reset takes options, and a restore point must see that reset."""
+    return held.may_reset and state.settings.options is None and state.tracking.request is None
 
 
 def _copy_totals(record: Any, state: EnvState) -> None:

@@ -94,9 +94,14 @@ class StateArrays:
         self.pool.step(mode, rows.env_id, actions, *columns)
 
     def job(self, mode: int, rows: KernelRows, actions: Array) -> Callable[[], None]:
-        """``run`` with these arguments, for many calls. It must not outlive this object."""
+        """``run`` with these arguments, for many calls. It must not outlive this object.
+
+        It has a control block of its own, so it may run in the middle of a shared step.
+        """
+        control = self._control.copy()
+        control[loop.ON_END] = 0
         columns = rows.env_id, actions, rows.block, rows.flags, rows.reward, rows.packed
-        return functools.partial(self._run, self._control, loop.ALONE, mode, *columns)
+        return functools.partial(self._run, control, loop.ALONE, mode, *columns)
 
     def reset(self, ids: Array) -> KernelRows:
         rows = self.blank_rows(ids)

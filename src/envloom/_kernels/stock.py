@@ -73,8 +73,8 @@ class Stock:
     def read_reset(self, env: Any, record: Any) -> bool:
         """After a ``read``: copies what the kernel's ``reset`` needs, and says whether it can run.
 
-        It then does each automatic reset that has no level and no options. Those are left to the
-        real env if this or ``verify_reset`` raises ``Unsupported``.
+        It then does each reset that is automatic or has a level, and has no options. Those are left
+        to the real env if this or ``verify_reset`` raises ``Unsupported``.
         """
         return False
 
