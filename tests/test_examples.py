@@ -19,9 +19,11 @@ BRIEFLY = {
     "ppo": "--steps 2048",
     "ppo_minigrid": "--steps 200",
     "ppo_pixels": "--steps 128 --levels 3 --held-out 2",
+    "ppo_spread": "--steps 200 --episodes 4",
     "reinforce": "--steps 600",
     "sac": "--steps 1100",
     "sarsa": "--steps 1500",
+    "self_play": "--steps 256 --games 6",
 }
 
 
@@ -51,6 +53,20 @@ def test_it_runs(capsys, monkeypatch, name):
     output = capsys.readouterr().out
     assert np.isfinite(mean_in(output))
     assert ("gap=" in output) == (name == "ppo_pixels")
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("ppo_spread", r"random: Evaluation\(mean=-\d.*\ntrained: Evaluation\(mean=-\d.*\n"),
+        ("self_play", r"as first player: won \d of 6 games\nas second player: won \d of 6 games\n"),
+    ],
+    ids=["ppo_spread", "self_play"],
+)
+def test_it_runs_with_several_agents(capsys, monkeypatch, name, ending):
+    monkeypatch.setattr(example(name), "NUM_ENVS", 4)
+    example(name).main(BRIEFLY[name].split())
+    assert re.fullmatch(ending, capsys.readouterr().out)
 
 
 def test_ppo_on_minigrid_learns_the_same_weights_as_on_gymnasiums_vector_env(monkeypatch):
@@ -176,3 +192,23 @@ def test_reinforce_bootstraps_at_truncation_only(endings):
     last = np.array([reward, reward + module.DISCOUNT * 12, reward])
     np.testing.assert_allclose(returns[:2], [reward + module.DISCOUNT * last, last], 1e-5)
     assert not returns[2:].any()
+
+
+def test_self_play_passes_each_players_result_back_over_the_rivals_turns():
+    import torch
+
+    module, columns = example("self_play"), iter([0, 1, 0, 1, 0, 1, 0] * 2)  # two wins for column 0
+
+    def play(step):
+        return envloom.Decision([next(columns)], value=torch.zeros(1))
+
+    with envloom.make_multi(
+        module.ENV, 1, backend="serial", array="torch", transform=module.planes
+    ) as envs:
+        envs.reset()
+        data = envloom.rollout(envs, play, 14)["player"]
+    advantage, _ = module.advantages_and_targets(lambda x: (None, torch.zeros(len(x))), data)
+    decay = module.DISCOUNT * module.GAE_LAMBDA
+    winner, loser = (advantage[:, 0, seat][data.mask[:, 0, seat]].tolist() for seat in (0, 1))
+    assert winner == pytest.approx([decay**3, decay**2, decay, 1] * 2)
+    assert loser == pytest.approx([-(decay**2), -decay, -1] * 2)
