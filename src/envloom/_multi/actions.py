@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -61,6 +62,43 @@ def joint_actions(actions: Any, groups: Sequence[Acting], count: int) -> Array:
     return object_column([dumps(pair) for pair in zip(data, objects, strict=True)])
 
 
+def actions_by_group(joint: Any, groups: Sequence[Acting], count: int) -> dict[str, Any]:
+    """Undoes ``joint_actions`` for a list from elsewhere, whose values can then be checked."""
+    ordered = sorted(groups, key=lambda acting: acting.known.group.key)
+    codecs = [acting.known.group.action for acting in ordered]
+    agents = [np.bincount(acting.position, minlength=count) for acting in ordered]
+    data = _cut(joint, 0, [n * x.dtype.itemsize for n, x in zip(agents, codecs, strict=True)])
+    objects = _cut(joint, 1, [n * x.objects for n, x in zip(agents, codecs, strict=True)])
+    actions = {}
+    for acting, codec, own, spare in zip(ordered, codecs, data, objects, strict=True):
+        table = np.ndarray(len(acting.position), codec.dtype, b"".join(own))
+        values, starts = [x for part in spare for x in part], iter(range(codec.objects))
+        columns = [
+            values[next(starts) :: codec.objects] if leaf.shapeless else _numbers(table[str(index)])
+            for index, leaf in enumerate(codec.layout.leaves)
+        ]
+        actions[acting.known.name] = codec.layout.join(columns)
+    return actions
+
+
+def _cut(joint: Any, side: int, sizes: list[Array]) -> list[list[Any]]:
+    """Cuts the bytes or the objects of each env's joint action into a part for each group."""
+    edges = np.cumsum([np.zeros_like(sizes[0]), *sizes], 0).tolist()
+    is_pairs = type(joint) is list and all(type(x) is tuple and len(x) == 2 for x in joint)
+    wholes = [pair[side] for pair in joint] if is_pairs else []
+    if [len(x) if type(x) is (bytes, tuple)[side] else -1 for x in wholes] != edges[-1]:
+        raise UsageError("the packed actions are not those of the agents that must act")
+    return [
+        [whole[a:b] for whole, a, b in zip(wholes, starts, ends, strict=True)]
+        for starts, ends in itertools.pairwise(edges)
+    ]
+
+
+def _numbers(column: Array) -> Array:
+    """A bool's byte may hold any number, which the check would not see as a bool."""
+    return (column.view(np.uint8) if column.dtype == bool else column).copy()
+
+
 def _extended(parts: list[Any], values: Any, edges: Array) -> list[Any]:
     listed = edges.tolist()
     return [part + values[a:b] for part, a, b in zip(parts, listed, listed[1:], strict=False)]
@@ -74,13 +112,17 @@ def _checked(given: Any, acting: Acting) -> list[Array] | None:
             f"there are no actions for the group {name!r}, of which {len(ids)} must act"
         )
     if not len(ids):
-        if given is not None and any(np.ndim(x) == 0 or len(x) for x in Leaves(given)):
+        if given is not None and not all(map(_is_empty, Leaves(given))):
             raise UsageError(f"no agent of the group {name!r} must act now, got {given!r:.80}")
         return None
     try:
         return acting.known.checker.batch(given, ids)
     except UsageError as error:
         raise UsageError(f"group {name!r}: {error}") from None
+
+
+def _is_empty(leaf: Any) -> bool:
+    return not leaf if isinstance(leaf, list) else bool(np.ndim(leaf)) and not len(leaf)
 
 
 def sample(acting: Acting, generator: np.random.Generator, masked: bool) -> Any:

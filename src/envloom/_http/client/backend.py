@@ -19,12 +19,11 @@ from envloom._http.client.codec import QUERY_FIELDS, Codec
 from envloom._http.client.transport import Refused, Request, Response, Transport
 from envloom._http.wire.messages import JSON, TENSORS, to_json
 from envloom._http.wire.values import ValueEncoder
+from envloom._multi.groups import Roster
 from envloom._runner.operations import Operation, PinLevel, Render, SetOptions
 from envloom._runner.plan import BatchSpec
 from envloom._util.errors import BadValue, EnvError, UsageError
 from envloom._util.frozen import Frozen, freeze_result, thaw
-
-_STEP, _RESET = (f"/{route}?tagged=true&fields={QUERY_FIELDS}" for route in ("step", "reset"))
 
 
 class RemoteBackend:
@@ -35,6 +34,9 @@ class RemoteBackend:
     ``Idempotency-Key``, so that it is made only once even if it must be sent twice.
 
     One request is under way at a time. A ``send`` during another is queued here.
+
+    Attributes:
+        query: The start of the query of every request for rows.
     """
 
     name = "remote"
@@ -44,6 +46,11 @@ class RemoteBackend:
     def __init__(self, transport: Transport, spec: BatchSpec, num_envs: int, etag: str) -> None:
         self.spec, self.codec = spec, Codec(*spec.layouts())
         self._transport, self._etag = transport, etag
+        has_agents = isinstance(spec.observation_space, Roster)
+        self.query = "?tagged=true&packets=true" if has_agents else "?tagged=true"
+        self._step, self._reset = (
+            f"/{route}{self.query}&fields={QUERY_FIELDS}" for route in ("step", "reset")
+        )
         self._every = np.arange(num_envs, dtype=np.int64)
         self._key, self._moves = secrets.token_hex(8), 0
         self._unanswered: Request | None = None  # the move whose reply has not been read
@@ -61,10 +68,10 @@ class RemoteBackend:
         self, ids: Array | None, seeds: Sequence[int | None], options: Sequence[Frozen]
     ) -> Rows:
         body = _json_body(ids, seed=list(seeds), options=_encode_options(options))
-        return self.codec.rows(self._move("POST", _RESET, body, JSON).body, self._or_all(ids))
+        return self.codec.rows(self._move("POST", self._reset, body, JSON).body, self._or_all(ids))
 
     def step(self, ids: Array | None, actions: Sequence[Array]) -> Rows:
-        response = self._move("POST", _STEP, self._step_body(ids, actions), TENSORS)
+        response = self._move("POST", self._step, self._step_body(ids, actions), TENSORS)
         own = [column.copy() for column in actions]
         return self.codec.rows(response.body, self._or_all(ids), own)
 
@@ -72,7 +79,7 @@ class RemoteBackend:
         body = self._step_body(ids, actions)  # even if queued, so that a bad action fails now
         sent = self._or_all(ids), [column.copy() for column in actions]
         if self._in_flight is None:
-            self._start("POST", _STEP, body, TENSORS)
+            self._start("POST", self._step, body, TENSORS)
             self._in_flight = sent
         else:
             self._queued.append(sent)

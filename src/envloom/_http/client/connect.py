@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 from envloom._batch.vec_env import VecEnv
 from envloom._data.array_types import NewLibrary
@@ -17,13 +18,16 @@ def connect(
     token: str | None = None,
     array: NewLibrary = "numpy",  # type: ignore[assignment]
     device: Any = None,
-    normalize: Normalize | Normalizer | None = None,
+    normalize: Normalize | Normalizer | Mapping[str, Normalize | Normalizer] | None = None,
 ) -> VecEnv[NewLibrary, NewLibrary]:
     """Returns a `VecEnv` for a batch that is running in `envloom serve`.
 
     The batch goes on from wherever it stands, even in mid-episode. `rollout`, `evaluate` and the
     adapters take it like any other. It does not expire on the server while it is connected, and
     `close()` only disconnects from it.
+
+    If the envs have several agents, it is a `MultiEnv` instead. Only the server knows that, so a
+    type checker needs a `cast`.
 
     It has no `call`, `get_attr`, `set_attr` or checkpoints, and infos and options must be plain
     data. Only one client can drive a batch: once another has moved or replaced it, every call
@@ -35,7 +39,7 @@ def connect(
         token: The server's token, if it has one.
         array: The library of every array in a `Step`.
         device: The device of those arrays, for torch and JAX.
-        normalize: As for `make_vec`. The statistics are kept by this client.
+        normalize: As for `make_vec` or `make_multi`. The statistics are kept by this client.
 
     Returns:
         The batch. Close it, or use it in a `with` block.
@@ -63,4 +67,4 @@ def connect(
     """
     from envloom._http.client.attach import attach
 
-    return attach(url, name, token, array, device, normalize)
+    return cast("VecEnv[Any, Any]", attach(url, name, token, array, device, normalize))

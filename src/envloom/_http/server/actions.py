@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,24 +23,26 @@ from envloom._util.old_versions import OneOf
 
 
 class ActionReader:
-    """Reads steps for one action space, in JSON or safetensors."""
+    """Reads the actions of one space, in JSON or safetensors.
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._names = leaf_names(layout.space, "actions")
-        self._known = (*self._names, *Move.__struct_fields__)
+    Attributes:
+        names: Of the tensor for each leaf.
+    """
 
-    def read(self, call: Call, tagged: bool) -> Actions:
-        """Returns the body, with ``actions`` as ``VecEnv.step`` takes them."""
-        if call.content_type == TENSORS:
-            arrays, metadata = tensors.unpack_untrusted(call.body)
-            if not (self._layout.nested or metadata) and len(arrays) == 1 and "actions" in arrays:
-                return Actions(arrays["actions"])  # the usual body, with nothing left to check
-            body = self._from_tensors(arrays, metadata)
-            columns = body.actions
-        else:
-            body = read_body(call.body, call.content_type, Actions)
-            columns = _split(self._layout.space, body.actions, "actions")
+    def __init__(self, layout: Layout, field: str = "actions") -> None:
+        self._layout, self._field = layout, field
+        self.names = leaf_names(layout.space, field)
+
+    def from_json(self, value: Any, tagged: bool) -> Any:
+        return self._joined(_split(self._layout.space, value, self._field), tagged)
+
+    def from_tensors(self, given: Mapping[str, Any], tagged: bool) -> Any:
+        for name in self.names:
+            if name not in given:
+                raise BadValue(f"a step needs the tensors {self.names}, and {name!r} is missing")
+        return self._joined([given[name] for name in self.names], tagged)
+
+    def _joined(self, columns: list[Any], tagged: bool) -> Any:
         for index, (leaf, column) in enumerate(zip(self._layout.leaves, columns, strict=True)):
             if type(column) is not list:
                 continue
@@ -48,28 +51,55 @@ class ActionReader:
             elif tagged:
                 columns[index] = decode_tagged(column)
             else:
-                columns[index] = [_decode(leaf.space, item, self._names[index]) for item in column]
-        body.actions = self._layout.join(columns)
-        return body
+                columns[index] = [_decode(leaf.space, item, self.names[index]) for item in column]
+        return self._layout.join(columns)
 
-    def _from_tensors(self, arrays: dict[str, Any], metadata: dict[str, str]) -> Actions:
-        """Returns the body, with ``actions`` as a list of a column for each leaf of the space."""
-        require_known(arrays, self._known, "tensor")
-        # Other metadata is ignored, since libraries add their own, such as "format".
-        given = arrays | {
-            k: parse_json(text, k) for k, text in metadata.items() if k in self._known
+
+class GroupActionReader:
+    """Reads actions by group. Whether a group may be left out is for the batch to say."""
+
+    def __init__(self, layouts: Mapping[str, Layout]) -> None:
+        self._readers = {x: ActionReader(layout, f"actions.{x}") for x, layout in layouts.items()}
+        self.names = [name for reader in self._readers.values() for name in reader.names]
+
+    def from_json(self, value: Any, tagged: bool) -> Any:
+        if type(value) is not dict:
+            groups = list(self._readers)
+            raise BadValue(f"actions must be an object with the groups {groups}, got {value!r:.80}")
+        require_known(value, self._readers, "group")
+        given = {group: own for group, own in value.items() if own not in (None, [])}
+        return {group: self._readers[group].from_json(own, tagged) for group, own in given.items()}
+
+    def from_tensors(self, given: Mapping[str, Any], tagged: bool) -> Any:
+        return {
+            group: reader.from_tensors(given, tagged)
+            for group, reader in self._readers.items()
+            if not given.keys().isdisjoint(reader.names)
         }
-        for name in self._names:
-            if name not in given:
-                raise BadValue(f"a step needs the tensors {self._names}, and {name!r} is missing")
-        columns = list(map(given.pop, self._names))
-        if type(seq := given.get("seq")) is np.ndarray and seq.size == 1:
-            given["seq"] = seq.item()
-        # VecEnv.step checks the ids. The model would need a list, which takes 160 us for 4096.
-        env_ids = given.pop("env_ids", None)
-        body = checked(given | {"actions": columns}, Actions, "member")
-        body.env_ids = env_ids
+
+
+def read_step(call: Call, reader: ActionReader | GroupActionReader, tagged: bool) -> Actions:
+    """Returns the body, with ``actions`` as the batch's ``step`` takes them."""
+    if call.content_type != TENSORS:
+        body = read_body(call.body, call.content_type, Actions)
+        body.actions = reader.from_json(body.actions, tagged)
         return body
+    arrays, metadata = tensors.unpack_untrusted(call.body)
+    if not metadata and len(arrays) == 1 and "actions" in arrays and reader.names == ["actions"]:
+        return Actions(arrays["actions"])  # the usual body, with nothing left to check
+    known = (*reader.names, *Move.__struct_fields__)
+    require_known(arrays, known, "tensor")
+    # Other metadata is ignored, since libraries add their own, such as "format".
+    texts = {k: parse_json(text, k) for k, text in metadata.items() if k in known}
+    given: dict[str, Any] = arrays | texts
+    actions = reader.from_tensors(given, tagged)
+    members = {name: given[name] for name in ("seq", "fields") if name in given}
+    if type(seq := members.get("seq")) is np.ndarray and seq.size == 1:
+        members["seq"] = seq.item()
+    body = checked(members | {"actions": ()}, Actions, "member")
+    # The batch checks the ids. The model would need a list, which takes 160 us for 4096.
+    body.actions, body.env_ids = actions, given.get("env_ids")
+    return body
 
 
 def _split(space: Space, value: Any, name: str) -> list[Any]:

@@ -121,6 +121,8 @@ class ServerApi:
         if isinstance(spec.seed, list) and spec.num_envs <= self._config.max_envs:
             seeding.expand(spec.seed, range(spec.num_envs))  # Batches refuses a larger num_envs
         screen(spec.env_kwargs, "env_kwargs", self._config.trusted)
+        if spec.groups:  # an env that makes up its agents is asked about these names
+            screen({"groups": list(spec.groups.values())}, "the body", self._config.trusted)
         checked_levels(spec.level_sequence())
         return spec
 

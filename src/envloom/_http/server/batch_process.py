@@ -1,4 +1,4 @@
-"""The program of a batch's own process, which holds the ``VecEnv`` and writes its replies.
+"""The program of a batch's own process, which holds the envs and writes its replies.
 
 With a process for each batch, what one batch costs (imports, compiling, a reply of many megabytes,
 a crash) holds up no other. The process ends when its standard input closes, so it also ends if the
@@ -8,7 +8,6 @@ server dies. ``process_handle`` is the server's side, and describes the messages
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import pickle
 import select
@@ -23,14 +22,16 @@ from typing import Any
 
 from envloom._batch.make import make_vec
 from envloom._batch.vec_env import VecEnv
-from envloom._data.space_json import decode_floats, encode_space
+from envloom._data.space_json import decode_floats
 from envloom._envs.catalogue import IMPORT_HINT
 from envloom._http.server.config import Config
 from envloom._http.server.memory import keep_freed_memory
 from envloom._http.server.models import Spec
+from envloom._http.server.served_agents import ServedAgents
 from envloom._http.server.served_batch import Progress, ServedBatch
-from envloom._http.wire.messages import ANSWER_SIZES, Call, Refusal, Reply, refusal_of, to_json
-from envloom._http.wire.values import ValueEncoder
+from envloom._http.wire.messages import ANSWER_SIZES, Call, Refusal, Reply, refusal_of
+from envloom._multi.either import make_either
+from envloom._multi.multi_env import MultiEnv
 from envloom._util.errors import EnvError, UsageError, summary
 
 _SPIN_SECONDS = 0.001
@@ -62,9 +63,9 @@ def _serve(server: socket.socket, closing: contextlib.ExitStack) -> None:
     messages = _messages(server)
     config, spec = next(messages)
     try:
-        envs = closing.enter_context(_build(spec, config))
-        batch = ServedBatch(envs, config)
-        reply = Reply(201, to_json(_description(envs, batch.instance)))
+        closing.enter_context(envs := _build(spec, config))
+        batch = (ServedAgents if isinstance(envs, MultiEnv) else ServedBatch)(envs, config)
+        reply = Reply(201)
     except Exception as error:
         _send(server, _failure(error), None)
         return
@@ -98,45 +99,31 @@ def _messages(server: socket.socket) -> Iterator[Any]:
                 os.sched_yield()
 
 
-def _build(spec: Spec, config: Config) -> VecEnv:
+def _build(spec: Spec, config: Config) -> VecEnv | MultiEnv:
     config.add_envs()
-    make = functools.partial(
-        make_vec,
-        spec.id,
-        spec.num_envs,
-        seed=spec.seed,
-        autoreset=spec.autoreset,
-        env_kwargs=decode_floats(spec.env_kwargs or {}),
-        levels=spec.level_sequence(),
-        workers=config.workers,
-    )
+    kwargs = decode_floats(spec.env_kwargs or {})
+    given = {"groups": spec.groups, "state": spec.state}
+    of_agents = {name: value for name, value in given.items() if value is not None}
+    arguments: dict[str, Any] = {
+        "seed": spec.seed,
+        "autoreset": spec.autoreset,
+        "levels": spec.level_sequence(),
+        "workers": config.workers,
+    }
     # backend="auto" does not suit a server. With a timeout it would take no compiled kernel, and
     # with none it would run a single Python env in this process, where nothing can stop it.
-    if spec.num_envs > 1:
+    if spec.num_envs > 1 and not of_agents:
         with contextlib.suppress(Exception):  # no kernel fits, or the next try says what is wrong
-            return make(backend="compiled")
+            return make_vec(
+                spec.id, spec.num_envs, env_kwargs=kwargs, backend="compiled", **arguments
+            )
+    arguments |= {"backend": "process", "timeout": config.timeout}
     try:
-        return make(backend="process", timeout=config.timeout)
+        return make_either(spec.id, spec.num_envs, kwargs, of_agents=of_agents, **arguments)
     except UsageError as error:
         # The catalogue advises importing a package, which a client cannot do.
         advice = "; the server's operator can add one with --import or --env"
         raise UsageError(str(error).replace(IMPORT_HINT, advice)) from None
-
-
-def _description(envs: VecEnv, instance: str) -> dict[str, Any]:
-    """The members of ``models.Batch`` that never change."""
-    settings = envs.describe()
-    if isinstance(levels := settings["levels"], range):
-        settings["levels"] = {"start": levels.start, "stop": levels.stop, "step": levels.step}
-    return {
-        "instance": instance,
-        "id": settings["env"],
-        "num_envs": envs.num_envs,
-        "autoreset": settings["autoreset"],
-        "observation_space": encode_space(envs.single_observation_space),
-        "action_space": encode_space(envs.single_action_space),
-        "settings": ValueEncoder(tagged=False, lenient=True)(settings),
-    }
 
 
 def _failure(error: Exception) -> Reply:

@@ -30,7 +30,7 @@ class NamedBatch:
         self.name, self.num_envs, self._lease = name, num_envs, lease
         self.process = process
         self.etag = b""
-        self._constants: dict[str, Any] = {}  # the part of the description that never changes
+        self._about: dict[str, Any] = {}  # the part of the description that the batch writes
         self._seq = self._env_steps = self._episodes = 0
         self._returns: deque[float] = deque(maxlen=RETURNS_KEPT)
         self._calls_under_way = 0
@@ -39,10 +39,8 @@ class NamedBatch:
     async def build(self, config: Config, spec: Spec) -> None:
         await self.process.open()
         reply = self._take_answer(*await self.process.ask((config, spec)))
-        answer = json.loads(reply.body)
-        if "error" in answer:
-            raise Refusal(reply.status, **answer["error"])
-        self._constants = answer
+        if reply.body:
+            raise Refusal(reply.status, **json.loads(reply.body)["error"])
         self.renew_lease()
 
     async def call(self, call: Call) -> Reply:
@@ -71,14 +69,15 @@ class NamedBatch:
             returns=encode_array(np.array(self._returns)),
             lease=self._lease,
             expires_in=round(max(self._lease - self.idle_seconds(), 0.0), 3),
-            **{k: value for k, value in self._constants.items() if k in model.__struct_fields__},
+            **{k: value for k, value in self._about.items() if k in model.__struct_fields__},
         )
 
     def _take_answer(self, head: Any, body: bytes) -> Reply:
         """Notes the batch's progress, which comes with each answer, and returns the HTTP reply."""
         status, content_type, headers, progress = head
         if progress is not None:
-            self.etag, self._seq, self._env_steps, self._episodes, returns = progress
+            self.etag, self._seq, self._env_steps, self._episodes, returns, about = progress
+            self._about = about or self._about
             self._returns += returns
         return Reply(status, body, content_type, [*headers, (b"etag", self.etag)])
 

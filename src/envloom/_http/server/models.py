@@ -10,7 +10,7 @@ import operator
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from envloom._data.step import DICT_KEYS, FIELDS
 from envloom._http.server.config import MAX_NAME, RETURNS_KEPT
@@ -19,8 +19,15 @@ from envloom._http.wire.messages import Reply, to_json
 # The fields that a reply can have besides those of a Step, and the column of Rows that holds each:
 # all flags in one byte, the reward before it is rounded, and the level of `obs`.
 EXTRA_FIELDS = {"flags": "flags", "reward64": "reward", "next_level": "level"}
-ALL_FIELDS = (*FIELDS, *EXTRA_FIELDS)
+ALL_FIELDS = (*FIELDS, "action_mask", *EXTRA_FIELDS)
 DEFAULT_FIELDS = tuple(name for name in DICT_KEYS if name != "prev_obs")  # the client has had that
+# With several agents, each field can also be had of those that must act, under this prefix.
+RUNNING = "running."
+AGENT_FIELDS = ("agent_id", "agent", "acted", "env_done", "state", "final_state")
+_OF_A_GROUP = (*ALL_FIELDS, *AGENT_FIELDS)
+GROUP_FIELDS = (*_OF_A_GROUP, *(RUNNING + name for name in _OF_A_GROUP))
+_TO_ACT = ("env_id", "agent_id", "agent", "obs", "info", "first", "action_mask")
+DEFAULT_GROUP_FIELDS = (*DEFAULT_FIELDS, *AGENT_FIELDS[:4], *(RUNNING + name for name in _TO_ACT))
 PICTURE_TYPES = {"png": "image/png", "rgb": "application/octet-stream", "text": "text/plain"}
 SCHEMA_REF = "#/components/schemas/{name}"
 
@@ -39,13 +46,11 @@ Object = dict[str, Any]
 Number = Annotated[Any, _ref("Number")]
 Numbers = Annotated[Any, _ref("Numbers")]
 Space = Annotated[Any, _ref("Space")]
-PerRow = Annotated[
-    Any,
-    _about(
-        "One entry for each row. A dict space gives an object of such lists, and a tuple space a "
-        "list of them, one for each part."
-    ),
-]
+_PER_ROW = (
+    "One entry for each row. A dict space gives an object of such lists, and a tuple space a list "
+    "of them, one for each part."
+)
+PerRow = Annotated[Any, _about(_PER_ROW)]
 EnvIds = Annotated[
     list[Count] | Count | None,
     _about("The envs that the call is about, in the order of its rows."),
@@ -59,9 +64,19 @@ EnvOptions = Annotated[
     _about("They hold for all later resets; {} clears them. A list has one for each env."),
 ]
 Fields = Annotated[
-    Annotated[list[Literal[ALL_FIELDS]], Meta(min_length=1, max_length=250)] | None,  # type: ignore[valid-type]
-    _about(f"Some of {', '.join(ALL_FIELDS)}. By default, {', '.join(DEFAULT_FIELDS)}."),
+    Annotated[list[Literal[GROUP_FIELDS]], Meta(min_length=1, max_length=250)] | None,  # type: ignore[valid-type]
+    _about(
+        f"Some of {', '.join(ALL_FIELDS)}. By default, {', '.join(DEFAULT_FIELDS)}. With several "
+        f"agents, also {', '.join(AGENT_FIELDS)}, and any of these after `{RUNNING}`."
+    ),
 ]
+Packets = Annotated[
+    bool | None,
+    _about(
+        "For envloom.connect: steps and actions of several agents are packed, a row for each env."
+    ),
+]
+Agents = list[str | int]
 Seq = Annotated[
     Annotated[int, Meta(ge=1, le=2**63 - 1)] | None,
     _about(
@@ -86,10 +101,12 @@ class TaggedQuery(Model):
 class MoveQuery(TaggedQuery):
     fields: Fields = None
     seq: Seq = None
+    packets: Packets = None
 
 
 class ObserveQuery(TaggedQuery):
     fields: Fields = None
+    packets: Packets = None
     env_ids: EnvIds = None
 
 
@@ -116,7 +133,7 @@ class LevelRange(Model):
 
 
 class Spec(Model):
-    """What to build: the arguments of make_vec, and a name for the batch."""
+    """What to build: the arguments of make_vec or make_multi, and a name for the batch."""
 
     id: Annotated[
         str, Meta(min_length=1, max_length=200), _about("An env's name, such as CartPole-v1.")
@@ -133,6 +150,12 @@ class Spec(Model):
     ] = None
     env_kwargs: Annotated[
         Object | None, _about("For the env. It must not name a file or a module.")
+    ] = None
+    groups: Annotated[
+        dict[str, Agents] | None, _about("With several agents: those of each group, by name.")
+    ] = None
+    state: Annotated[
+        bool | None, _about("With several agents: if false, the env's state() is never called.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -162,7 +185,10 @@ class Reset(Move):
 
 
 class Actions(Move):
-    actions: PerRow  # the batch's action space decides its form: see ``ActionReader``
+    # The batch's action space decides its form: see ``ActionReader``.
+    actions: Annotated[
+        Any, _about(f"{_PER_ROW} With several agents, an object with that for each group.")
+    ]
 
 
 class Options(Model):
@@ -215,6 +241,13 @@ class Batch(BatchSummary):
     observation_space: Space
     action_space: Space
     settings: Annotated[Object, _about("Those in effect: back end, time limit, levels.")]
+    groups: Annotated[
+        dict[str, list[Any]] | UnsetType,
+        _about("With several agents: those of each group. Both spaces are then dicts by group."),
+    ] = UNSET
+    state_space: Annotated[
+        Any, _ref("Space"), _about("With several agents: that of state(), if the env declares one.")
+    ] = UNSET
 
 
 class Batches(Model):
@@ -230,6 +263,10 @@ class Status(Model):
     next_seeds: Annotated[list[Count | None], _about("What a reset with no seed would use.")]
     options: list[Object]
     pids: Annotated[list[int], _about("The batch's own process, then its workers.")]
+    packet_keys: Annotated[
+        list[tuple[str, list[Any]]] | UnsetType,
+        _about("For envloom.connect: each group's key in a packet, and its agents."),
+    ] = UNSET
 
 
 # The rest only describe. A step's fields are the client's choice, and errors and spaces are written
@@ -237,7 +274,7 @@ class Status(Model):
 
 
 def _model(name: str, required: Object, optional: Object, **config: Any) -> Any:
-    absent = [(key, kind, msgspec.UNSET) for key, kind in optional.items()]
+    absent = [(key, kind, UNSET) for key, kind in optional.items()]
     return msgspec.defstruct(name, [*required.items(), *absent], bases=(Model,), **config)
 
 
@@ -266,14 +303,26 @@ _STEP_FIELDS = {
     **dict.fromkeys(("prev_obs", "action", "obs"), PerRow),
     "final_obs": Annotated[Any, _about("As obs, but with the done rows only.")],
     "info": list[Object],
+    "action_mask": Annotated[list[Numbers] | None, _about("For obs, or null if there is none.")],
     "final_info": Annotated[list[Object], _about("Of the done rows only.")],
     **dict.fromkeys(_FLAGS, list[bool]),
     **dict.fromkeys(("reward", "reward64", "episode_return"), list[Number]),
     **dict.fromkeys(("env_id", "episode_length", "level", "next_level", "flags"), list[int]),
 }
+_AGENT_FIELDS = {
+    **_STEP_FIELDS,
+    "agent_id": list[int],
+    "agent": list[Any],
+    **dict.fromkeys(("acted", "env_done"), list[bool]),
+    "state": Annotated[Any, _about("The env's state() for each row, or null if it has none.")],
+    "final_state": Annotated[Any, _about("As state, but with the done rows only.")],
+}
 _DETAILS = {"env_id": int, "cause": str, "traceback": str, "next_seq": int}
 
-Step = _model("Step", {}, _STEP_FIELDS)
+_RUNNING = Annotated[_model("Running", {}, _AGENT_FIELDS), _about("The agents that must act now.")]  # type: ignore[valid-type]
+_GROUP = _model("AgentStep", {}, _AGENT_FIELDS | {"running": _RUNNING})
+_GROUPS = Annotated[dict[str, _GROUP], _about("With several agents, the only member.")]  # type: ignore[valid-type]
+Step = _model("Step", {}, _STEP_FIELDS | {"groups": _GROUPS})
 Error = _model("Error", {"error": _model("Reason", {"code": str, "message": str}, _DETAILS)}, {})
 
 # msgspec names only Structs in a schema. These types are recursive or much used, so they get names.

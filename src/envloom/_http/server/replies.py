@@ -13,7 +13,8 @@ from envloom._data.layout import Array
 from envloom._data.reader import Reader, since_reset
 from envloom._data.rows import DONE, Rows
 from envloom._data.space_json import encode_array
-from envloom._http.server.models import DEFAULT_FIELDS, EXTRA_FIELDS, PICTURE_TYPES, RenderQuery
+from envloom._data.trees import Objects
+from envloom._http.server.models import EXTRA_FIELDS, PICTURE_TYPES, RenderQuery
 from envloom._http.wire import tensors
 from envloom._http.wire.messages import JSON, TENSORS, Reply, to_json
 from envloom._http.wire.spaces import leaf_names
@@ -24,6 +25,7 @@ from envloom._util.frozen import thaw
 
 # The fields that can be sent straight from a column of Rows, unless a row opens an episode.
 _COLUMNS = EXTRA_FIELDS | {name: name for name in ("env_id", "episode_return", "episode_length")}
+_OF_NO_SPACE = frozenset({"agent", "action_mask", "state", "final_state"})
 
 
 class ReplyFormat(msgspec.Struct):
@@ -32,15 +34,14 @@ class ReplyFormat(msgspec.Struct):
     fields: Collection[str]
     binary: bool
     tagged: bool
-
-    @staticmethod
-    def of(fields: list[str] | None, accept: str, tagged: bool | None) -> ReplyFormat:
-        distinct = tuple(dict.fromkeys(fields)) if fields else DEFAULT_FIELDS
-        return ReplyFormat(distinct, TENSORS in accept, bool(tagged))
+    packets: bool = False
 
 
 class StepWriter:
-    """Writes steps from their ``Rows`` where it can, since each field of a ``Step`` is a copy."""
+    """Writes steps from their ``Rows`` where it can, since each field of a ``Step`` is a copy.
+
+    It gives the members of a body: in safetensors one for each leaf, and in JSON nested ones.
+    """
 
     def __init__(self, reader: Reader) -> None:
         obs, action = reader.obs_layout, reader.action_layout
@@ -49,12 +50,12 @@ class StepWriter:
         self._names = {key: leaf_names(layout.space, key) for key, layout in self._layouts.items()}
         self._reader = reader
 
-    def step(self, rows: Rows, form: ReplyFormat) -> Reply:
-        """``final_obs`` and ``final_info`` hold the done rows only."""
+    def step(self, rows: Rows, fields: Collection[str], form: ReplyFormat) -> dict[str, Any]:
+        """The fields that begin with ``final_`` hold the done rows only."""
         body: dict[str, Any] = {}
         done = rows.flagged(DONE).nonzero()[0]
         direct = {} if rows.opening else _COLUMNS
-        for name in form.fields:
+        for name in fields:
             if name in direct:
                 column = getattr(rows, direct[name])
             elif name in self._layouts:
@@ -65,19 +66,24 @@ class StepWriter:
             elif name in ("info", "final_info"):
                 _put_infos(body, name, rows, done, form)
                 continue
+            elif name in _OF_NO_SPACE:
+                chosen = rows.take(done) if name == "final_state" else rows
+                if len(chosen.flags) or not form.binary:
+                    _put_tree(body, name, getattr(self._reader, name)(chosen), form)
+                continue
             elif name in EXTRA_FIELDS:
                 column = getattr(rows, EXTRA_FIELDS[name])
                 column = since_reset(rows, column) if name == "reward64" else column
             else:
                 column = getattr(self._reader, name)(rows)
             body[name] = column if form.binary else encode_array(column)
-        return _reply(body, form)
+        return body
 
-    def actions(self, actions: Any, form: ReplyFormat) -> Reply:
-        """Writes a reply that the client can send back as the body of a step."""
+    def actions(self, actions: Any, form: ReplyFormat) -> dict[str, Any]:
+        """The client can send this back as the body of a step."""
         body: dict[str, Any] = {}
         self._put(body, "actions", self._layouts["actions"].split(actions), form)
-        return _reply(body, form)
+        return body
 
     def _columns(self, name: str, rows: Rows, done: Array) -> list[Any]:
         """For each leaf of a field, an array, or a sequence of values if it has no fixed shape."""
@@ -142,7 +148,25 @@ def _put_infos(body: dict[str, Any], name: str, rows: Rows, done: Array, form: R
         body[name] = list(map(ValueEncoder(form.tagged, lenient=True), infos))
 
 
-def _reply(body: dict[str, Any], form: ReplyFormat) -> Reply:
+def _put_tree(body: dict[str, Any], name: str, value: Any, form: ReplyFormat) -> None:
+    """Adds a field whose own nesting names its leaves. In safetensors, ``None`` is left out."""
+    if not form.binary:
+        body[name] = _as_json(value, form)
+    elif type(value) in (dict, tuple):
+        for key, part in value.items() if type(value) is dict else enumerate(value):
+            _put_tree(body, f"{name}.{key}", part, form)
+    elif value is not None:
+        is_tensor = type(value) is np.ndarray and value.dtype.char in "?bBhHiIlLqQefd"
+        body[name] = value if is_tensor else _as_json(value, form)
+
+
+def _as_json(value: Any, form: ReplyFormat) -> Any:
+    if isinstance(value, Objects):
+        return list(map(ValueEncoder(form.tagged, lenient=True), value))
+    return ValueEncoder(tagged=False)(value)
+
+
+def step_reply(body: dict[str, Any], form: ReplyFormat) -> Reply:
     if not form.binary:
         return Reply(200, to_json(body), JSON)
     header, arrays = tensors.pack_parts(body)

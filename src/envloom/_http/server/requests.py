@@ -34,7 +34,7 @@ def _query_value(name: str, text: str) -> Any:
     """The JSON value that a parameter stands for. msgspec's lax mode would take 1e3 or null too."""
     if name == "env_ids":
         return [_query_value("env_id", item) for item in text.split(",")]
-    if name == "tagged":
+    if name in ("tagged", "packets"):
         return {"true": True, "false": False}.get(text, text)
     return int(text) if name != "colours" and re.fullmatch("[0-9]{1,18}", text) else text
 
