@@ -88,6 +88,36 @@ def test_pictures_text_and_nested_spaces_are_stored_without_loss(serial):
         same(episode.actions, data.action[:count, i])
 
 
+@pytest.mark.parametrize("edited", [["obs"], ["final_obs"], ["obs", "final_obs"]], ids="+".join)
+def test_frames_that_the_user_has_edited_are_refused(serial, edited):
+    envs = serial(functools.partial(Sampler, PICTURE, spaces.Discrete(2)), 2)
+    envs.reset(seed=0)
+    with to_minari(envs, NAME) as dataset:
+        data = envloom.rollout(envs, random_policy(envs), 10)
+        for name in ("obs", "final_obs"):
+            getattr(data, name)[...] //= 2 if name in edited else 1
+        with pytest.raises(envloom.UsageError, match="one has been changed"):
+            dataset.add(data)
+    assert not written()
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_seed_is_stored_only_with_the_options_of_its_own_reset(serial, late):
+    envs = serial("CartPole-v1", 2, levels=range(99), env_kwargs={"max_episode_steps": 3})
+    envs.reset(seed=0)
+    with to_minari(envs, NAME) as dataset:
+        for bound in (0.01, 0.02):
+            data = envloom.rollout(envs, random_policy(envs), 7)
+            if late:
+                envs.set_options({"low": -bound, "high": bound})
+            dataset.add(data)
+            envs.set_options({"low": -bound, "high": bound})
+    seeded = [pair for pair in written() if "seed" in pair[1]]
+    assert (len(seeded), len(written())) == (2 if late else 8, 8)
+    for pair in seeded:
+        assert_replays(gym.make("CartPole-v1", max_episode_steps=3), *pair)
+
+
 def test_a_lost_life_is_an_episode_with_no_seed(serial):
     envs = serial("atari/Breakout", 1)
     with to_minari(envs, NAME) as dataset:

@@ -42,6 +42,7 @@ class Session:
         last_reset: The raw rows of the latest reset, and ``EnvStatus.moves`` just after it.
         restored: For each env that has had a restore since its last reset, the raw rows of the
             latest one, and its place in them.
+        options_changed_at: ``EnvStatus.moves`` when some env last got other options.
     """
 
     def __init__(self, backend: Backend, records: Records, max_restarts: int | None = None) -> None:
@@ -49,6 +50,7 @@ class Session:
         journal, self._scaler = records.journal, records.scaler
         self.last_reset: tuple[Rows | None, int] = None, 0
         self.restored: dict[int, tuple[Rows, int]] = {}
+        self.options_changed_at = 0
         self.restarter = self.journalling = None
         if journal is not None and max_restarts is not None:
             self.restarter = Restarter(backend, records, max_restarts)
@@ -68,7 +70,7 @@ class Session:
             for env_id in listed if self.restored else ():
                 self.restored.pop(env_id, None)
             records.seeds.mark_used(seeds, listed)
-            records.settings.keep_options(options, listed)
+            self.keep_options(options, listed)
             self.supervisor.require_open()
             if self._scaler is not None:
                 rows = self._scaler.moved(rows, ids)
@@ -124,7 +126,14 @@ class Session:
 
     def set_options(self, ids: Array | None, options: list[Frozen]) -> None:
         self.apply(ids, list(map(SetOptions, options)))
-        self.records.settings.keep_options(options, self.status.listed(ids))
+        self.keep_options(options, self.status.listed(ids))
+
+    def keep_options(self, options: list[Frozen], listed: Sequence[int]) -> None:
+        """Notes the options that these envs have been given."""
+        settings = self.records.settings
+        if options != [settings.options[env_id] for env_id in listed]:
+            self.options_changed_at = self.status.moves
+            settings.keep_options(options, listed)
 
     def pin_levels(self, ids: Array | None, levels: Sequence[int]) -> None:
         self.apply(ids, list(map(PinLevel, levels)))

@@ -23,7 +23,7 @@ from envloom._data.array_types import Library, Obs, Typed, lazy
 from envloom._data.layout import OBJECT, Array
 from envloom._data.reader import Reader, info_cells
 from envloom._data.rows import FAULT
-from envloom._data.step import Step, reader_of
+from envloom._data.step import Step, reader_of, rows_of
 from envloom._data.trees import indexed, is_array, lay_out, map_leaves
 from envloom._data.values import as_numbers
 from envloom._multi.multi_env import MultiEnv
@@ -36,6 +36,10 @@ from envloom._util.machine import require_rollout_memory
 if TYPE_CHECKING:
     from envloom._collect.agent_rollout import AgentCollector, AgentRollout
 
+_FRAMES_DROPPED = (
+    "this Rollout has freed the envs' own observations, since both its obs and its final_obs have "
+    "been {how}: use it here before you read the second of those"
+)
 _NO_OVERLAP = (
     "overlap=True has no effect on a batch that updates its normalizer: each half would be "
     "normalised before the other is known, which gives other numbers"
@@ -402,7 +406,7 @@ def buffer_of(rollout: Rollout) -> RolloutBuffer:
 def frames_of(rollout: Rollout, name: str, transitions: Array) -> list[Array]:
     """The columns of ``obs`` or ``final_obs`` in these transitions, as the rows had them."""
     buffer, reader, made = buffer_of(rollout), reader_of(rollout.last), vars(rollout)
-    if not (buffer.has_large_rows and "obs" in made and "final_obs" in made):
+    if not _has_dropped_frames(rollout):
         columns: list[Array] = getattr(buffer, name)(transitions)
         return columns
     # The buffer has dropped its frames, so only the fields are left.
@@ -416,10 +420,34 @@ def frames_of(rollout: Rollout, name: str, transitions: Array) -> list[Array]:
         ]
         if [column.dtype for column in columns] == [leaf.dtype for leaf in layout.leaves]:
             return columns
-    raise UsageError(
-        "this Rollout has freed the envs' own observations, since both its obs and its final_obs "
-        "have been read: use it here before you read the second of those"
-    )
+    raise UsageError(_FRAMES_DROPPED.format(how="read"))
+
+
+def require_own_frames(rollout: Rollout) -> None:
+    """Raises ``UsageError`` if ``frames_of`` would give arrays that the user has written to.
+
+    Each frame is in both fields, and the last ones are in ``last`` too. An edit makes them differ.
+    """
+    if not _has_dropped_frames(rollout):
+        return
+    buffer, last = buffer_of(rollout), rows_of(rollout.last)
+    after = buffer.after
+    for row, env_id in enumerate(last.env_id.tolist()):
+        if not len(own := np.flatnonzero(after.env_id == env_id)):
+            continue
+        goes_on = np.flatnonzero(~after.auto_reset()[own[:-1]])
+        ends = last.final_obs if last.auto_reset()[row] else last.obs
+        reached = frames_of(rollout, "final_obs", np.append(own[goes_on], own[-1]))
+        seen = frames_of(rollout, "obs", own[goes_on + 1])
+        if not all(
+            x.dtype.hasobject or x.tobytes() == later.tobytes() + end[row].tobytes()
+            for x, later, end in zip(reached, seen, ends, strict=True)
+        ):
+            raise UsageError(_FRAMES_DROPPED.format(how="read, and one has been changed"))
+
+
+def _has_dropped_frames(rollout: Rollout) -> bool:
+    return buffer_of(rollout).has_large_rows and vars(rollout).keys() >= {"obs", "final_obs"}
 
 
 def _on_host(index: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envloom._batch.core import BatchCore
-from envloom._collect.rollout import Rollout, buffer_of, frames_of
+from envloom._collect.rollout import Rollout, buffer_of, frames_of, require_own_frames
 from envloom._data.infos import FrozenInfo
 from envloom._data.layout import Array
 from envloom._data.rows import AUTO_RESET, DONE, FAULT, FIRST, OVER, TRUNCATED, Rows
@@ -52,6 +52,7 @@ class Episodes:
         self._core, self._open = core, dict[int, Episode]()
         self._followed: dict[int, Rows] = {}  # the latest restore from which each env has gone on
         self.finished: list[Episode] = []
+        self._moves_added = core.status.moves  # what is added next comes after at least so many
         has_levels, name = core.description["levels"] is not None, str(core.description["env"])
         self._has_levels = has_levels
         self._level_is_seed = has_levels and not name.startswith("procgen/")
@@ -73,9 +74,11 @@ class Episodes:
                 self._open[ids[row]] = Episode(None, None, 0, [_cells(rows.prev_obs, row)], [None])
             self._extend(rows, row, _cells(rows.final_obs if was_reset[row] else rows.obs, row))
         self._begin_all(rows)
+        self._count(rows, moves=1)
 
     def add_rollout(self, rollout: Rollout) -> Iterator[None]:
         """As ``add_step``. It yields now and then, so that finished episodes can be taken away."""
+        require_own_frames(rollout)
         buffer = buffer_of(rollout)
         before, after = buffer.before, buffer.after
         firsts = np.unique(after.env_id, return_index=True)[1]
@@ -93,6 +96,15 @@ class Episodes:
                 self._extend(after, row, _cells(reached, index))
             yield
         self._begin_all(rows_of(rollout.last))
+        self._count(rows_of(rollout.last), moves=len(buffer))
+
+    def _count(self, rows: Rows, moves: int) -> None:
+        now = self._core.status.moves
+        self._moves_added = now if self._is_latest(rows) else min(self._moves_added + moves, now)
+
+    def _is_latest(self, rows: Rows) -> bool:
+        latest = self._core.status.state()[1]
+        return latest is not None and rows.flags is latest.flags
 
     def _begin_all(self, rows: Rows) -> None:
         """Begins an episode at each row with ``FIRST``. One that a reset has cut is dropped."""
@@ -102,10 +114,15 @@ class Episodes:
     def _opened(self, rows: Rows, row: int, obs: list[Any]) -> Episode:
         env_id, flags = rows.env_id.item(row), rows.flags.item(row)
         seed, options = None, self._core.records.settings.options[env_id]
+        changed_at = self._core.session.options_changed_at
         if (arguments := rows.reset_arguments(row)) is not None:
+            if arguments[1] != options:  # so these rows are older than the present options
+                self._moves_added = 0
             seed, options = arguments
         if self._has_levels:
-            seed = rows.level.item(row) if self._level_is_seed else None
+            # A row does not hold the options of an automatic reset, which may have changed since.
+            has_options = arguments is not None or changed_at <= self._moves_added
+            seed = rows.level.item(row) if self._level_is_seed and has_options else None
         lost_life = flags & DONE and not flags & (OVER | FAULT)
         length = rows.episode_length.item(row) if lost_life or not flags & FIRST else 0
         return Episode(seed, options, length, [obs], [rows.info[row]])
@@ -160,7 +177,7 @@ class Episodes:
         reset, moves = core.session.last_reset
         if reset is None or rows.episode_length[row] != 1 or core.status.moves != moves + 1:
             return None
-        if (latest := core.status.state()[1]) is None or rows.flags is not latest.flags:
+        if not self._is_latest(rows):
             return None  # it may be an older step, which followed another reset
         for index in np.flatnonzero(reset.env_id == env_id).tolist():
             if _same(obs := _cells(reset.obs, index), prev_obs):
