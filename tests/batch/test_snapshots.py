@@ -1,10 +1,12 @@
 """A restored env has the future that the env of its snapshot had, whatever happens around it."""
 
 import copy
+import dataclasses
 import functools
 import os
 import pickle
 import signal
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -159,6 +161,20 @@ def test_envs_that_were_built_unlike_are_not_merely_copied(build):
     envs.restore(snapshot, [1])
     same(*envs.get_attr("desc"))
     same(future(envs, 1, steps=30), expected)
+
+
+def test_an_id_or_a_file_whose_meaning_has_changed_gets_no_mere_copy(build, monkeypatch, tmp_path):
+    spec, pendulums, hoppers = gym.spec("Pendulum-v1"), [], []
+    model = (Path(gym.__file__).parent / "envs/mujoco/assets/hopper.xml").read_text()
+    for number in (2.0, 9.0):
+        monkeypatch.setitem(gym.registry, spec.id, dataclasses.replace(spec, kwargs={"g": number}))
+        pendulums.append(build(spec.id, 1))
+        (file := tmp_path / "hopper.xml").write_text(model.replace('"200.0"', f'"{number}"'))
+        hoppers.append(build("Hopper-v5", 1, backend="serial", env_kwargs={"xml_file": str(file)}))
+    with pytest.raises(envloom.CheckpointError, match="registered kwargs g is 2"):
+        pendulums[1].restore(started(pendulums[0]).snapshot())
+    hoppers[1].restore(started(hoppers[0]).snapshot())  # by a replay, which brings the model
+    same(*map(future, hoppers))
 
 
 @pytest.mark.parametrize("env", ["Hopper-v5", Walk])

@@ -13,6 +13,7 @@ from envloom._batch.snapshots import LocalSnapshots, Snapshots
 from envloom._data.layout import Array
 from envloom._data.reader import Reader
 from envloom._runner.operations import EnvOperation
+from envloom._state.identity import registered
 from envloom._util.errors import UsageError
 
 _T = TypeVar("_T")
@@ -38,6 +39,7 @@ class BatchCore:
         self.status, self.records = session.status, session.records
         self.supervisor, self.guard = session.supervisor, session.supervisor.guard
         self._identity, num_envs = identity, len(session.status.every)
+        self._registered = registered(identity["env"]) if identity else {}  # it may change later
         self.checker = ActionChecker(reader.action_layout, num_envs)
         self.sampler = ActionSampler(reader.action_layout, num_envs, reader.arrays)
         self.sampler.seed(self.records.seeds.for_actions())
@@ -84,7 +86,7 @@ class BatchCore:
         """``connect`` sets this, since its batch has no identity."""
         assert self._identity is not None
         layers, actions = self.description["layers"], self.reader.action_layout
-        return LocalSnapshots(self.session, self._identity, layers, actions)
+        return LocalSnapshots(self.session, self._identity, self._registered, layers, actions)
 
     def checkpoints(self) -> Checkpoints:
         self.supervisor.require_open()

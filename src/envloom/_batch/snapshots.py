@@ -133,8 +133,8 @@ class Snapshots:
         for env_id, snapshot, seed in zip(listed, snapshots, seeds, strict=True):
             own = snapshot.seeds if seed is None else (seed, None)
             known.latest[env_id], known.unused[env_id] = own
-            settings.options[env_id] = snapshot.options
             settings.attributes[env_id] = dict(snapshot.attributes)
+        self._session.keep_options([snapshot.options for snapshot in snapshots], listed)
         rows = _joined_rows(snapshots)
         rows.env_id = self._status.as_array(ids)
         rows.final_info[rows.just_reset()] = None  # the seed of its reset may not give its future
@@ -160,17 +160,24 @@ class LocalSnapshots(Snapshots):
 
     Args:
         identity: What a checkpoint must match.
+        registered: The kwargs in Gymnasium's registry, by env id. A copy does not carry them.
         layers: The class names of the first env and its wrappers.
     """
 
     def __init__(
-        self, session: Session, identity: dict[str, Any], layers: list[str], actions: Layout
+        self,
+        session: Session,
+        identity: dict[str, Any],
+        registered: dict[str, Any],
+        layers: list[str],
+        actions: Layout,
     ) -> None:
         super().__init__(session)
         self._identity = {name: x for name, x in identity.items() if name not in _MAY_DIFFER}
         self._identity["envloom version"] = __version__
         if isinstance(identity["env"], str):  # in a batch of several kinds, a replay checks them
             self._identity["layers"] = layers
+        self._registered = registered
         self._identities: dict[tuple[str, bool], bytes] = {}
         self._no_actions = [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in actions.leaves]
         # The envs on which each has passed its trial.
@@ -299,6 +306,7 @@ class LocalSnapshots(Snapshots):
         key = names if isinstance(names, str) else names[env_id], autoreset
         if key not in self._identities:
             own = {**self._identity, "env": key[0], "autoreset": autoreset}
+            own["registered kwargs"] = self._registered.get(key[0])
             self._identities[key] = plain.dumps(own)
         return self._identities[key]
 

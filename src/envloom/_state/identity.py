@@ -14,6 +14,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from envloom._data.layout import Layout, Space
@@ -51,6 +52,12 @@ def identity(
         "isolate_random": settings["isolate_random"] or None,  # version 1 has no such entry
         "normalize": settings["normalize"],
     }
+
+
+def registered(names: str | Sequence[str]) -> dict[str, Any]:
+    """The kwargs with which each of these names is now registered, if it is Gymnasium's."""
+    specs = map(gymnasium.registry.get, {names} if isinstance(names, str) else set(names))
+    return {spec.id: _described(spec.kwargs) for spec in specs if spec is not None}
 
 
 def require_same(

@@ -7,6 +7,7 @@ behind, and ``mj_forward`` gives those of a moment later.
 from __future__ import annotations
 
 import ctypes
+import hashlib
 from typing import Any
 
 import gymnasium
@@ -37,7 +38,7 @@ class MujocoCopier(StockCopier):
         if not all(0 <= array.ctypes.data - start <= size - array.nbytes for array in arrays):
             raise Unsupported(f"the data of MuJoCo {mujoco.__version__} has an unknown layout")
         self._block = memoryview((ctypes.c_ubyte * size).from_address(start)).cast("B")
-        self.form = "mujoco", mujoco.__version__, gymnasium.__version__, size
+        self.form = "mujoco", mujoco.__version__, gymnasium.__version__, size, _digest(model)
 
     def dumps(self, env: Any) -> tuple[bytes, float, dict[str, Any]]:
         # A reset leaves arrays such as Reacher's goal, which only get_attr would miss.
@@ -51,3 +52,14 @@ class MujocoCopier(StockCopier):
     def loads(self, env: Any, data: tuple[bytes, float, dict[str, Any]]) -> None:
         self._block[:], self._data.time, arrays = data
         vars(env).update({name: value.copy() for name, value in arrays.items()})
+
+
+def _digest(model: Any) -> str:
+    """Tells apart the models from a file that was rewritten. Textures do not reach a step."""
+    digest = hashlib.sha256()
+    for part in (model, model.opt):
+        for name in dir(part):
+            value = None if name.startswith(("_", "tex_")) else getattr(part, name)
+            if isinstance(value, np.ndarray | float | int):
+                digest.update(np.asarray(value).tobytes())
+    return digest.hexdigest()[:16]
