@@ -13,6 +13,9 @@ from release_cases import contents
 
 import envloom
 from envloom import CheckpointError, Normalize, UsageError
+from envloom._batch import builder
+from envloom._batch.batch import core_of
+from envloom._kernels.scaler import CompiledScaler
 
 SEEDS = [3, 4, 5, 6]
 OBSERVATIONS = ("prev_obs", "final_obs", "obs")
@@ -87,8 +90,35 @@ def test_it_gives_the_numbers_of_vec_normalize(build, backend, array):
 
 def test_it_gives_them_on_a_mujoco_kernel_too(serial):
     ours = serial("Hopper-v5", 4)
-    assert ours.describe()["kernel"]
+    assert isinstance(core_of(ours).records.scaler, CompiledScaler)
     like_sb3(ours, vec_normalize(lambda: gym.make("Hopper-v5")), 40)
+
+
+@pytest.mark.parametrize("autoreset", [True, False])
+@pytest.mark.parametrize(
+    "env", [[Parts] * 12, [Odd, functools.partial(Odd, raises=True), *[Counter] * 10]]
+)
+def test_the_compiled_form_beside_a_kernel_has_the_same_bits(serial, monkeypatch, env, autoreset):
+    def calls():
+        settings = Normalize(clip=1.5)
+        envs = serial(env, autoreset=autoreset, on_fault="restart", normalize=settings)
+        steps, numbers = [envs.reset()], []
+        for ids in [None, None, [11, 1, 4], None, [0], None, None]:
+            steps.append(envs.step([0] * len(ids or env), ids))
+            if not autoreset and steps[-1].done.any():
+                steps.append(envs.reset(env_ids=steps[-1].env_id[steps[-1].done]))
+            numbers.append(envs.normalizer.state_dict())
+        view = serial(env, on_fault="restart", normalize=envs.normalizer.frozen())
+        steps += [view.reset(), *play(view, 5)]
+        return (
+            contents([steps, [step.raw for step in steps]]),
+            numbers,
+            envs.normalizer.state_dict(),
+        )
+
+    expected = calls()
+    monkeypatch.setattr(builder, "Scaler", CompiledScaler)
+    assert calls() == expected
 
 
 def test_only_the_listed_keys_are_normalised(serial):

@@ -27,6 +27,7 @@ from envloom._data.reader import Reader
 from envloom._data.seeds import Seeds
 from envloom._envs.catalogue import name_of
 from envloom._envs.recipe import Recipe, own_kwargs
+from envloom._kernels.scaler import scaler_beside_kernel
 from envloom._render.recording import checked_record
 from envloom._render.window import recipe_for
 from envloom._runner.plan import Plan, Start
@@ -120,8 +121,6 @@ class Builder:
             view: A frozen normaliser, to use in place of ``normalize``.
             scaling: Without ``normalize``, makes a scaler from the layout and the number of envs.
         """
-        if self.normalize is not None:
-            scaling = functools.partial(Scaler, view or self.normalize)
         plan, seeds = self._plan, seeds or self.seeds
         warn_if_shared(self.name, seeds)
         backend = self._start(seeds)
@@ -129,6 +128,10 @@ class Builder:
             obs, action = layouts = backend.spec.layouts()
             reader = Reader(obs, action, *self._form)
             scaler = None
+            if self.normalize is not None:
+                compiled = backend.spec.settings.get("kernel") and not backend.worker_pids
+                kind = scaler_beside_kernel if compiled else Scaler
+                scaling = functools.partial(kind, view or self.normalize)
             if scaling is not None:
                 scaler = scaling(obs, plan.num_envs)
                 reader = reader.of_normalized(scaler.layout, scaler.raw)

@@ -22,8 +22,8 @@ IS_SET: dict[int, Array] = {
     bits: (_FLAGS & bits) != 0 for bits in (TERMINATED, TRUNCATED, DONE, FIRST, OVER, FAULT)
 }
 AUTO_RESET: Array = IS_SET[DONE] & IS_SET[FIRST]
-_JUST_RESET: Array = ~IS_SET[DONE] & IS_SET[FIRST]
-_FINISHED: Array = IS_SET[DONE] & ~IS_SET[FIRST]
+JUST_RESET: Array = ~IS_SET[DONE] & IS_SET[FIRST]
+FINISHED: Array = IS_SET[DONE] & ~IS_SET[FIRST]
 _AS_RUNNING = np.where(AUTO_RESET, np.uint8(FIRST), _FLAGS)
 
 
@@ -98,11 +98,11 @@ class Rows:
 
     def finished(self) -> Array:
         """A mask of the rows whose episode ended, and whose env now awaits a reset."""
-        return _FINISHED.take(self.flags)
+        return FINISHED.take(self.flags)
 
     def just_reset(self) -> Array:
         """A mask of the rows that come from a reset, and so hold no transition."""
-        return _JUST_RESET.take(self.flags)
+        return JUST_RESET.take(self.flags)
 
     def keep_reset_arguments(self, seeds: Sequence[Any], options: Sequence[Any]) -> None:
         """For the rows of a reset. They carry these along, so that a dataset can store them."""
@@ -111,7 +111,7 @@ class Rows:
 
     def reset_arguments(self, row: int) -> list[Any] | None:
         """The seed and the frozen options of the reset that gave this row, if they are known."""
-        cell = self.final_info[row] if _JUST_RESET[self.flags[row]] else None
+        cell = self.final_info[row] if JUST_RESET[self.flags[row]] else None
         return cell if type(cell) is list else None
 
     def last_obs(self) -> Array:

@@ -15,8 +15,8 @@ from envloom._data.layout import Array, Layout, Space, children
 from envloom._data.normalize.columns import NormalizedRows, RawColumns
 from envloom._data.normalize.normalizer import Normalizer, statistics_of
 from envloom._data.normalize.settings import Normalize, chosen_leaves
-from envloom._data.normalize.statistics import RETURN, Statistics
-from envloom._data.rows import DONE, FAULT, Rows
+from envloom._data.normalize.statistics import ACTED_ON, RETURN, STEPPED, Statistics
+from envloom._data.rows import DONE, Rows
 from envloom._util.errors import UsageError
 
 
@@ -139,8 +139,7 @@ class Scaler:
         acted_on: Any = ...
         stepped: Any = ...
         if any_flag:
-            cut = rows.flagged(FAULT)
-            acted_on, stepped = ~(cut | rows.finished()), ~(cut | rows.just_reset())
+            acted_on, stepped = ACTED_ON.take(rows.flags), STEPPED.take(rows.flags)
         for name, index in self._leaves:
             statistics.count(name, obs[index][acted_on])
         if self._settings.reward:

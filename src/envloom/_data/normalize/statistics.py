@@ -10,14 +10,20 @@ import numpy as np
 
 from envloom._data.layout import Array, Layout
 from envloom._data.normalize.settings import Normalize, chosen_leaves
+from envloom._data.rows import FAULT, FINISHED, IS_SET, JUST_RESET
 from envloom._util.errors import CheckpointError, summary
 
 # Both are SB3's: the weight of the first guess (mean 0, variance 1), and what keeps a constant
 # value from being divided by zero.
-_FIRST_COUNT, _EPSILON = 1e-4, 1e-8
+_FIRST_COUNT, EPSILON = 1e-4, 1e-8
 RETURN = "return"  # the name of the discounted return, among those of the leaves
+# By a row's flags: whether its observation is counted, and whether its reward is.
+ACTED_ON, STEPPED = ~(IS_SET[FAULT] | FINISHED), ~(IS_SET[FAULT] | JUST_RESET)
 
-_sum = np.add.reduce
+
+def _sum(values: Array) -> Any:
+    """Adds row after row, as compiled code does. NumPy would add single numbers in pairs."""
+    return np.add.reduce(values) if values.size > len(values) else np.add.accumulate(values)[-1]
 
 
 class Moments(NamedTuple):
@@ -30,7 +36,7 @@ class Moments(NamedTuple):
 
     @staticmethod
     def of(seen: float, mean: Any, var: Any) -> Moments:
-        return Moments(seen, mean, var, np.sqrt(var + _EPSILON))
+        return Moments(seen, mean, var, np.sqrt(var + EPSILON))
 
     def updated(self, batch: Array) -> Moments:
         """With these rows counted too.
@@ -38,14 +44,16 @@ class Moments(NamedTuple):
         Both sums are about the old mean, which needs half the calls of ``mean`` and ``var``. No
         BLAS routine is used, since its rounding may depend on the number of its threads.
         """
+        if not len(batch):
+            return self
         seen, mean, var, _ = self
         errors = batch - mean
-        squares = _sum(errors * errors, 0)
+        squares = _sum(errors * errors)
         if not math.isfinite(squares.item(squares.argmax()) if squares.ndim else squares):
             # One infinity or NaN would spoil the statistics for the rest of the run.
             finite = np.isfinite(errors * errors * len(batch)).reshape(len(batch), -1).all(1)
             return self if finite.all() else self.updated(batch[finite])
-        sums, total = _sum(errors, 0), seen + len(batch)
+        sums, total = _sum(errors), seen + len(batch)
         shift = sums / total
         return Moments.of(total, mean + shift, (var * seen + squares - sums * shift) / total)
 
@@ -71,8 +79,7 @@ class Statistics:
         self._low, self._high = np.array(-settings.clip), np.array(settings.clip)
 
     def count(self, name: str, batch: Array) -> None:
-        if len(batch):
-            self.moments[name] = self.moments[name].updated(batch)
+        self.moments[name] = self.moments[name].updated(batch)
 
     def scaled_obs(self, name: str, values: Array) -> Array:
         """A new float32 array."""
@@ -110,6 +117,6 @@ def _parsed(name: str, state: Mapping[str, Any], shape: tuple[int, ...]) -> Mome
         raise CheckpointError(f"the statistics of {name} are damaged ({summary(error)})") from None
     if not mean.shape == var.shape == shape:
         raise CheckpointError(f"the statistics of {name} have shape {mean.shape}, not {shape}")
-    if not (0 < seen < math.inf and np.isfinite([mean, var]).all() and (var > -_EPSILON).all()):
+    if not (0 < seen < math.inf and np.isfinite([mean, var]).all() and (var > -EPSILON).all()):
         raise CheckpointError(f"the statistics of {name} are damaged: a value is out of range")
     return Moments.of(seen, mean, var)
