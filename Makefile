@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CORE := -e '.[compiled]' hypothesis psutil pytest pytest-timeout
 BENCHMARKS ?= policy gymnasium_envs compiled kernels atari procgen_speed send_recv rollout overlap sb3_ppo \
 	serving ray_speed journal saving footprint chaos
 
-.PHONY: run test lint docs bench test-floors test-windows
+.PHONY: run test lint docs bench test-floors test-core test-windows
 
 run: .venv/.base
 	$(BIN)/envloom run CartPole-v1 --num-envs 64 --steps 2000 --seed 0
@@ -20,9 +21,14 @@ build/floors/.packages: pyproject.toml
 	$(PYTHON) -c 'import sys, tomllib; p = tomllib.load(sys.stdin.buffer)["project"]; \
 		print(*p["dependencies"], *p["optional-dependencies"]["compiled"], sep="\n")' < $< \
 		| sed 's/>=/==/' > build/floors/pins.txt
-	build/floors/bin/pip install --quiet -c build/floors/pins.txt -e '.[compiled]' \
-		hypothesis psutil pytest pytest-timeout
+	build/floors/bin/pip install --quiet -c build/floors/pins.txt $(CORE)
 	touch $@
+
+# The same tests on the newest dependencies, in any Python: make test-core PYTHON=python3.14
+test-core:
+	$(PYTHON) -m venv --clear build/core
+	build/core/bin/pip install --quiet $(CORE)
+	PYTHONDONTWRITEBYTECODE= build/core/bin/pytest -q @tests/floors.txt
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
