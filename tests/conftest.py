@@ -1,5 +1,10 @@
 import os
 
+# Two test files run at once, so a pool's idle threads must sleep. If they spun, a small PPO run
+# would take several times as long. The libraries read these as they load.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 import hypothesis
 import pytest
 import serving
