@@ -109,8 +109,6 @@ def test_a_collector_gets_the_data_of_the_bare_envs(multi, case):
     data = collected(env, 14)
     for own, factory, seed in zip(data.unbind(0), factories, env.batch.seeds, strict=True):
         assert assert_follows(own, factory, seed, env.group_map) > 0
-    changes = data["collector", "traj_ids"].diff() != 0
-    assert changes.equal(data["next", "done"][:, :-1, 0])
 
 
 def test_workers_and_torch_change_nothing(multi):
@@ -131,7 +129,8 @@ def test_the_layout_is_that_of_the_wrapper(multi, factory, categorical):
         return {key: (x.shape, x.dtype) for key, x in data.items(True, True) if "info" not in key}
 
     assert layout(ours.rollout(3)[0]) == layout(theirs.rollout(3))
-    assert (ours.action_keys, ours.reward_keys) == (theirs.action_keys, theirs.reward_keys)
+    for keys in ("action_keys", "reward_keys", "done_keys", "reset_keys"):
+        assert getattr(ours, keys) == getattr(theirs, keys)
 
 
 class Echo(Colony):
@@ -206,6 +205,17 @@ def test_the_transform_for_masks_keeps_random_actions_allowed(multi):
     masking = rl.ActionMask(("mate", "action"), ("mate", "action_mask"))
     env = rl.TransformedEnv(to_torchrl(multi(functools.partial(Team, strict=True), 2)), masking)
     assert env.rollout(8, break_when_any_done=False)["next", "done"].sum() == 4
+
+
+def test_a_step_limit_ends_every_agent_and_a_death_ends_no_env(multi):
+    batch = multi([Team, functools.partial(Team, dies=1)])
+    limits = rl.Compose(rl.StepCounter(3), rl.TrajCounter())
+    data = collected(rl.TransformedEnv(to_torchrl(batch), limits), 6)
+    cut = data["next", "done"]
+    assert cut[..., 0].tolist() == [[False, False, True] * 2] * 2
+    assert data["next", "mate", "truncated"].equal(cut[..., None].expand(2, 6, 3, 1))
+    assert data["next", "mate", "done"][1, :3, :, 0].sum(1).tolist() == [1, 1, 3]
+    assert (data["traj_count"].diff(dim=1) != 0).equal(cut[:, :-1])
 
 
 def test_envs_that_sit_out_keep_their_end_and_earn_nothing(multi):

@@ -52,7 +52,9 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
         if "fault" in flags:
             observation_spec["fault"] = flags.pop("fault").to(self.device)
         self.observation_spec = observation_spec
-        self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
+        nested = entries.nested_done_specs()
+        self._leftovers = [(name, "_neg_step") for name in nested]
+        self.full_done_spec = Composite(flags | nested, shape=self.batch_size, device=self.device)
         self._render_mode = access.first_attr(envs, "render_mode", None)
         resets.delay_resets()
         self.is_closed = False
@@ -122,6 +124,13 @@ class TorchRLAdapter(EnvBase):  # type: ignore[misc]
 
     def _set_seed(self, seed: int | None) -> None:
         """Does nothing, so that ``EnvBase.set_seed``, which calls it, just draws the next seed."""
+
+    def _post_step_mdp_hooks(self, *pair: TensorDictBase) -> tuple[TensorDictBase, ...]:
+        """TorchRL's ``break_when_all_done`` leaves a key in each group, and then fails on it."""
+        for key in self._leftovers:
+            for tensordict in pair:
+                tensordict.pop(key, None)
+        return pair
 
     def _seed_chain(self, seed: int | None, static: bool) -> tuple[list[int | None], int | None]:
         """A seed for each env, and the one that follows them."""

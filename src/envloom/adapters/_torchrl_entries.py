@@ -38,6 +38,10 @@ class Entries:
         """Those of the observations, the actions and the rewards."""
         raise NotImplementedError
 
+    def nested_done_specs(self) -> dict[str, Composite]:
+        """Those of the flags that are not at the root."""
+        return {}
+
     def reset(
         self,
         env: EnvBase,

@@ -71,6 +71,13 @@ class Groups(Entries):
             obs.update(composite(self._state.codecs).expand(self.num_envs).to(self.device))
         return obs, actions, rewards
 
+    def nested_done_specs(self) -> dict[str, Composite]:
+        """``StepCounter`` and a collector's ``set_truncated`` reach only flags that are listed."""
+        return {
+            group.name: Composite({name: flag_spec(1) for name in DONE_KEYS}).expand(group.shape)
+            for group in self._groups
+        }
+
     def reset(
         self,
         env: EnvBase,
@@ -164,13 +171,9 @@ class _Group:
         self._kept = [i for i in range(len(self._obs_codecs)) if i not in moved]
 
     def specs(self) -> list[Composite]:
-        """The agents' flags count as observations.
-
-        A collector starts a new trajectory whenever any entry of the done spec is set, which would
-        be at every step after the first death.
-        """
+        """Those of the observations, the actions and the rewards."""
         obs = composite([self._obs_codecs[i] for i in self._kept])
-        obs.update({"mask": flag_spec(), **{name: flag_spec(1) for name in DONE_KEYS}})
+        obs["mask"] = flag_spec()
         if self._mask_shape:
             obs[KEY] = flag_spec(*self._mask_shape)
         each = obs, composite(self._action_codecs), Composite(reward=Unbounded((1,)))
