@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -135,7 +134,8 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     assert (tmp_path / "site/envloom/py.typed").exists()
     # With -S no .pth file is read, so the checkout is not on the path.
-    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    packages = [folder for folder in sys.path if folder.endswith("-packages")]
+    path = os.pathsep.join([str(tmp_path / "site"), *packages])
     source = (
         "import envloom; envs = envloom.make_vec('CartPole-v1', 4);"
         "print(len(envs.reset()), envloom.__file__)"
