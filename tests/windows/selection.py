@@ -21,6 +21,7 @@ FILES = [
     "collect",
     "data",
     "kernels",
+    "multi",
     "runner",
     "util",
     "backends/test_compiled_batch.py",
@@ -28,7 +29,10 @@ FILES = [
     "backends/test_conformance_compiled.py",
     "batch/test_calls.py",
     "batch/test_checkpoints.py",
+    "batch/test_infos_and_masks.py",
     "batch/test_make.py",
+    "batch/test_normalize.py",
+    "batch/test_snapshots.py",
     "envs/test_atari.py",
     "envs/test_family.py",
     "envs/test_isolate_random.py",
@@ -43,6 +47,8 @@ FILES = [
 LEFT_OUT = {
     "a script that asks for workers": ["test_a_new_process_with_other_workers"],
     "fork": ["test_a_forked_child_sends_back", "test_threads_end_with_the_batch_and_a_forked"],
+    "a worker to crash": ["test_it_brings_a_batch_back_after_a_fault"],
+    "workers to choose from": ["test_auto_takes_threads_unless"],
     "a terminal": ["test_run_shows_a_bar"],
     "envloom to be installed": ["test_version"],
 }

@@ -6,6 +6,7 @@ import warnings
 import psutil
 import pytest
 from envs import Counter
+from originals import Originals
 
 import envloom
 from envloom import CheckpointError, UsageError
@@ -41,6 +42,17 @@ def test_python_envs_run_here_and_an_argument_that_means_less_is_named(arguments
             assert envs.step([0, 0]).obs.tolist() == [[1], [1]]
             assert envs.describe()["backend"] == "serial"
     assert [words in str(x.message) for x in caught] == ([True] if words else [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backend"), [({"workers": 2}, "threads"), ({"workers": 1}, "serial")]
+)
+def test_a_kernel_that_would_take_workers_takes_threads(arguments, backend):
+    with envloom.make_vec("Hopper-v5", 4, **arguments) as envs:
+        assert envs.describe()["backend"] == backend
+        real = Originals("Hopper-v5", 4)
+        real.reset(envs)
+        real.play(envs, 30)
 
 
 def test_a_new_interpreter_verifies_a_save_and_ends_with_it(tmp_path):

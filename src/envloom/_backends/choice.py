@@ -12,6 +12,7 @@ from envloom._backends.compiled.choice import choose
 from envloom._backends.protocol import Backend
 from envloom._backends.ray.options import checked_options
 from envloom._backends.serial import SerialBackend
+from envloom._backends.threads import ThreadsBackend
 from envloom._data.seeds import for_constructors
 from envloom._envs.recipe import Recipe
 from envloom._kernels import families
@@ -63,8 +64,9 @@ class Choice:
         self._may_stay = is_free and count <= 2 and not _against_threads(recipes, plan)
         self._name = ("serial" if alone else "process") if name == "auto" else name
         if machine.WINDOWS and self._name == "process" and self._compiled is None:
-            self._name = "serial"
-            windows.warn_of_serial(plan, workers, recipes[0].worker_init is not None)
+            self._name = "threads" if count > 1 and _gains_by_threads(recipes, plan) else "serial"
+            if self._name == "serial":
+                windows.warn_of_serial(plan, workers, recipes[0].worker_init is not None)
         self._workers = min(count, plan.num_envs)
         self.journalled = self._compiled is None
 
@@ -86,8 +88,6 @@ class Choice:
         if name == "serial":
             return SerialBackend(self._recipes, plan, interruptible=self._name == "serial")
         if name == "threads":
-            from envloom._backends.threads import ThreadsBackend  # POSIX only
-
             return ThreadsBackend(self._recipes, dataclasses.replace(plan, threads=self._workers))
         if name == "process":
             from envloom._backends.process.backend import ProcessBackend  # POSIX only
@@ -99,10 +99,18 @@ class Choice:
         return RayBackend(self._recipes, plan, seeds, self._ray)
 
 
+def _gains_by_threads(recipes: Sequence[Recipe], plan: Plan) -> bool:
+    """Whether threads are better than the serial back end, where there are no workers."""
+    if plan.record is not None or _against_threads(recipes, plan):
+        return False
+    stock = families.prepare(recipes[0], plan.num_envs)
+    if stock is None or stock.kernel is None:
+        return False
+    return stock.fastest_backend(plan.num_envs) != "serial"
+
+
 def _against_threads(recipes: Sequence[Recipe], plan: Plan) -> str | None:
     """Why one compiled call in the caller's process cannot step this batch, if it cannot."""
-    if machine.WINDOWS:
-        return "does not run on Windows"
     if plan.timeout is not None or plan.restart or recipes[0].worker_init is not None:
         return "has no workers for a timeout, restarts or a worker_init"
     if not (plan.kernels and len(recipes) == 1 and families.may_hold(recipes[0], plan.num_envs)):

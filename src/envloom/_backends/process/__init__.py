@@ -10,5 +10,5 @@
 - ``trial_process`` is a throw-away process in which a save is verified, for any back end. It is a
   ``trial_worker``, or on Windows a ``trial_interpreter``.
 
-Windows loads only ``trial_interpreter`` and what that imports, such as ``commands``.
+Windows loads only ``openmp``, ``trial_interpreter`` and what that imports, such as ``commands``.
 """

@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import time
 from threading import get_ident, get_native_id
-
-from envloom._backends.process.spinning import clock
+from time import perf_counter_ns as clock
 
 # All in nanoseconds.
 _SAMPLE = 10_000_000  # how long the threads' use of the processor is measured for
@@ -130,6 +130,8 @@ class _Team:
 
 
 def _teams() -> list[_Team]:
+    if sys.platform != "linux":  # only Linux lists a process's threads, and gives their clocks
+        return []
     from threadpoolctl import ThreadpoolController
 
     runtimes = ThreadpoolController().select(prefix="libgomp").lib_controllers
