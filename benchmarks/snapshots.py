@@ -1,6 +1,8 @@
 """What a snapshot and a restore cost for one env, in a call for 16 envs."""
 
 import argparse
+import contextlib
+import io
 import pickle
 import statistics
 import time
@@ -13,17 +15,14 @@ import envloom
 NUM_ENVS, AGE = 16, 100  # the steps that are played before the first snapshot
 WORKLOADS = {
     "Pendulum-v1": ("Pendulum-v1", {}),
-    "Pendulum-v1, in workers": ("Pendulum-v1", {"backend": "process"}),
     "Taxi-v4": ("Taxi-v4", {}),
     "Hopper-v5": ("Hopper-v5", {}),
     "Humanoid-v5": ("Humanoid-v5", {}),
     "MiniGrid-DoorKey-8x8-v0": ("minigrid:MiniGrid-DoorKey-8x8-v0", {}),
-    "MiniGrid-FourRooms-v0": ("minigrid:MiniGrid-FourRooms-v0", {}),
     "BabyAI-GoToLocal-v0": ("minigrid:BabyAI-GoToLocal-v0", {}),
     "atari/Pong": ("atari/Pong", {}),
     "atari/Breakout": ("atari/Breakout", {}),
     "procgen/coinrun": ("procgen/coinrun", {}),
-    "procgen/starpilot": ("procgen/starpilot", {}),
     "LunarLander-v3": ("LunarLander-v3", {}),
     "Pendulum-v1, under a wrapper": ("Pendulum-v1", {"wrappers": gymnasium.wrappers.ClipAction}),
     "HalfCheetah-v5, under a wrapper": (
@@ -41,7 +40,7 @@ def timed(call, *arguments):
 
 def row(env, arguments, rounds):
     """Each round takes 16 snapshots, plays on, and puts each snapshot into another env."""
-    takes, restores = [], []
+    takes, restores, steps = [], [], []
     with envloom.make_vec(env, NUM_ENVS, seed=0, **arguments) as envs:
         envs.reset()
         for _ in range(AGE):
@@ -50,15 +49,14 @@ def row(env, arguments, rounds):
         for _ in range(3 if by_replay else rounds):
             snapshots, milliseconds = timed(envs.snapshot)
             takes.append(milliseconds)
-            for _ in range(5):
-                envs.step(envs.sample_actions())
+            steps += [timed(envs.step, envs.sample_actions())[1] for _ in range(5)]
             restores.append(timed(envs.restore, snapshots[1:] + snapshots[:1])[1])
             envs.step(envs.sample_actions())
         backend = envs.describe()["backend"]
     size = np.mean([len(pickle.dumps(snapshot)) for snapshot in snapshots]) / 1000
     times = (
-        f"{statistics.median(values):.2g}" if not by_replay else f"{statistics.median(values):.0f}"
-        for values in (takes, restores)
+        np.format_float_positional(statistics.median(values), 2, fractional=False, trim="-")
+        for values in (takes, restores, steps)
     )
     return [backend, "replay" if by_replay else "copy", *times, f"{size:.0f}"]
 
@@ -68,8 +66,10 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help="only the workloads that contain one of these")
     parser.add_argument("--rounds", type=int, default=31, help="a replay has 3")
     options = parser.parse_args()
-    print("| env | back end | by | snapshot, ms | restore, ms | pickle, kB |")
-    print("|---|---|---|--:|--:|--:|")
+    print("| env | back end | by | snapshot, ms | restore, ms | step, ms | pickle, kB |")
+    print("|---|---|---|--:|--:|--:|--:|")
     for name, workload in WORKLOADS.items():
         if not options.names or any(part in name for part in options.names):
-            print(f"| {name} |", " | ".join(row(*workload, options.rounds)), "|", flush=True)
+            with contextlib.redirect_stdout(io.StringIO()):  # BabyAI prints as it resets
+                cells = row(*workload, options.rounds)
+            print(f"| {name} |", " | ".join(cells), "|", flush=True)
