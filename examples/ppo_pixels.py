@@ -29,6 +29,11 @@ class Agent(nn.Module):
             nn.ReLU(),
             nn.Linear(128, actions + 1),
         )
+        # With torch's own initial weights, a few sprites on black barely reach the last layer.
+        *hidden, last = (layer for layer in self.net if hasattr(layer, "weight"))
+        for layer in (*hidden, last):
+            nn.init.orthogonal_(layer.weight, 0.01 if layer is last else 2)
+            nn.init.zeros_(layer.bias)
 
     def forward(self, obs):
         output = self.net(obs)
@@ -96,15 +101,19 @@ def main(argv=None):
         test=args.held_out,
         seed=args.seed,
         env_kwargs={"use_backgrounds": args.backgrounds},
+        normalize=envloom.Normalize(obs=False, gamma=DISCOUNT),
         array="torch",
         device=args.device,
         obs_dtype=torch.float32,
         transform=channels_first,
     ) as splits:
-        agent = Agent(splits.action_size).to(args.device)
-        optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1e-5)
+        agent = Agent(splits.action_size).to(args.device, memory_format=torch.channels_last)
+        optimizer = torch.optim.Adam(agent.parameters(), eps=1e-5, fused=True)
+        untrained = envloom.evaluate(splits.test, agent.act)
         splits.train.reset()
-        for update in range(1, args.steps // (NUM_ENVS * HORIZON) + 1):
+        updates = args.steps // (NUM_ENVS * HORIZON)
+        for update in range(1, updates + 1):
+            optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - (update - 1) / updates)
             data = envloom.rollout(splits.train, agent.act, HORIZON)
             learn(agent, optimizer, data)
             if len(returns := data.episode_return[data.episode_over]):
@@ -112,7 +121,7 @@ def main(argv=None):
                 print(f"steps {steps} episodes {len(returns)} return {returns.mean():.2f}")
 
         result = splits.evaluate(agent.act)
-        print(result.test, result, sep="\n")
+        print(result.test, result, f"before training: {untrained}", sep="\n")
 
 
 if __name__ == "__main__":
