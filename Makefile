@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CORE := -e '.[compiled]' hypothesis psutil pytest pytest-timeout
-BENCHMARKS ?= policy gymnasium_envs compiled kernels atari procgen_speed send_recv rollout overlap sb3_ppo \
-	serving ray_speed journal saving footprint chaos
+BENCHMARKS ?= policy gymnasium_envs compiled kernels agents atari procgen_speed send_recv rollout overlap \
+	normalize snapshots sb3_ppo serving ray_speed journal saving footprint chaos
 
-.PHONY: run test lint docs bench test-floors test-core test-windows
+.PHONY: run test lint docs bench test-floors test-core test-windows third-party
 
 run: .venv/.base
 	$(BIN)/envloom run CartPole-v1 --num-envs 64 --steps 2000 --seed 0
@@ -45,6 +45,15 @@ bench: .venv/.bench
 	$(BIN)/python -m compileall -q src
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; echo; done
 
+# Tries other people's envs, and rewrites the table of docs/third-party.md.
+third-party: build/uv/.packages
+	build/uv/bin/python tools/third_party/table.py $(FAMILIES)
+
+build/uv/.packages:
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet uv
+	touch $@
+
 # A real Windows Python, under Wine. It needs micromamba, and: apt-get install wine wine64
 test-windows: .venv/.dev .wine/.packages
 	$(BIN)/python tests/windows/under_wine.py $(TESTS)
@@ -52,13 +61,11 @@ test-windows: .venv/.dev .wine/.packages
 .wine/.python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.wine/python --platform win-64 \
 		--override-channels --channel conda-forge python=3.11
-	$(PYTHON) -m venv .wine/tools
-	.wine/tools/bin/pip install --quiet uv
 	touch $@
 
 # Unlike pip, uv can choose the dependencies of another platform.
-.wine/.packages: .wine/.python pyproject.toml tests/windows/requirements.txt
-	.wine/tools/bin/uv pip install --quiet --python .wine/tools --python-version 3.11 \
+.wine/.packages: .wine/.python build/uv/.packages pyproject.toml tests/windows/requirements.txt
+	build/uv/bin/uv pip install --quiet --python build/uv --python-version 3.11 \
 		--python-platform x86_64-pc-windows-msvc --target .wine/python/Lib/site-packages \
 		-r pyproject.toml -r tests/windows/requirements.txt
 	touch $@

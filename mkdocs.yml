@@ -16,6 +16,7 @@ nav:
       - semantics.md
       - agents.md
       - arrays.md
+      - third-party.md
       - workers.md
       - faults.md
       - checkpoints.md
@@ -23,6 +24,8 @@ nav:
       - viewing.md
   - Training:
       - training.md
+      - normalisation.md
+      - masks.md
       - levels.md
       - adapters.md
       - minari.md

@@ -38,4 +38,6 @@ def needs_own_make(spec: EnvSpec) -> bool:
 def make(env_id: str, /, **kwargs: Any) -> Any:
     """The env under the package's own adapter, so that the user's wrappers see five values."""
     package = importlib.import_module("safety_gymnasium")
+    # Its mode cannot be set later, and in this one it draws only when it is asked to.
+    kwargs.setdefault("render_mode", "rgb_array")
     return package.wrappers.SafetyGymnasium2Gymnasium(package.make(env_id, **kwargs))
