@@ -10,8 +10,9 @@ import supersuit
 from agents import EXAMPLES, REAL, BareEnv, Colony, Team, by_agent, play, play_real
 from gymnasium import spaces
 from mpe2 import simple_spread_v4, simple_tag_v4
+from pettingzoo.classic import tictactoe_v3
 from pettingzoo.utils import parallel_to_aec
-from pettingzoo.utils.wrappers import MultiEpisodeParallelEnv
+from pettingzoo.utils.wrappers import MultiEpisodeParallelEnv, OrderEnforcingWrapper
 
 import envloom
 from envloom._envs.several_agents import factory_of
@@ -76,6 +77,51 @@ def test_an_env_whose_methods_were_replaced_takes_no_shortcut(multi):
     bare.reset(seed=0)
     expected = bare.step(dict.fromkeys(bare.agents, 1))[0]
     assert np.array_equal(envs.step({"agent": [1] * 3})["agent"].obs, list(expected.values()))
+
+
+def test_a_method_that_was_replaced_on_a_class_takes_no_shortcut(multi, monkeypatch):
+    kind = type(simple_spread_v4.parallel_env().unwrapped.scenario)
+    plain, reset = kind.observation, kind.reset_world
+
+    @functools.wraps(reset)
+    def reset_world(self, world, generator):
+        world.noise = generator
+        reset(self, world, generator)
+
+    @functools.wraps(plain)
+    def observation(self, agent, world):
+        return plain(self, agent, world) + world.noise.random()
+
+    monkeypatch.setattr(kind, "reset_world", reset_world)
+    monkeypatch.setattr(kind, "observation", observation)
+    factory = simple_spread_v4.parallel_env
+    play(multi(factory, 1, state=False), factory, 2)
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_wrapper_stays_if_its_last_is_not_that_of_its_env(multi, inner):
+    def factory():
+        env = OrderEnforcingWrapper(tictactoe_v3.raw_env())
+        layer = env.env if inner else env
+        plain = layer.last
+        layer.last = lambda: (plain()[0], 7, *plain()[2:])
+        return env
+
+    assert play(multi(factory, 1), factory, 9)
+
+
+def test_a_wrapper_stays_if_it_was_given_an_attribute(multi):
+    def factory():
+        env = tictactoe_v3.env()
+        env.level = 3
+        return env
+
+    assert multi(factory, 1).get_attr("level") == [3]
+
+
+@pytest.mark.parametrize("name", [TICTACTOE, "mpe2.simple_spread_v4"])
+def test_the_checks_of_a_stock_env_are_left_out(multi, name):
+    assert "OrderEnforcingWrapper" not in multi(name).describe()["layers"]
 
 
 def test_the_rows_of_a_colony(multi):

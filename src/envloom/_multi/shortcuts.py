@@ -7,6 +7,7 @@ step. An MPE env computes each observation three times, which is half of its ste
 from __future__ import annotations
 
 import functools
+import types
 from typing import Any
 
 from gymnasium.spaces import Discrete
@@ -18,11 +19,11 @@ _OF_LISTED_ENVS = tuple(f"{package}." for package in PACKAGES)
 
 def trimmed(env: Any) -> Any:
     """The env without those outer wrappers that only repeat the batch's own checks."""
-    name = _stock_wrapper(env)
-    if name == "aec_to_parallel_wrapper":
+    if _stock_wrapper(env) == "aec_to_parallel_wrapper":
         inner = env.aec_env = trimmed(env.aec_env)
         if _is_mpe(inner):  # the wrapper drops what `last` observes
             inner.last = functools.partial(inner.last, observe=False)
+    name = _bare_wrapper(env)
     is_check = name == "OrderEnforcingWrapper" or (
         name == "AssertOutOfBoundsWrapper" and _has_fixed_choices(env.unwrapped)
     )
@@ -31,7 +32,7 @@ def trimmed(env: Any) -> Any:
 
 def for_legal_moves(env: Any) -> Any:
     """The env below an outer wrapper that acts only on a move which the observed mask forbids."""
-    if _stock_wrapper(env) == "TerminateIllegalWrapper" and _has_fixed_choices(game := env.env):
+    if _bare_wrapper(env) == "TerminateIllegalWrapper" and _has_fixed_choices(game := env.env):
         spaces = (getattr(game.observation_space(x), "spaces", ()) for x in game.possible_agents)
         if all("action_mask" in parts for parts in spaces):
             return game
@@ -40,7 +41,7 @@ def for_legal_moves(env: Any) -> Any:
 
 def state_is_observations(env: Any) -> bool:
     """Whether ``state()`` joins the observations that a step has just given."""
-    return _stock_wrapper(env) == "aec_to_parallel_wrapper" and _is_mpe(env.aec_env)
+    return _stock_wrapper(env) == "aec_to_parallel_wrapper" and _is_mpe(env.aec_env, but="last")
 
 
 def _stock_wrapper(env: Any) -> str | None:
@@ -48,14 +49,24 @@ def _stock_wrapper(env: Any) -> str | None:
     return type(env).__name__ if is_stock else None
 
 
-def _is_mpe(env: Any) -> bool:
+def _bare_wrapper(env: Any) -> str | None:
+    """As ``_stock_wrapper``, if its env answers as it does. A wrapper does not forward ``last``."""
+    name = _stock_wrapper(env)
+    if name is None or [key for key in vars(env) if not key.startswith("_")] != ["env"]:
+        return None
+    last = getattr(type(env), "last", None)
+    is_same = getattr(getattr(env.env, "last", None), "__func__", None) is last
+    return name if is_same else None
+
+
+def _is_mpe(env: Any, but: str = "") -> bool:
     """Whether this is an env of mpe2, with that package's plain ways to observe."""
     methods = (getattr(type(env), name, None) for name in ("observe", "state"))
     homes = {getattr(method, "__module__", None) for method in methods}
     return (
         homes == {"mpe2._mpe_utils.simple_env"}
-        and type(env.scenario).__module__.startswith("mpe2.")
-        and not (_is_patched(env) or _is_patched(env.scenario))
+        and all(type(x).__module__.startswith("mpe2.") for x in (env, env.scenario))
+        and not (_is_patched(env, but) or _is_patched(env.scenario))
     )
 
 
@@ -68,6 +79,15 @@ def _has_fixed_choices(env: Any) -> bool:
     )
 
 
-def _is_patched(instance: Any) -> bool:
+def _is_patched(instance: Any, but: str = "") -> bool:
+    """Whether a method other than ``but`` was replaced, on the instance or on its classes."""
     kind = type(instance)
-    return any(name != "last" and callable(getattr(kind, name, None)) for name in vars(instance))
+    if any(name != but and callable(getattr(kind, name, None)) for name in vars(instance)):
+        return True
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    return any(
+        method.__globals__.get("__name__") != base.__module__
+        for base in kind.__mro__
+        for method in vars(base).values()
+        if type(method) is types.FunctionType
+    )
