@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from agents import Colony, play
+from agents import Colony, Team, play
 from mpe2 import simple_tag_v4
 from pettingzoo.utils import BaseWrapper, parallel_to_aec
 
@@ -161,3 +161,36 @@ class Sloppy(Colony):
 
 def test_an_env_that_only_bends_the_rules_gives_the_same_rows(multi):
     assert play(multi(Sloppy, 2), Colony, 14) == 4
+
+
+class Respawns(Team):
+    """Its second mate ends at step 2, and is listed again from step `back` on."""
+
+    def __init__(self, back):
+        super().__init__(steps=6, dies=2)
+        self.back = back
+
+    def step(self, actions):
+        result = super().step(dict.fromkeys(self.agents, 0) | actions)
+        if self.t == self.back:
+            self.agents = list(self.possible_agents)
+            for given, new in zip(result[::4], self.observed(), strict=True):
+                given.update(new)
+            result[2].setdefault("mate_1", False)
+            result[3].setdefault("mate_1", False)
+        return result
+
+
+def test_an_agent_may_come_back_but_not_play_on_after_its_end(multi):
+    envs = multi(lambda: Respawns(back=3), 1)
+    envs.reset()
+    steps = [envs.step(envs.sample_actions())["mate"] for _ in range(4)]
+    assert steps[2].running.first.tolist() == [False, True, False]
+    assert steps[3].episode_length.tolist() == [4, 1, 4]
+
+    envs = multi(lambda: Respawns(back=2), 1)
+    envs.reset()
+    for _ in range(2):
+        envs.step(envs.sample_actions())
+    with pytest.raises(EnvError, match="'mate_1' ended, but stayed in agents and played on"):
+        envs.step(envs.sample_actions())

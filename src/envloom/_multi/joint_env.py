@@ -268,9 +268,11 @@ class ParallelAgents(JointEnv):
     """For an env in which all live agents act at once."""
 
     envloom_adapter = True  # owns none of the env's attributes; see layers.owner
+    just_ended: Sequence[Agent] = ()  # those of `listed_dead` that ended in the latest step
 
     def _begin(self, result: Any) -> None:
         self.listed_dead: list[Agent] = []
+        self.just_ended = ()
         obs, infos = _dicts(result, ("observations", "infos"))
         for name in self.env.agents:
             self._report(name, obs.get(name), 0.0, False, False, infos.get(name))
@@ -286,6 +288,11 @@ class ParallelAgents(JointEnv):
             # Some envs keep listing an agent that has ended.
             is_dead = terminations.get(name) or truncations.get(name)
             if not (is_dead or (name in self.listed_dead and name not in obs)):
+                if name in self.just_ended:  # a plain loop would have given it an action
+                    raise BadValue(
+                        f"agent {name!r} ended, but stayed in agents and played on: leave it out "
+                        "of agents until it is born again, or do not end it"
+                    )
                 reported[name] = None
         for name in rewards.keys() - reported.keys():
             self._refuse_stray(name, rewards[name])
@@ -295,6 +302,7 @@ class ParallelAgents(JointEnv):
             if name in live and name not in present:
                 raise BadValue(f"agent {name!r} left without being terminated or truncated")
         self.listed_dead = [name for name in present if name not in live]
+        self.just_ended = self.listed_dead and [x for x in self.listed_dead if x in reported]
 
     def _refuse_stray(self, name: Agent, reward: Any) -> None:
         """A reward of 0 for an agent that is not alive loses nothing, and many envs give one."""
