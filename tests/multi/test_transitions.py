@@ -7,11 +7,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import supersuit
-from agents import EXAMPLES, REAL, BareEnv, Colony, Team, by_agent, play, play_real
+from agents import EXAMPLES, REAL, BareEnv, Colony, Team, by_agent, play, play_real, row_of
 from gymnasium import spaces
 from mpe2 import simple_spread_v4, simple_tag_v4
-from pettingzoo.classic import tictactoe_v3
-from pettingzoo.utils import parallel_to_aec
+from pettingzoo.classic import rps_v2, tictactoe_v3
+from pettingzoo.utils import BaseWrapper, parallel_to_aec
 from pettingzoo.utils.wrappers import MultiEpisodeParallelEnv, OrderEnforcingWrapper
 
 import envloom
@@ -262,6 +262,33 @@ def test_a_declared_state_that_is_not_implemented_is_none(multi):
             raise NotImplementedError
 
     assert multi(Stateless, 2).reset()["mate"].state is None
+
+
+def test_a_wrapper_may_give_the_state_that_its_env_lacks(multi):
+    class Stateful(BaseWrapper):
+        def state(self):
+            return np.array([7])
+
+    envs = multi(
+        rps_v2.env, 1, wrappers=[Stateful, OrderEnforcingWrapper, supersuit.clip_reward_v0]
+    )
+    assert envs.reset()["player"].state.tolist() == [[7]]
+
+
+@pytest.mark.parametrize(
+    ("states", "error", "words"),
+    [
+        ([{"a": 1}, {"a": 1, "b": 2}], envloom.UsageError, "differ in their keys"),
+        ([{"a": 1, "b": 2}, {"a": 1}], envloom.UsageError, "differ in their keys"),
+        ([np.ones(2), None], envloom.EnvError, "env 1 gave None from state"),
+    ],
+)
+def test_unlike_states_are_neither_cut_nor_padded(multi, states, error, words):
+    kinds = [type("Own", (Colony,), {"state": lambda _, x=x: x}) for x in states]
+    step = multi(kinds).reset()["queen"]
+    with pytest.raises(error, match=words):
+        _ = step.state
+    np.testing.assert_equal(row_of(step[:1].state, 0), states[0])
 
 
 def test_the_state_can_be_left_out(multi):

@@ -130,7 +130,7 @@ class AgentReader(Reader):
     def states(self, cells: Array, env_ids: Array) -> Any:
         """Each env's cell is thawed once, however many agents share it."""
         places: dict[int, int] = {}
-        states, index, has_none = list[Any](), [], False
+        states, index, has_none, lacking = list[Any](), [], False, None
         for cell, env_id in zip(cells.tolist(), env_ids.tolist(), strict=True):
             if id(cell) not in places:
                 places[id(cell)] = len(states)
@@ -139,15 +139,22 @@ class AgentReader(Reader):
                     raise EnvError(env_id, f"failed in state(): {info['state error']}")
                 states.append(info.get("state"))
                 has_none |= states[-1] is None and "fault" not in info
+                if info.get("state", 0) is None:
+                    lacking = env_id
             index.append(places[id(cell)])
         example = next((state for state in states if state is not None), None)
         if example is None:
             if has_none or getattr(self.state_space, "shape", None) is None:
                 return None
             example = np.zeros(self.state_space.shape, self.state_space.dtype)
+        if lacking is not None:
+            raise EnvError(lacking, "gave None from state(), though other rows have a state")
         # A row that a fault has cut has no final state.
         zeros = trees.map_leaves(np.zeros_like, example)
         states = [zeros if state is None else state for state in states] or [zeros]
+
+        if any(_nesting(state) != _nesting(zeros) for state in states):
+            raise UsageError("the envs' states differ in their keys: read them apart")
 
         def column(*values: Any) -> Any:
             try:
@@ -157,6 +164,10 @@ class AgentReader(Reader):
             return self.arrays.adopt(stacked.take(np.array(index, np.int64), 0), "state")
 
         return trees.map_leaves(column, *states)
+
+
+def _nesting(state: Any) -> Any:
+    return trees.map_leaves(lambda _: None, state)
 
 
 class AgentStep(Step):

@@ -113,8 +113,7 @@ class JointEnv(gymnasium.Env[Any, Any]):
         # Only a step has rows, so an agent that ended before anyone acted is reported by the first.
         ended = [report for report in self.reports if not report[2] & ACTS]
         self.reports = [report for report in self.reports if report[2] & ACTS]
-        core = getattr(self.env, "unwrapped", self.env)  # its `state` may be any attribute
-        self.has_state = self._wants_state and callable(getattr(core, "state", None))
+        self.has_state = self._wants_state and _has_state(self.envloom_layers())
         result = self._packet()
         self.reports = ended
         return result
@@ -354,6 +353,15 @@ class _Groups(dict[str, Group]):
 
     def __missing__(self, key: str) -> Group:
         return self.setdefault(key, Group.from_key(key))
+
+
+def _has_state(layers: Sequence[Any]) -> bool:
+    """Whether ``state`` is a method below the wrappers that forward it. It may be any attribute."""
+    core = getattr(layers[0], "unwrapped", layers[0])
+    homes = (getattr(getattr(x, "state", None), "__module__", None) for x in layers[:-1])
+    return callable(getattr(core, "state", None)) or any(
+        home and not home.startswith(("pettingzoo.", "supersuit.")) for home in homes
+    )
 
 
 _OF_A_STEP = ("observations", "rewards", "terminations", "truncations", "infos")
