@@ -359,3 +359,12 @@ def test_made_up_agents_get_groups_as_they_appear(multi):
         births.update(steps["ant"].running[steps["ant"].running.first].agent)
     assert births == {f"ant_{i}": 2 for i in range(1, 31)}
     assert steps["ant"].running.agent_id.tolist() == [29, 30] * 2
+
+
+def test_possible_agents_may_be_an_array(multi):
+    def factory():
+        env = Colony()
+        env.possible_agents = np.array(env.possible_agents)
+        return env
+
+    assert play(multi(factory, 1), factory, 6)

@@ -120,7 +120,8 @@ def checked_groups(given: Any) -> dict[str, tuple[Agent, ...]] | None:
 
 def groups_of(env: Any, given: Mapping[str, Sequence[Agent]] | None) -> list[Group]:
     """The groups of the agents that an env declares, or that the user has listed."""
-    declared = list(getattr(env, "possible_agents", None) or ())
+    possible = getattr(env, "possible_agents", None)
+    declared = [] if possible is None else list(possible)
     if given is None:
         return _default_groups(env, declared)
     listed = [agent for agents in given.values() for agent in agents]
