@@ -60,7 +60,7 @@ class Choice:
         needs_workers = plan.timeout is not None or plan.restart or recipes[0].worker_init
         alone = plan.num_envs == 1 and not needs_workers
         is_free = (name, workers, plan.start, plan.record) == ("auto", None, "auto", None)
-        # With more cores, workers would win wherever episodes are short, since resets are Python.
+        # On more cores, threads are unmeasured, and a reset in Python would hold up more of them.
         self._may_stay = is_free and count <= 2 and not _against_threads(recipes, plan)
         self._name = ("serial" if alone else "process") if name == "auto" else name
         if machine.WINDOWS and self._name == "process" and self._compiled is None:
