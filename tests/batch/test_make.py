@@ -30,7 +30,7 @@ from envloom._util import machine
         ({"num_envs": 0}, "num_envs must be"),
         ({"num_envs": 2.0}, "num_envs must be"),
         ({"workers": 0}, "workers must be"),
-        ({"backend": "threads"}, "backend must be"),
+        ({"backend": "fibres"}, "backend must be"),
         ({"array": "cupy"}, "array must be"),
         ({"device": "cuda"}, 'needs array="torch"'),
         ({"array": "torch", "device": "gpu7"}, "torch cannot use"),

@@ -128,7 +128,7 @@ def test_version(envloom):
         ("run CartPole-v1 --policy mine:broken", "observations"),
         ("info CartPole-v1 --env-kwargs nonsense", "JSON"),
         ("bench mine:Broken-v0", "ZeroDivisionError"),
-        ("run CartPole-v1 --backend threads", "backend must be"),
+        ("run CartPole-v1 --backend fibres", "backend must be"),
         ("bench CartPole-v1 --network keras", "--network must be"),
         ("list zzzz", "no env matches"),
         ("fly", "fly"),
