@@ -25,7 +25,7 @@ EXAMPLES = {  # each example's env, and the mean return that it must reach
     "reinforce": ("CartPole-v1", 400),
     "sac": ("Pendulum-v1", -250),
     "sarsa": ("FrozenLake-v1", 0.6),
-    "ppo_pixels": ("procgen/starpilot", None),
+    "ppo_pixels": ("procgen/coinrun", None),
 }
 
 
@@ -98,6 +98,9 @@ def print_table(logs):
         seconds = max(int(log.split()[-1]) for log in runs)
         print(f"| `{name}.py` | {env} | {mark or ''} | {cells} | {seconds} |")
         if "gap=" in runs[0]:
+            first = (log.partition("before training")[2] for log in runs)
+            cells = " | ".join(figure_of(log, "mean", "ci95") for log in first)
+            print(f"| | before training | | {cells} | |")
             gaps = " | ".join(figure_of(log, "gap", "gap_ci95") for log in runs)
             print(f"| | its generalisation gap | | {gaps} | |")
 

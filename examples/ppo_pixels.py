@@ -85,7 +85,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=150_000, help="env steps to train for")
-    parser.add_argument("--game", default="starpilot")
+    parser.add_argument("--game", default="coinrun", help="most others learn more slowly")
     parser.add_argument("--backgrounds", action="store_true", help="as published; slower to learn")
     parser.add_argument("--levels", type=int, default=200, help="levels to train on")
     parser.add_argument("--held-out", type=int, default=100, help="levels in each other split")
