@@ -3,6 +3,7 @@
 import pytest
 from scripts import output_of
 
+SHORT = {"max_episode_steps": 6}
 RESUME = """
     import os, signal, envloom
     from envloom._state import journal
@@ -63,6 +64,7 @@ BULLET = """import gymnasium as gym, numpy as np, pybullet
         (BULLET, "Ball", 40, {}),
         # It draws each episode's goal from a new generator, so every episode needs a seed.
         ("", "'panda_gym:PandaReach-v3'", 70, {"levels": range(10**6)}),
+        ("", "'panda_gym:PandaReach-v3'", 9, {"levels": range(10**6), "env_kwargs": SHORT}),
         ("", "'gym_anytrading:stocks-v0'", 40, {"env_kwargs": {"frame_bound": (30, 60)}}),
         (
             "import gymnasium as gym",
@@ -71,11 +73,34 @@ BULLET = """import gymnasium as gym, numpy as np, pybullet
             {},
         ),
     ],
-    ids=["PyBullet", "PyBullet at a reset", "panda-gym", "gym-anytrading", "dm_control"],
+    ids=["PyBullet", "PyBullet at a reset", "panda", "short panda", "anytrading", "dm_control"],
 )
 def test_a_load_and_a_restart_give_the_same_future(tmp_path, imports, env, steps, more):
     lines = output_of(tmp_path, RESUME.format(**locals())).splitlines()
     assert [x for x in lines if x.startswith(("load", "restart"))] == ["load True", "restart True"]
+
+
+def test_an_env_that_cannot_be_replayed_restarts_on_a_connection_of_its_own(tmp_path):
+    source = f"""
+        import gc, os, signal, gymnasium as gym, numpy as np, envloom
+        from gymnasium.wrappers import TransformReward
+        from oracle import played
+
+        def make():
+            env = gym.make("panda_gym:PandaPush-v3", **{SHORT})
+            env.unwrapped.collect = gc.collect
+            return TransformReward(env, lambda x: x + np.random.default_rng().random())
+
+        with envloom.make_vec(make, 3, seed=0, workers=1, on_fault="restart") as envs:
+            envs.reset()
+            played(envs, 9)
+            os.kill(envs.worker_pids[0], signal.SIGKILL)
+            cuts = envs.step(envs.sample_actions()).fault.astype(int)
+            envs.call("collect")  # a dropped instance disconnects whichever number it holds
+            cuts += sum(envs.step(envs.sample_actions()).fault for _ in range(8))
+            print(cuts)
+    """
+    assert output_of(tmp_path, source).endswith("[1 1 1]")
 
 
 def test_crafter_saves(tmp_path):

@@ -187,7 +187,7 @@ class FindHandles(Trial[Handles]):
                 obs, reward, *_, terminated, truncated, _ = state.run(state.env.step, action)
                 yield obs, reward
                 if terminated or truncated:
-                    yield state.reset(None)[0]
+                    yield state.reset(seed)[0]  # with no seed, some envs do not repeat themselves
 
         try:
             changes = (event.change for event in self.history.events)

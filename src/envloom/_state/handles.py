@@ -81,10 +81,15 @@ def find_handles(new_player: NewPlayer, saved: Attributes) -> Handles:
             why = f"its instances share {name}, so that moving one changes another"
             return Handles(shared=f"{why}: give each its own")
     likely, suspects = likely - picked_files, likely | picked_files
+    harmless = []
     for found in itertools.islice(_guesses(likely, varying), _MOST_TRIES):
-        if _play_alike(new_player, found):
-            return Handles(frozenset(found), frozenset(suspects - found))
-    return Handles(frozenset(likely), frozenset(picked_files))
+        with contextlib.suppress(Exception):
+            if _play_alike(new_player, found):
+                return Handles(frozenset(found), frozenset(suspects - found))
+            harmless.append(found)
+    # The env does not repeat itself, so only an error can show that a handle was copied.
+    found = harmless[0] if harmless else likely
+    return Handles(frozenset(found), frozenset(suspects - found))
 
 
 def _shared_attribute(played: Player, idle: Player, before: dict[Path, bytes]) -> str | None:
@@ -132,7 +137,10 @@ def _exists(value: Any) -> bool:
 
 
 def _play_alike(new_player: NewPlayer, handles: set[Path]) -> bool:
-    """Whether two instances are independent copies, once all but ``handles`` has been copied."""
+    """Whether two instances are independent copies, once all but ``handles`` has been copied.
+
+    It raises what they raise, as the second does if the first has closed its simulator.
+    """
     with _pair(new_player) as (first, second):
         own = capture(second.stack)
         try:
@@ -143,8 +151,6 @@ def _play_alike(new_player: NewPlayer, handles: set[Path]) -> bool:
             ]
             first.close()
             list(second.play())
-        except Exception:
-            return False
         finally:
             restore(second.stack, own)  # so that it closes what it opened
     return all(ours == theirs for ours, theirs in results)
