@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import gymnasium
 import minigrid  # noqa: F401 (registers its ids)
@@ -36,7 +37,8 @@ def live_through_everything(build, names, edit, **same):
     real.play(envs, 12)
     real.set_attr(envs, *edit)
     real.play(envs, 4)
-    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    if sys.platform != "win32":  # which has no workers
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
     real.play(envs, 6)
     for source, target in ((envs, python), (python, envs)):
         target.load_state_dict(source.state_dict())
