@@ -48,6 +48,7 @@ LEFT_OUT = {
     "a script that asks for workers": ["test_a_new_process_with_other_workers"],
     "a command that asks for workers": ["test_bench_of_one_back_end", "test_run_takes_a_back_end"],
     "fork": ["test_a_forked_child_sends_back", "test_threads_end_with_the_batch_and_a_forked"],
+    "workers": ["test_global_generators_differ_between", "test_a_slow_reset_neither_blocks"],
     "a worker to crash": ["test_it_brings_a_batch_back_after_a_fault", "test_a_killed_worker"],
     "workers to choose from": ["test_auto_takes_threads_unless", "test_auto_gives_a_few_quick"],
     "affinity": ["test_such_a_batch_can_be_saved_after_an_interrupt"],
