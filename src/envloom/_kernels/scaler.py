@@ -27,7 +27,8 @@ _NOT_ENDED = bytes(np.flatnonzero(~AUTO_RESET).tolist())
 
 def scaler_beside_kernel(given: Normalize | Normalizer, layout: Layout, size: int) -> Scaler:
     """For a process that steps a kernel, and so has paid for loading Numba."""
-    foreign = any(leaf.dtype in (np.float16, np.longdouble) for leaf in layout.leaves)  # to Numba
+    # Numba lacks these. On Windows, longdouble's dtype equals float64's, so the types are compared.
+    foreign = any(leaf.dtype.type in (np.float16, np.longdouble) for leaf in layout.leaves)
     return (Scaler if foreign else CompiledScaler)(given, layout, size)
 
 
