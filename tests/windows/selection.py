@@ -58,6 +58,9 @@ LEFT_OUT = {
     "workers to choose from": ["test_auto_takes_threads_unless", "test_auto_gives_a_few_quick"],
     "a fallback to workers": ["test_numba_is_imported_only_for_a_kernel"],
     "Linux's layout of a PCG64": ["test_levels_are_drawn_and_seeded", "test_a_stand_in_becomes"],
+    "the server to round as Windows does": [
+        f"test_real_envs[connect-{name}" for name in ("Pendulum", "LunarLander", "Hopper")
+    ],
     "affinity": ["test_such_a_batch_can_be_saved_after_an_interrupt"],
     "a terminal": ["test_run_shows_a_bar", "test_there_is_a_bar_on_a_terminal"],
     "a fork, to see a faked version of MuJoCo": ["test_mujoco[Pusher-v4]"],
