@@ -153,7 +153,8 @@ class AgentReader(Reader):
         zeros = trees.map_leaves(np.zeros_like, example)
         states = [zeros if state is None else state for state in states] or [zeros]
 
-        if any(_nesting(state) != _nesting(zeros) for state in states):
+        nesting = _nesting(zeros)
+        if any(_nesting(state) != nesting for state in states):
             raise UsageError("the envs' states differ in their keys: read them apart")
 
         def column(*values: Any) -> Any:
