@@ -1,4 +1,6 @@
 import os
+import random
+import sys
 
 # Two test files run at once, so a pool's idle threads must sleep. If they spun, a small PPO run
 # would take several times as long. The libraries read these as they load.
@@ -6,6 +8,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 import hypothesis
+import numpy as np
 import pytest
 import serving
 
@@ -25,6 +28,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Seeds the global generators, from which TorchRL, SB3 and some envs draw."""
+    seed = int(os.environ.get("SEED") or 0)
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 @pytest.fixture(params=["serial", "process"])

@@ -106,7 +106,7 @@ def test_a_collector_gets_the_data_of_the_bare_envs(multi, case):
     env = to_torchrl(multi(factories, seed=3), return_state=case not in ("turns", "cards"))
     env.check_env_specs(break_when_any_done="both")
     env = to_torchrl(multi(factories, seed=3), return_state="state" in env.observation_spec)
-    data = collected(env, 14)
+    data = collected(env, 50 if case == "cards" else 14)  # longer than any episode
     for own, factory, seed in zip(data.unbind(0), factories, env.batch.seeds, strict=True):
         assert assert_follows(own, factory, seed, env.group_map) > 0
 

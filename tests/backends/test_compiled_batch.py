@@ -362,7 +362,7 @@ def test_levels_are_drawn_and_seeded_in_compiled_code(pair, env_id, levels):
 
 def test_a_stand_in_becomes_the_generator_that_numpy_would_have():
     current, in_use = np.zeros((2, 1), np.int64)
-    compiled, draws = CompiledLevels([12], current, in_use), np.random.default_rng()
+    compiled, draws = CompiledLevels([12], current, in_use), np.random.default_rng(0)
     compiled.draw_with(0, draws)
     assert compiled.real_generator(0) is None
     compiled.begin(np.arange(1), np.full(1, FIRST, np.uint8))

@@ -1,5 +1,7 @@
 """Random spaces and calls, and ways to hold a batch to the plain loop of `oracle`."""
 
+import copy
+
 import pytest
 from gymnasium import spaces
 from hypothesis import strategies as st
@@ -80,6 +82,8 @@ class Twin:
     def __init__(self, envs, loop):
         self.envs, self.loop = envs, loop
         self.flying = {}
+        self.action_space = copy.deepcopy(envs.single_action_space)
+        self.action_space.seed(0)
 
     def make_calls(self, calls):
         """Plays a list from CALLS, and leaves no env in flight."""
@@ -96,7 +100,7 @@ class Twin:
 
     def step(self, given_ids, method="step"):
         ids = sorted(self.loop.waiting.keys() - self.flying) if given_ids is None else given_ids
-        actions = [self.envs.single_action_space.sample() for _ in ids]
+        actions = [self.action_space.sample() for _ in ids]
         call = getattr(self.envs, method)
         if not ids or any(i in self.flying or i not in self.loop.waiting for i in ids):
             return self.refused(call, actions, given_ids)
