@@ -403,6 +403,7 @@ def test_a_cut_episode_is_truncated_and_marked(serial, tmp_path, mode):
     assert envs.step([0, 0])[0][1] == [0 if mode is NEXT else 1]
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_changes_nothing(build):
     factory = functools.partial(gym.make, "Taxi", max_episode_steps=4)
     envs = build(factory, 3, on_fault="restart")

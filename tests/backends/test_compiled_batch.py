@@ -149,6 +149,7 @@ def test_a_gymnasium_with_other_equations_is_noticed(monkeypatch):
         envloom.make_vec("Pendulum-v1", backend="compiled")
 
 
+@pytest.mark.needs_linux("workers")
 def test_numba_is_imported_only_for_a_kernel_and_may_be_missing(tmp_path):
     source = """
         import sys, envloom, kernels
@@ -340,6 +341,7 @@ def test_levels(pair, monkeypatch, autoreset):
     ids=str,
 )
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Taxi-v4"])
+@pytest.mark.needs_linux("a PCG64 with native 128-bit integers")
 def test_levels_are_drawn_and_seeded_in_compiled_code(pair, env_id, levels):
     fickle = {"fickle_passenger": True, "fickle_probability": 1.0} if env_id == "Taxi-v4" else {}
     both = pair(env_id, 3, levels=levels, env_kwargs={"max_episode_steps": 3, **fickle})
@@ -360,6 +362,7 @@ def test_levels_are_drawn_and_seeded_in_compiled_code(pair, env_id, levels):
     assert not draws
 
 
+@pytest.mark.needs_linux("a PCG64 with native 128-bit integers")
 def test_a_stand_in_becomes_the_generator_that_numpy_would_have():
     current, in_use = np.zeros((2, 1), np.int64)
     compiled, draws = CompiledLevels([12], current, in_use), np.random.default_rng(0)
@@ -527,6 +530,7 @@ def test_a_checkpoint_with_an_unsupported_state(pair, auto):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.needs_linux("fork")
 def test_threads_end_with_the_batch_and_a_forked_child_needs_none(monkeypatch):
     monkeypatch.setattr(thread_pool, "SECONDS_PER_THREAD", 1e-9)
     before = set(threading.enumerate())

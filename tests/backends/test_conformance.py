@@ -5,6 +5,7 @@ Where a layout only carries the same rows another way, it gets half of the cases
 """
 
 import functools
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -67,6 +68,9 @@ def layout(request, monkeypatch):
 
 @across_layouts("env_id", ENVS)
 def test_real_envs(build, layout, env_id, autoreset):
+    rounds = env_id in ("Pendulum-v1", "LunarLander-v3", "Hopper-v5")
+    if rounds and layout["backend"] == "remote" and sys.platform == "win32":
+        pytest.skip("the server runs on Linux, whose floats differ in the last bits")
     kwargs = {"max_episode_steps": 40}
     envs = build(env_id, N, seed=7, autoreset=autoreset, env_kwargs=kwargs, **layout)
     module = "minigrid:" if env_id.startswith("MiniGrid") else ""

@@ -72,6 +72,7 @@ FUTURE = """
         ("procgen/coinrun", {"levels": range(9)}),
     ],
 )
+@pytest.mark.needs_linux("workers")
 def test_a_new_process_with_other_workers_gets_the_same_1000_steps(
     serial, tmp_path, name, arguments
 ):
@@ -566,6 +567,7 @@ def test_the_journal_does_not_grow_without_bound(serial, monkeypatch, length):
     assert sizes[2] - sizes[0] < 30_000
 
 
+@pytest.mark.needs_linux("the installed command")
 def test_the_command_saves_and_resumes(tmp_path):
     source = """
         import json, subprocess, sys

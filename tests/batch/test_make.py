@@ -167,6 +167,7 @@ def test_a_batch_that_cannot_fit_is_refused_with_the_figure(batch):
     ],
     ids=["cgroup v2", "cgroup v1"],
 )
+@pytest.mark.needs_linux("Linux's measures of memory")
 def test_a_containers_limits_on_cores_and_memory_are_read(tmp_path, monkeypatch, membership, files):
     for name, text in {**files, "self/cgroup": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -179,6 +179,7 @@ def test_an_id_or_a_file_whose_meaning_has_changed_gets_no_mere_copy(build, monk
 
 @pytest.mark.parametrize("env", ["Hopper-v5", Walk])
 @pytest.mark.usefixtures("short_journal")
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_comes_back_to_the_restored_future(build, caplog, env):
     envs = started(build(env, 4, on_fault="restart", timeout=60), 12)
     [snapshot] = envs.snapshot([0])
@@ -332,6 +333,7 @@ def test_a_refusal_changes_nothing(build):
         build(Walk, 1).snapshot()
 
 
+@pytest.mark.needs_linux("workers")
 def test_it_brings_a_batch_back_after_a_fault(build, tmp_path):
     envs = started(build(functools.partial(Cued, tmp_path / "cue", "exit"), 2))
     taken, expected = envs.snapshot(), future(envs)

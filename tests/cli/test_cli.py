@@ -61,6 +61,7 @@ def test_run_with_no_finished_episode(envloom):
     assert result.stderr == ""
 
 
+@pytest.mark.needs_linux("a terminal")
 def test_run_shows_a_bar_on_a_terminal():
     reader, terminal = os.openpty()
     line = [*COMMAND, "run", "CartPole-v1", "--num-envs", "1", "--steps", "300"]
@@ -94,6 +95,7 @@ def test_bench_times_every_back_end_and_peer(envloom):
 
 
 @pytest.mark.parametrize("env", ["Blackjack-v1", "Pendulum-v1"])
+@pytest.mark.needs_linux("workers")
 def test_bench_of_one_back_end(envloom, env):
     flags = "--num-envs 2 --rounds 1 --seconds 0.02 --backend process --workers 1 --network numpy"
     output = envloom(f"bench {env} {flags}").stdout
@@ -103,6 +105,7 @@ def test_bench_of_one_back_end(envloom, env):
     assert "cannot run" not in output
 
 
+@pytest.mark.needs_linux("workers")
 def test_run_takes_a_back_end_and_workers(envloom):
     line = "run CartPole-v1 --seed 0 --steps 50 --json"
     flags = ("--backend serial", "--backend process --workers 3")
@@ -111,6 +114,7 @@ def test_run_takes_a_back_end_and_workers(envloom):
     assert serial["mean_return"] == process["mean_return"]
 
 
+@pytest.mark.needs_linux("the installed command")
 def test_version(envloom):
     result = envloom("--version")
     assert (result.returncode, result.stdout) == (0, f"envloom {metadata.version('envloom')}\n")

@@ -283,6 +283,7 @@ def test_no_other_level_is_played_in_place_of_one_that_fails(serial):
         evaluate(serial(FailsOnLevelOne, 2, levels=range(50), on_fault="restart"), zeros)
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_changes_no_return(build, serial):
     envs, calls = build("CartPole-v1", 3, backend="process", on_fault="restart"), itertools.count()
 
@@ -331,6 +332,7 @@ def test_steps_in_flight_are_not_thrown_away(serial):
     assert len(envs.recv()) == 2
 
 
+@pytest.mark.needs_linux("a terminal")
 def test_there_is_a_bar_on_a_terminal_only(serial, capfd):
     assert len(evaluate(serial(Counter, 2), zeros)) == 100
     assert capfd.readouterr() == ("", "")

@@ -386,6 +386,7 @@ def test_a_fault_row_is_masked_and_keeps_its_flags(started, autoreset):
     assert data.mask[:, 1].all()
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_and_a_checkpoint_change_nothing(started, build):
     env = functools.partial(Sampler, *SPACES["image"])
     envs, twin = started(env, 4, backend="process", on_fault="restart"), started(env, 4)

@@ -364,6 +364,7 @@ def test_states_through_a_batch(backend):
 
 @pytest.mark.skipif(ale_py.__version__ != "0.12.1", reason="a state is for one version of ale-py")
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.needs_linux("the C++ library that the states were saved with")
 def test_a_stored_state_of_each_format_loads(version):
     env, twin = engine("Pong", sticky=0.25), engine("Pong", sticky=0.25)
     env.set_state((DATA / f"atari_state_{version}.bin").read_bytes())

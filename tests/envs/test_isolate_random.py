@@ -75,6 +75,7 @@ def test_an_env_plays_as_it_would_alone_and_the_caller_is_left_alone(
 
 
 @pytest.mark.usefixtures("short_journal")
+@pytest.mark.needs_linux("workers")
 def test_it_repeats_on_any_layout_and_can_be_saved_and_restarted(build):
     make = functools.partial(build, Global, 3, isolate_random=True, levels=range(1000))
     envs, calm = make(seed=0, on_fault="restart"), make(seed=0, backend="serial")
@@ -86,6 +87,7 @@ def test_it_repeats_on_any_layout_and_can_be_saved_and_restarted(build):
     resumes(envs, make(seed=1, workers=1))
 
 
+@pytest.mark.needs_linux("a fork, in which torch is imported already")
 def test_without_it_the_refusal_names_it(batch):
     plain, isolated = batch(Global, 2), batch(Global, 2, isolate_random=True)
     plain.reset(), isolated.reset()

@@ -47,6 +47,8 @@ def live_through_everything(build, names, edit, **same):
 
 @pytest.mark.parametrize("name", MUJOCO)
 def test_mujoco(build, monkeypatch, name):
+    if name == "Pusher-v4" and not hasattr(os, "fork"):
+        pytest.skip("a save is verified in a new interpreter, which sees MuJoCo's true version")
     monkeypatch.setattr(mujoco, "__version__", "2.3.7")  # or Pusher-v4 refuses to be made
     live_through_everything(build, [name] * 2, ("frame_skip", 3))
 

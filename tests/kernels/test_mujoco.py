@@ -219,6 +219,7 @@ def test_envs_that_fall_soon_are_reset_by_the_kernel(build, name):
     real.play(envs, 30)
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_changes_nothing(short_journal):
     originals.check_killed_worker("Hopper-v5", 20)
 

@@ -324,12 +324,14 @@ def test_the_compiled_back_end_cannot_be_had_without_kernels():
         (2, {"wrappers": [gymnasium.Wrapper]}, "process"),
     ],
 )
+@pytest.mark.needs_linux("workers")
 def test_auto_gives_a_few_quick_envs_no_workers(monkeypatch, count, arguments, backend):
     monkeypatch.setattr(choice, "usable_cores", lambda: 2)
     with envloom.make_vec("MiniGrid-Empty-5x5-v0", count, **arguments) as envs:
         assert envs.describe()["backend"] == backend
 
 
+@pytest.mark.needs_linux("affinity")
 def test_such_a_batch_can_be_saved_after_an_interrupt_in_a_step_or_a_save(tmp_path):
     source = """
         import os, signal, numpy as np, envloom

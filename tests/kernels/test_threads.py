@@ -150,6 +150,7 @@ def test_the_timers_of_other_simulations_go_on_running(build):
         ("InvertedDoublePendulum-v5", {}, "process"),
     ],
 )
+@pytest.mark.needs_linux("workers")
 def test_auto_takes_threads_unless_something_asks_for_workers(
     build, monkeypatch, name, arguments, backend
 ):

@@ -179,6 +179,7 @@ def test_a_stuck_kernel_is_caught_by_the_timeout(build):
         envs.step([0] * 6)
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_comes_back_exactly(build):
     ours = build("Coins-v0", 4, seed=0, on_fault="restart")
     theirs = build(Coins, 4, seed=0, backend="serial")

@@ -73,6 +73,7 @@ def test_made_up_groups_keep_their_names(multi):
 
 
 @pytest.mark.parametrize("name", ["mpe2.simple_tag_v4", "pettingzoo.classic.connect_four_v3"])
+@pytest.mark.needs_linux("workers")
 def test_a_killed_worker_changes_nothing(multi, short_journal, name):
     kwargs = {"env_kwargs": REAL[name][0], "seed": 0}
     envs, plain = (

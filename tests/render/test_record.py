@@ -119,6 +119,7 @@ def test_an_atari_game_is_one_file_across_its_lives(build, tmp_path):
     assert len(frames_of(file)) == step.episode_length[0] + 1
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_restarted_worker_goes_on_in_a_new_file_and_records_no_replay(build, tmp_path):
     envs = build(lambda: Lamp(5), on_fault="restart", record=Record(tmp_path, format="gif"))
     envs.reset(), envs.step([0]), envs.step([0])
@@ -132,6 +133,7 @@ def test_an_env_with_no_picture_is_refused_when_it_is_made(batch, tmp_path):
         batch(Counter, 2, record=Record(tmp_path))
 
 
+@pytest.mark.needs_linux("the installed command")
 def test_the_command(tmp_path):
     line = "run CartPole-v1 --num-envs 1 --steps 60 --seed 0 --record out --json"
     command = [Path(sys.executable).with_name("envloom"), *line.split()]
@@ -216,6 +218,7 @@ def test_a_killed_process_leaves_files_that_play(tmp_path):
     assert gif == png == [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.needs_linux("Linux's measures of memory")
 def test_memory_is_flat(tmp_path):
     source = """
     sizes = []

@@ -125,6 +125,7 @@ def test_sampled_actions_repeat_and_are_independent(build):
     assert not np.isin(draws(seed=4, backend="serial"), actions).any()
 
 
+@pytest.mark.needs_linux("workers")
 def test_global_generators_differ_between_workers_and_repeat(build):
     def run(seed):
         envs = build(GlobalNoise, 4, seed=seed)
@@ -143,6 +144,7 @@ def test_the_callers_generators_are_never_reseeded(batch):
     assert (np.random.get_state()[1].tolist(), random.getstate()) == before
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_slow_reset_neither_blocks_nor_starves(build, tmp_path):
     envs = build([functools.partial(Gated, tmp_path / "open"), Counter])
     envs.reset()

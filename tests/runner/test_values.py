@@ -315,6 +315,7 @@ def _spoil(value):
 
 @settings(max_examples=300)
 @given(st.dictionaries(_INFO_KEYS, st.recursive(_INFO_LEAVES, _nested, max_leaves=6), max_size=4))
+@pytest.mark.needs_linux("a longdouble that is longer than float64")
 def test_any_info_comes_back_as_it_was(info):
     info = copy.deepcopy(info)
     expected, cells = _spelled(info), [{0: freeze_info(info)}]

@@ -41,6 +41,7 @@ def test_loading_an_instance_does_not_reset_its_class(tmp_path):
     ],
     ids=["shared", "shared without the private function", "not shared"],
 )
+@pytest.mark.needs_linux("fork")
 def test_a_forked_child_sends_back_the_scripts_own_enum(tmp_path, preparation, is_the_same):
     source = f"""
         import enum, os, pathlib, cloudpickle

@@ -43,29 +43,6 @@ FILES = [
     "state/test_set_order.py",
 ]
 
-# Tests whose own code needs what Windows or Wine lacks, by the start of their names.
-LEFT_OUT = {
-    "a script that asks for workers": ["test_a_new_process_with_other_workers"],
-    "a command that asks for workers": ["test_bench_of_one_back_end", "test_run_takes_a_back_end"],
-    "fork": ["test_a_forked_child_sends_back", "test_threads_end_with_the_batch_and_a_forked"],
-    "workers": ["test_global_generators_differ_between", "test_a_slow_reset_neither_blocks"],
-    "a worker to crash": ["test_it_brings_a_batch_back_after_a_fault", "test_a_killed_worker"],
-    "a worker to restart": ["test_it_repeats_on_any_layout", "test_a_restarted_worker_goes_on"],
-    "Linux's measures of memory": ["test_a_containers_limits", "test_memory_is_flat"],
-    "a fork, to name the generator": ["test_without_it_the_refusal_names_it"],
-    "a longdouble that is longer": ["test_any_info_comes_back"],
-    "an Atari state that was not made on Linux": ["test_a_stored_state_of_each_format"],
-    "workers to choose from": ["test_auto_takes_threads_unless", "test_auto_gives_a_few_quick"],
-    "a fallback to workers": ["test_numba_is_imported_only_for_a_kernel"],
-    "Linux's layout of a PCG64": ["test_levels_are_drawn_and_seeded", "test_a_stand_in_becomes"],
-    "the server to round as Windows does": [
-        f"test_real_envs[connect-{name}" for name in ("Pendulum", "LunarLander", "Hopper")
-    ],
-    "affinity": ["test_such_a_batch_can_be_saved_after_an_interrupt"],
-    "a terminal": ["test_run_shows_a_bar", "test_there_is_a_bar_on_a_terminal"],
-    "a fork, to see a faked version of MuJoCo": ["test_mujoco[Pusher-v4]"],
-    "envloom to be installed": ["test_version", "test_the_command"],
-}
 # A test is skipped once envloom has refused, in these words, something that it asks for.
 REFUSALS = {
     "which envloom does not have on Windows": "it needs workers",
@@ -84,12 +61,12 @@ def pytest_configure(config):
     serving.running = _linux_server
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     for module in {item.module for item in items if hasattr(item.module, "START")}:
         module.START = "auto"  # in place of "fork"
-    left_out = tuple(itertools.chain(*LEFT_OUT.values()))
-    config.hook.pytest_deselected(items=[x for x in items if x.name.startswith(left_out)])
-    items[:] = [x for x in items if not x.name.startswith(left_out)]
+    for item in items:
+        if mark := item.get_closest_marker("needs_linux"):
+            item.add_marker(pytest.mark.skip(f"it needs {mark.args[0]}"))
 
 
 @pytest.hookimpl(wrapper=True)
