@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from envloom._batch.snapshots import Snapshot
     from envloom._batch.vec_env import VecEnv
     from envloom._collect.agent_rollout import AgentRollout
+    from envloom._collect.collect import rollout
     from envloom._collect.decision import Decision
     from envloom._collect.evaluate import Evaluation, evaluate
     from envloom._collect.gap import SplitsEvaluation
-    from envloom._collect.rollout import Rollout, rollout
+    from envloom._collect.rollout import Rollout
     from envloom._collect.splits import Splits, make_splits
     from envloom._data.normalize.normalizer import Normalizer
     from envloom._data.normalize.settings import Normalize
@@ -82,7 +83,8 @@ _MODULES = {
     "_collect.decision": ("Decision",),
     "_collect.evaluate": ("Evaluation", "evaluate"),
     "_collect.gap": ("SplitsEvaluation",),
-    "_collect.rollout": ("Rollout", "rollout"),
+    "_collect.collect": ("rollout",),
+    "_collect.rollout": ("Rollout",),
     "_batch.env": ("Env",),
     "_util.errors": ("CheckpointError", "EnvError", "UsageError"),
     "_batch.make": ("make", "make_vec"),
