@@ -337,7 +337,14 @@ def test_levels(pair, monkeypatch, autoreset):
 
 @pytest.mark.parametrize(
     "levels",
-    [[7], [4, 2**40, 0, 4], range(3 * 2**30), range(2**32), range(2**63 - 2, 5, -(2**20) - 1)],
+    [
+        [7],
+        [4, 2**40, 0, 4],
+        range(3 * 2**30),
+        range(2**32),
+        range(3 * 2**61),
+        range(2**63 - 2, 5, -(2**20) - 1),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Taxi-v4"])

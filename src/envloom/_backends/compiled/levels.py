@@ -94,7 +94,7 @@ def why_not() -> str | None:
     """Why ``CompiledLevels`` would not give the numbers of the installed libraries, if so."""
     if not _has_known_layout():
         return f"the generators of NumPy {np.__version__} have an unknown layout"
-    for levels in (range(3), range(5, 3 * 2**30), range(2**63 - 2, 0, -3)):
+    for levels in (range(3), range(5, 3 * 2**30), range(3 * 2**61), range(2**63 - 2, 0, -3)):
         current, in_use = np.zeros((2, 1), np.int64)
         compiled = CompiledLevels(levels, current, in_use)
         ours, theirs = np.random.default_rng(1), np.random.default_rng(1)
@@ -150,7 +150,8 @@ def _begin(control: Array, ids: Array, flags: Array, levels: Array) -> None:
         if flags[row] & FIRST:
             i = ids[row]
             draws = generator_at(array_at(control[_DRAWS], (0,), np.int64)[i])
-            index = draws.integers(0, control[_COUNT])
+            # With signed bounds, Numba rejects other draws than NumPy does.
+            index = np.int64(draws.integers(_U64(0), _U64(control[_COUNT]), dtype=np.uint64))
             if control[_LISTED]:
                 level = array_at(control[_LISTED], (0,), np.int64)[index]
             else:
