@@ -151,3 +151,14 @@ def test_the_scripts_signal_handlers_are_put_back(backend):
             envs.reset()
             assert backend == "compiled" or signal.getsignal(signal.SIGUSR1) is print
         assert signal.getsignal(signal.SIGUSR1) is print
+
+
+def test_closing_one_batch_leaves_another_its_guard():
+    with handling(signal.SIGUSR1, print):
+        with envloom.make_vec("CartPole-v1", 2) as training:
+            training.reset()
+            guarded = signal.getsignal(signal.SIGUSR1)
+            with envloom.make_vec("CartPole-v1", 2) as evaluation:
+                evaluation.reset()
+            assert signal.getsignal(signal.SIGUSR1) is guarded is not print
+        assert signal.getsignal(signal.SIGUSR1) is print

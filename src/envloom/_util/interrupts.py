@@ -98,9 +98,9 @@ class Guard:
         return self.run(call, *arguments)
 
     def close(self) -> None:
-        """Gives the signals their own handlers back."""
+        """Gives the signals their own handlers back, unless another batch needs the wrappers."""
         self.defers = False
-        if get_ident() == self._main:
+        if get_ident() == self._main and not any(x.defers and x.lingers for x in list(_guards)):
             for number in _SIGNALS:
                 if type(wrapper := _getsignal(number)) is _Wrapped and wrapper.lingers:
                     _setsignal(number, wrapper.handler)
