@@ -108,3 +108,31 @@ def test_the_batch_moves_between_threads_and_torch_changes_its_count(tmp_path):
         print(step_until_parked(envs) == before)
     """
     assert output_of(tmp_path, SCRIPT + source) == "True"
+
+
+def test_a_fork_of_a_script_that_has_used_them_makes_and_steps_batches(tmp_path):
+    source = """
+    import multiprocessing
+
+    def play(envs):
+        envs.reset()
+        end = time.monotonic() + 0.3  # long enough for a search for spinning threads
+        while time.monotonic() < end:
+            envs.step(envs.sample_actions())
+
+    def child():
+        signal.alarm(100)
+        play(inherited)
+        for more in ({}, {"backend": "process"}, {"backend": "process", "start": "fork"}):
+            with envloom.make_vec("Hopper-v5", 8, **more) as envs:
+                play(envs)
+
+    with envloom.make_vec("Hopper-v5", 8, backend="threads") as inherited:
+        inherited.reset()
+        for _ in range(300):
+            learn(), inherited.step(inherited.sample_actions())
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start(), process.join()
+    print(process.exitcode)
+    """
+    assert output_of(tmp_path, SCRIPT + source) == "0"

@@ -164,3 +164,11 @@ def environment(settings: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def process_status(pid: int) -> list[bytes]:
+    """The fields of ``/proc/PID/stat`` from the state on. Empty if there is no such file."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []

@@ -40,7 +40,8 @@ class ForkCleanup:
         self._pools = ThreadpoolController()
         # A child would wait for ever on OpenMP's threads, which it lacks. So they are ended, and
         # the caller starts them anew when it needs them.
-        for pool in self._pools.select(user_api="openmp").lib_controllers:
+        pools = self._pools.select(user_api="openmp").lib_controllers
+        for pool in () if openmp.may_have_lost_threads() else pools:
             with contextlib.suppress(AttributeError):  # before OpenMP 5
                 pool.dynlib.omp_pause_resource_all(openmp.SOFT_PAUSE)
         self._channels, self._queues = _flush_and_find_channels()

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from envloom._backends.process import python_internals
+from envloom._backends.process import openmp, python_internals
 from envloom._backends.process.fork_cleanup import descriptors
 from envloom._envs.references import References
 
@@ -54,6 +54,8 @@ def why_not_fork(references: References) -> str | None:
         if stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) not in _PLAIN_DEVICES:
             with contextlib.suppress(OSError):  # CUDA holds a device from its first call on
                 return f"this process is using {os.readlink(f'/proc/self/fd/{fd}')}"
+    if openmp.may_have_lost_threads():
+        return "this process is itself a fork, in which OpenMP's threads cannot be ended safely"
     mapped = Path("/proc/self/maps").read_text(errors="replace")
     for name, pattern in _RUNTIMES.items():
         if re.search(pattern, mapped):

@@ -15,8 +15,11 @@ import ctypes
 import os
 import sys
 import time
+from pathlib import Path
 from threading import get_ident, get_native_id
 from time import perf_counter_ns as clock
+
+from envloom._util.machine import process_status
 
 # All in nanoseconds.
 _SAMPLE = 10_000_000  # how long the threads' use of the processor is measured for
@@ -27,6 +30,7 @@ _SEARCH_EVERY = 500_000_000  # between searches for teams, which take millisecon
 _BUSY = 0.1  # a thread that runs for more than this share of the time counts as spinning
 SOFT_PAUSE = 1  # omp_pause_soft, with which omp_pause_resource_all ends the threads
 _SEMAPHORE_WORDS = 8  # room for a sem_t
+_FORKED = 0x40  # PF_FORKNOEXEC, among the flags of a process
 
 
 class ParkedThreads:
@@ -37,7 +41,7 @@ class ParkedThreads:
 
     def __init__(self, spare_cores: int) -> None:
         self._spare_cores = spare_cores
-        self._thread = get_ident()
+        self._thread = get_native_id()
         self._teams: list[_Team] = []
         self._spinning: list[_Team] = []
         self._sample: tuple[int, list[int]] | None = None
@@ -45,8 +49,8 @@ class ParkedThreads:
         self._search_every = _SEARCH_EVERY
 
     def __enter__(self) -> None:
-        if self._thread != get_ident():  # each thread has teams of its own
-            self._thread, self._teams, self._spinning, self._sample = get_ident(), [], [], None
+        if self._thread != (thread := get_native_id()):  # another thread, or a fork, lacks them
+            self._thread, self._teams, self._spinning, self._sample = thread, [], [], None
         if (now := clock()) > self._next_measurement:
             self._measure(now)
         for team in self._spinning:
@@ -129,8 +133,19 @@ class _Team:
             self._openmp.GOMP_parallel_end()
 
 
+def may_have_lost_threads() -> bool:
+    """Whether this Linux process is a fork that has GNU's OpenMP loaded.
+
+    If the parent had started its threads, any call that involves them would wait for ever. Nothing
+    tells whether it had.
+    """
+    is_fork = any(int(flags) & _FORKED for flags in process_status(os.getpid())[6:7])
+    return is_fork and b"libgomp" in Path("/proc/self/maps").read_bytes()
+
+
 def _teams() -> list[_Team]:
-    if sys.platform != "linux":  # only Linux lists a process's threads, and gives their clocks
+    # Only Linux lists a process's threads, and gives their clocks.
+    if sys.platform != "linux" or may_have_lost_threads():
         return []
     from threadpoolctl import ThreadpoolController
 

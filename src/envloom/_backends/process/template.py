@@ -22,11 +22,11 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from envloom._backends.process import fork_cleanup
 from envloom._backends.process.descriptors import past_standard
+from envloom._util.machine import process_status
 
 _ANSWER_SECONDS = 60.0
 _MOST_FDS = 8
@@ -134,14 +134,6 @@ class Child:
         if self.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
-
-
-def process_status(pid: int) -> list[bytes]:
-    """The fields of ``/proc/PID/stat`` from the state on. Empty if there is no such file."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
 
 
 def _pair() -> tuple[socket.socket, socket.socket]:

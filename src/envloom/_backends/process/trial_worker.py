@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from envloom._backends.process.commands import BuildOrder
 from envloom._backends.process.launch import Forks, Fresh, Launcher, launcher_for
 from envloom._backends.process.pool import ProcessPool
-from envloom._backends.process.template import process_status
 from envloom._backends.process.trial_process import Link, Starter, TrialProcess
 from envloom._envs.recipe import Recipe
 from envloom._envs.references import References
 from envloom._runner.plan import Start
 from envloom._runner.runner import OpenTrials
 from envloom._util.errors import EnvError
+from envloom._util.machine import process_status
 
 
 def trials_for_worker(forks: Forks | None, order: BuildOrder) -> OpenTrials:
