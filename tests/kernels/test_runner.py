@@ -107,6 +107,24 @@ def test_attributes_are_read_and_set_between_kernel_steps(build):
     assert not calls
 
 
+@pytest.mark.parametrize("gap", [2, 3, 4])
+@pytest.mark.parametrize("name", ["InvertedPendulum-v5", "minigrid:MiniGrid-Empty-5x5-v0"])
+def test_only_a_call_at_every_step_keeps_a_slow_env_in_python(build, name, gap):
+    envs, real = build(name, 2, backend="serial"), Originals(name, 2)
+    real.reset(envs)
+
+    def python_steps(rounds, steps):
+        with calls_of(type(real.envs[0].unwrapped).step) as calls:
+            for _ in range(rounds):
+                envs.get_attr("render_mode")
+                real.play(envs, steps)
+        return len(calls) / (2 * rounds * steps) - 1  # less those of the originals
+
+    assert python_steps(140, 1) > 0.8
+    python_steps(260 // gap, gap)  # the longest wait
+    assert python_steps(10, gap) == 0
+
+
 def test_a_state_that_was_set_is_kept_as_it_is_until_its_env_moves(build):
     envs, real = build("Pendulum-v1", 2, backend="serial"), Originals("Pendulum-v1", 2)
     real.reset(envs)

@@ -87,6 +87,7 @@ class SerialBackend:
 
     def recover(self) -> list[int]:
         self._sent = []
+        self.loop.recover()
         return []
 
     def close(self) -> None:

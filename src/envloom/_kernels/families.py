@@ -39,12 +39,14 @@ def family_of(module: str) -> str | None:
     return next((family for start, family in FAMILIES.items() if module.startswith(start)), None)
 
 
-def find(env: Any, folding: bool = False) -> Stock:
+def find(env: Any, folding: bool = False, tried: set[tuple[Stock, type]] | None = None) -> Stock:
     """Returns a kernel that has been tried against the original. Raises ``Unsupported``.
 
     Args:
         env: With its wrappers.
         folding: The kernel will step a whole batch, so it may do the work of some wrappers too.
+        tried: For a run of calls between which no class can change, a set that they share. Each
+            class is then searched for patches only once, which is most of a call's time.
     """
     *wrappers, inner = layers(env)
     family = next(filter(None, (family_of(k.__module__ or "") for k in type(inner).__mro__)), None)
@@ -59,7 +61,10 @@ def find(env: Any, folding: bool = False) -> Stock:
             _require_room(stock, inner, wrappers)
         if why := why_no_numba():
             raise Unsupported(why)
-        stock.verify(inner)
+        tried = set() if tried is None else tried
+        if (stock, type(inner)) not in tried:
+            stock.verify(inner)
+            tried.add((stock, type(inner)))
     except Unsupported:
         raise
     except Exception as error:  # with an unknown version of the env, the Python step must still run

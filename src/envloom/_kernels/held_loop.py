@@ -239,7 +239,9 @@ class HeldLoop(StepLoop):
         if self._stock is None:
             self._make_arrays(stock)
         if stock is self._stock:
-            record = self._arrays.records[state.id - self.span.start]
+            records, index = self._arrays.records, state.id - self.span.start
+            records[index] = self._blank  # an interrupt may have kept its last state from the env
+            record = records[index]
             self._hold(state, _Held(env, record, time_limit), stock.read)
 
     def _back_off(self) -> None:
@@ -268,7 +270,7 @@ class HeldLoop(StepLoop):
         self._reset_row = arrays.blank_rows(np.zeros(1, np.int64))
         self._reset_row.flags.fill(FIRST)
         self._run_reset = arrays.job(loop.RESET, self._reset_row, table.action[0][:0])
-        self._stock, self._has_infos = stock, bool(kernel.info)
+        self._blank, self._has_infos, self._stock = first[0], bool(kernel.info), stock
 
     def _hold(self, state: EnvState, held: _Held, read: Callable[[Any, Any], None]) -> None:
         """Does nothing if the kernel does not support the env's state."""

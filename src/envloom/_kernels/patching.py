@@ -11,7 +11,6 @@ import copy
 import functools
 import operator
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 from envloom._kernels.families import methods_of
@@ -22,8 +21,8 @@ from envloom._kernels.kernel_step import KernelStep
 class StandIn:
     """Steps an unwrapped env by ``kernel``, or else by its own code with ``methods`` in place.
 
-    Any other attribute is read from the env, and set on it. Only ``type``, ``id`` and ``is`` can
-    tell the two apart.
+    ``methods`` are bound to the env. Any other attribute is read from the env, and set on it. Only
+    ``type``, ``id`` and ``is`` can tell the two apart.
     """
 
     __slots__ = ("env", "reset", "step")
@@ -60,15 +59,14 @@ class StandIn:
         return operator.getitem, ((self.env,), 0)
 
 
-def _calls(env: Any, kernel: KernelStep | None, methods: dict[str, Any]) -> tuple[Any, ...]:
+def _calls(env: Any, kernel: KernelStep | None, bound: dict[str, Any]) -> tuple[Any, ...]:
     """The values of a stand-in's slots. Closures keep its attributes from hiding the env's."""
     kind: type = type(env)
     has_no_method = methods_of(kind).isdisjoint
-    bound: dict[str, Any] = {name: MethodType(method, env) for name, method in methods.items()}
 
     def reduce(protocol: Any) -> Any:
         """An env that copies itself in its own step takes the rest of that step in Python."""
-        remove_methods(env, bound)
+        _remove_methods(env, bound)
         return env.__reduce_ex__(protocol)
 
     if bound:
@@ -84,7 +82,7 @@ def _calls(env: Any, kernel: KernelStep | None, methods: dict[str, Any]) -> tupl
         try:
             return getattr(env, name)(*args, **kwargs)
         finally:
-            remove_methods(env, bound)
+            _remove_methods(env, bound)
 
     def by_kernel(action: Any) -> Any:
         if is_usual():
@@ -100,12 +98,14 @@ def _calls(env: Any, kernel: KernelStep | None, methods: dict[str, Any]) -> tupl
     return env, functools.partial(with_methods, "reset"), step
 
 
-def take_out(outer: Any, stand_in: StandIn) -> None:
-    if outer.env is stand_in:
-        outer.env = stand_in.env
+def undo(wrappers: list[Any], env: Any, methods: dict[str, Any]) -> None:
+    """Takes away the env's stand-in and these methods, as far as they are in place."""
+    if wrappers and type(wrappers[-1].env) is StandIn:
+        wrappers[-1].env = wrappers[-1].env.env
+    _remove_methods(env, methods)
 
 
-def remove_methods(env: Any, methods: dict[str, Any]) -> None:
+def _remove_methods(env: Any, methods: dict[str, Any]) -> None:
     own = env.__dict__
     for name, method in methods.items():
         if own.get(name) is method:  # or else the env has put its own there

@@ -86,8 +86,10 @@ class KernelLoop(HeldLoop):
         super().__init__(ids, plan, table, mark)
         self._may_hold = may_hold
         self._released: set[int] = set()
+        self._undo: dict[int, Callable[[], None]] = {}  # each is noted before its env is changed
         self._shared_steps: dict[Stock, KernelStep] = {}
-        self._steps = self._taken_at = self._wait = self._next_try = self._brief = 0
+        self._steps = self._wait = self._next_try = self._brief = 0
+        self._has_waited = False
 
     def adopt(self, state: EnvState, level: int) -> None:
         for old in self.states[state.id - self.span.start :][:1]:
@@ -101,6 +103,13 @@ class KernelLoop(HeldLoop):
             self._take_back()
         return super().step(ids)
 
+    def recover(self) -> None:
+        """An interrupt may have come while an env was between two states, so all are released."""
+        self.stop_threads()
+        super().recover()
+        for state in self.states:
+            self._release(state)
+
     def _skip_wrappers(self) -> None:
         """That releases an env, so it spares those that have nothing to gain."""
         for state in self.states:
@@ -110,7 +119,7 @@ class KernelLoop(HeldLoop):
 
     def _take_back(self) -> None:
         """Holds or patches each released env, as far as its present state allows."""
-        self._taken_at = self._steps
+        tried: set[tuple[Stock, type]] = set()
         for env_id in sorted(self._released):
             state = self.states[env_id - self.span.start]
             if state.absent or not state.begun:
@@ -118,36 +127,33 @@ class KernelLoop(HeldLoop):
             enter(self._mark, env_id, Phase.LOAD)  # the first may have to compile
             state.sync_wrappers()
             self._released.remove(env_id)
-            undo = None
             try:
-                undo = self._hold_or_patch(state)
+                self._hold_or_patch(state, tried)
             except Unsupported as why:
                 self._log(env_id, why)
             if env_id not in self._held and not isinstance(state.target, patching.StandIn):
                 state.skip_wrappers()
-            state.on_release = functools.partial(self._release, state, undo)
+            state.on_release = functools.partial(self._release, state)
 
-    def _hold_or_patch(self, state: EnvState) -> Callable[[], None] | None:
-        """Returns what takes the compiled methods away again."""
+    def _hold_or_patch(self, state: EnvState, tried: set[tuple[Stock, type]]) -> None:
         *wrappers, inner = layers(state.env)
         may_hold = self._is_holdable(state)
-        stock = families.find(state.env, may_hold)
-        methods, self._brief = stock.methods(inner), stock.steps_to_repay
+        stock = families.find(state.env, may_hold, tried)
+        self._brief = stock.steps_to_repay
+        methods = {name: MethodType(x, inner) for name, x in stock.methods(inner).items()}
+        self._undo[state.id] = functools.partial(patching.undo, wrappers, inner, methods)
         if may_hold:  # so nothing can copy the env, and the methods may stay on it
             self._try_to_hold(state, stock)
-            bound = {name: MethodType(method, inner) for name, method in methods.items()}
-            vars(inner).update(bound)
-            return functools.partial(patching.remove_methods, inner, bound)
+            vars(inner).update(methods)
+            return
         single = self._single(stock) if stock.alone is Alone.KERNEL else None
         if single is None and not methods:  # the env's own step is the kernel
-            return None
+            return
         stand_in = patching.StandIn(inner, single, methods)
-        if not wrappers:
-            if state.target is inner:
-                state.target = stand_in  # until sync_wrappers sets it anew
-            return None
-        wrappers[-1].env = stand_in
-        return functools.partial(patching.take_out, wrappers[-1], stand_in)
+        if wrappers:
+            wrappers[-1].env = stand_in
+        elif state.target is inner:
+            state.target = stand_in  # until sync_wrappers sets it anew
 
     def _is_holdable(self, state: EnvState) -> bool:
         return self._may_hold and not state.absent
@@ -170,17 +176,23 @@ class KernelLoop(HeldLoop):
             families.require_plain(wrapper)
         self._start_holding(state, stock, inner, time_limit)
 
-    def _release(self, state: EnvState, undo: Callable[[], None] | None) -> None:
+    def _release(self, state: EnvState) -> None:
+        """It may run again, and after any part of itself or of ``_take_back``."""
         self._give_state_back(state)
-        if undo is not None:
-            undo()
+        if state.id in self._undo:
+            self._undo[state.id]()
+            del self._undo[state.id]
         self._released.add(state.id)
         if self._mark[0] % PHASES == Phase.APPLY:  # the loop's own releases are rare
             self._back_off()
 
     def _back_off(self) -> None:
         """Decides when released envs are taken back. It counts once for each step."""
-        if self._next_try <= self._steps:
-            is_brief = self._steps - self._taken_at < self._brief
-            self._wait = min(2 * self._wait + 1, _LONGEST_WAIT) if is_brief else 0
-            self._next_try = self._steps + max(self._wait, 1)
+        if self._next_try > self._steps:
+            return
+        if self._has_waited:  # a wait may end just before a call, so the next interval decides
+            self._has_waited, self._next_try = False, self._steps + 1
+            return
+        is_brief = self._steps - self._next_try + 1 < self._brief
+        self._wait = min(2 * self._wait + 1, _LONGEST_WAIT) if is_brief else 0
+        self._has_waited, self._next_try = self._wait > 1, self._steps + max(self._wait, 1)

@@ -53,8 +53,8 @@ class Stock:
     def verify(self, env: Any) -> None:
         """Tries the kernel against the installed original, with the help of ``probe``.
 
-        It raises ``Unsupported`` at any difference, and leaves ``env`` as it is. It is called for
-        each env, which may not have been reset yet, so it should play only once in a process.
+        It raises ``Unsupported`` at any difference, and leaves ``env`` as it is. Its verdict holds
+        for the env's class. It is called often, so it should play only once in a process.
         """
         raise NotImplementedError
 

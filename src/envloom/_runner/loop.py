@@ -192,6 +192,13 @@ class StepLoop:
         """Shows on the mark that no call is under way."""
         self._mark[0] = self._idle
 
+    def recover(self) -> None:
+        """Drops what a call has left half done. The envs then await their resets."""
+        self.mark_idle()
+        self._take_objects()
+        for state in self.states:
+            state.sync_wrappers()
+
     def _skip_wrappers(self) -> None:
         for state in self.states:
             state.skip_wrappers()

@@ -58,11 +58,12 @@ def catch_up(record: Any, env: Any) -> None:
     """Has the env build the record's level, if it lacks that. Its generator does not move."""
     if record["is_ahead"]:
         record["is_ahead"], draws = False, iter(record["draws"][: record["draw_count"]])
-        vars(env)["_rand_int"] = lambda low, high: next(draws)
+        own = vars(env)
+        own["_rand_int"] = lambda low, high: next(draws)
         try:
             env.reset()
         finally:
-            del vars(env)["_rand_int"]
+            del own["_rand_int"]
 
 
 def reset_to_dict(env: Any, options: Any, rng: Any, obs: Any) -> None:

@@ -34,6 +34,7 @@ class View(Stock):
     name = "MiniGrid view"
     kernel: Kernel | None = None
     alone = Alone.PYTHON
+    steps_to_repay = 2
 
     def verify(self, env: Any) -> None:
         for name in _OF_ENV:

@@ -52,6 +52,7 @@ class Mujoco(InPlace):
     """Its record holds only the address of the env's ``Program``, and the info."""
 
     kernel: Kernel
+    steps_to_repay = 2
 
     def __init__(
         self, original: type, obs_size: int, action_size: int, reward_type: type, info: Any
