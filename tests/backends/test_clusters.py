@@ -70,7 +70,7 @@ RANK = """
 
     rank, warned = int(os.environ["RANK"]), []
 
-    def in_turn(case, seed, later=None):
+    def in_turn(case, seed, later=None, file=None):
         "Rank 1 begins only when rank 0 is done, so a collective would hang."
         turn = pathlib.Path(case)
         while rank and not turn.exists():
@@ -79,6 +79,10 @@ RANK = """
             warnings.simplefilter("always")
             with envloom.make_vec(Counter, 4, seed=seed, backend="serial") as envs:
                 envs.reset(seed=later)
+                if file:
+                    if not os.path.exists(file):
+                        envs.save(file)
+                    envs.load(file)
                 envloom.evaluate(envs, lambda step: [0] * len(step), episodes=4, seed=99)
         turn.touch()
         warned.extend(case for x in caught if "another rank" in str(x.message))
@@ -93,6 +97,8 @@ RANK = """
     in_turn("own, at a reset", None, 20 + rank)
     in_turn("equal, at a reset", None, 6)
     in_turn("overlapping", [100 + rank + i for i in range(4)])
+    in_turn("own files", 30 + rank, file=f"{rank}.safetensors")
+    in_turn("one file", None, file="both.safetensors")
 
     import torch.distributed
 
@@ -118,7 +124,8 @@ def test_under_torchrun_ranks_share_the_cores_and_hear_of_equal_seeds(tmp_path):
     share = max(machine.usable_cores() // 2, 1)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == [share, []]
-    assert second == [share, ["equal", "equal, at a reset", "overlapping", "equal, in a group"]]
+    warned = ["equal", "equal, at a reset", "overlapping", "one file", "equal, in a group"]
+    assert second == [share, warned]
 
 
 def test_a_ranks_launcher_is_found_past_a_wrapper_script():

@@ -15,6 +15,7 @@ import numpy as np
 
 from envloom._batch import checkpoint_format as stored
 from envloom._batch.actions import ActionSampler
+from envloom._batch.rank_seeds import warn_if_loaded_elsewhere
 from envloom._batch.session import Session
 from envloom._data.layout import OBJECT, Array
 from envloom._data.rows import Rows
@@ -78,6 +79,7 @@ class Checkpoints:
             scaler = records.scaler
             made_up_groups = list(state.get("groups", ()))
             load_statistics = None if scaler is None else scaler.loader(state["normalizer"])
+        warn_if_loaded_elsewhere(self._identity["env"], seeds, state["envs"])
 
         def commit() -> None:
             records.seeds.latest, records.seeds.unused = seeds

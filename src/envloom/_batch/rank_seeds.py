@@ -1,4 +1,4 @@
-"""Warns when two ranks of a job give an env the same seed, and would so collect the same episodes.
+"""Warns when two ranks of a job share a seed or a checkpoint, and so collect the same episodes.
 
 Each rank *claims* its seeds, and the one that comes second warns. No rank waits for another, so it
 does not matter which ranks make batches, or when.
@@ -10,11 +10,12 @@ import contextlib
 import functools
 import hashlib
 import os
+import pickle
 import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from envloom._util import machine, ranks
@@ -26,35 +27,50 @@ _RANK_BITS = 20
 
 def warn_if_shared(env: object, seeds: Sequence[int | None]) -> None:
     """Claims the first of these seeds for this kind of env."""
+    if shared := _claim(env, (seed for seed in seeds[:_PER_CALL] if seed is not None)):
+        _warn(
+            f"another rank of this job has also seeded {env!s:.80} with {shared[0]}, so the two "
+            "will play the same episodes: give each rank its own, as in seed + rank * num_envs"
+        )
+
+
+def warn_if_loaded_elsewhere(env: object, *parts: Any) -> None:
+    """Claims the checkpoint that has these parts, which are plain data."""
+    if _claim(env, (hashlib.sha256(pickle.dumps(x)).hexdigest() for x in [parts])):
+        _warn(
+            f"another rank of this job has loaded the same checkpoint of {env!s:.80}, so the two "
+            "will play the same episodes: have each rank save and load a file of its own"
+        )
+
+
+def _claim(env: object, keys: Iterable[object]) -> list[object]:
+    """Returns those that another rank has claimed. Outside a job, it does not read ``keys``."""
     if _claims.has_warned or _claims.count >= _PER_PROCESS:
-        return
+        return []
     distributed: Any = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         distributed = None
-    own = [seed for seed in seeds[:_PER_CALL] if seed is not None]
-    if not own or (distributed is None and not _claims.has_neighbours):
-        return
+    if (distributed is None and not _claims.has_neighbours) or not (own := list(keys)):
+        return []
     _claims.count += len(own)
-    shared: list[int] = []
+    shared: list[object] = []
 
     def claim() -> None:
-        for seed in own:
-            key = f"{env} {seed}"
+        for one in own:
+            key = f"{env} {one}"
             if _claims.on_this_machine(key) or (distributed and _claims.in_group(distributed, key)):
-                shared.append(seed)
+                shared.append(one)
 
     # A store or a file system that has stopped answering must not stop the job.
     thread = threading.Thread(target=claim, name="envloom-seeds", daemon=True)
     thread.start()
     thread.join(_PATIENCE)
-    if shared:
-        _claims.has_warned = True
-        warnings.warn(
-            f"another rank of this job has also seeded {env!s:.80} with {shared[0]}, so the two "
-            "will play the same episodes: give each rank its own int, as in seed=seed + rank",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    return shared
+
+
+def _warn(message: str) -> None:
+    _claims.has_warned = True
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 class _Claims:
