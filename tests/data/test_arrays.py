@@ -214,3 +214,9 @@ def test_a_transform_must_keep_the_batch_axis(build):
         build("CartPole-v1", 3, backend="serial", transform=np.transpose).reset().as_dict()
     with envloom.make("CartPole-v1", transform=np.ravel) as env, pytest.raises(UsageError):
         env.reset().as_dict()
+
+
+@pytest.mark.parametrize("array", KINDS)
+def test_a_step_whose_fields_were_read_can_be_reversed(build, array):
+    step = build("CartPole-v1", 3, backend="serial", array=array).reset()
+    assert step.obs.tolist()[::-1] == step[::-1].obs.tolist()

@@ -451,7 +451,7 @@ def _form(reader: Reader) -> str:
 def _positions(rows: Any, length: int) -> Array:
     positions = np.arange(length)
     if isinstance(rows, slice):
-        return positions[rows]
+        return positions[rows].copy()  # torch takes no index with a negative stride
     try:
         index = as_numbers(rows, "the index of a Step")
     except BadValue as error:
