@@ -175,6 +175,12 @@ def test_it_has_the_methods_of_monitor(serial, wrappers):
     assert ours.get_attr("total_steps") == [30, 30]
     times, lengths = ours.env_method("get_episode_times"), ours.env_method("get_episode_lengths")
     assert [len(own) for own in times if own == sorted(own)] == list(map(len, lengths))
+    for envs in (ours, theirs):  # as a callback clears its log
+        envs.set_attr("episode_returns", [], indices=[1])
+        envs.set_attr("total_steps", 3, indices=[0])
+    compare(*(VecMonitor(envs) for envs in (ours, theirs)), 30)
+    for name in ("episode_returns", "episode_lengths", "total_steps"):
+        assert ours.get_attr(name) == theirs.get_attr(name)
 
 
 def test_has_attr_of_what_cannot_be_pickled(serial):

@@ -163,8 +163,14 @@ class SB3Adapter(sb3.VecEnv):
             value: The value, of which each env gets a copy.
             indices: The envs to change.
         """
-        ids = dict.fromkeys(i // self._agents for i in self._ids(indices))
-        access.set_attr(self.batch, attr_name, value, list(ids))
+        ids = self._ids(indices)
+        if attr_name in monitor.ATTRIBUTES:  # the log has them where an env does not
+            has = self._in_rounds(functools.partial(access.has, self.batch, attr_name), ids)
+            for i in (i for i, own in zip(ids, has, strict=True) if not own):
+                self._log.write(i, attr_name, value)
+            ids = [i for i, own in zip(ids, has, strict=True) if own]
+        if envs := list(dict.fromkeys(i // self._agents for i in ids)):
+            access.set_attr(self.batch, attr_name, value, envs)
 
     def env_method(
         self,

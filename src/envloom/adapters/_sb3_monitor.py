@@ -15,7 +15,9 @@ METHODS = {
     "get_episode_times": "episode_times",
     "get_total_steps": "total_steps",
 }
-NAMES = frozenset({*METHODS, *METHODS.values(), "t_start"})
+ATTRIBUTES = frozenset({*METHODS.values(), "t_start"})
+NAMES = ATTRIBUTES | METHODS.keys()
+_LISTS = {"episode_returns": "d", "episode_lengths": "q", "episode_times": "d"}  # with typecodes
 
 
 class EpisodeLog:
@@ -26,13 +28,17 @@ class EpisodeLog:
     """
 
     def __init__(self, num_envs: int) -> None:
-        self.steps, self._start = 0, time.time()
-        self._episodes = [array.array("d") for _ in range(num_envs)]
+        self.steps = 0
+        self._starts, self._steps_before = [time.time()] * num_envs, [0] * num_envs
+        self._lists = [{k: array.array(v) for k, v in _LISTS.items()} for _ in range(num_envs)]
 
     def add(self, env_id: int, total: float, length: int) -> dict[str, Any]:
         """Notes an episode, and returns its ``info["episode"]``."""
-        seconds = time.time() - self._start
-        self._episodes[env_id].extend((total, length, seconds))
+        seconds = time.time() - self._starts[env_id]
+        for own, value in zip(
+            self._lists[env_id].values(), (total, int(length), seconds), strict=True
+        ):
+            own.append(value)
         return {"r": round(total, 6), "l": length, "t": round(seconds, 6)}
 
     def add_reported(self, env_id: int, episode: Any) -> None:
@@ -44,11 +50,17 @@ class EpisodeLog:
         """The attribute or the method of ``Monitor`` that has one of ``NAMES``."""
         if name in METHODS:
             return lambda: self.read(env_id, METHODS[name])
-        figures = self._episodes[env_id]
-        return {
-            "episode_returns": figures[0::3].tolist(),
-            "episode_lengths": list(map(int, figures[1::3])),
-            "episode_times": figures[2::3].tolist(),
-            "total_steps": self.steps,
-            "t_start": self._start,
-        }[name]
+        if name in _LISTS:
+            return self._lists[env_id][name].tolist()
+        return (
+            self._starts[env_id] if name == "t_start" else self.steps - self._steps_before[env_id]
+        )
+
+    def write(self, env_id: int, name: str, value: Any) -> None:
+        """Sets one of ``ATTRIBUTES``."""
+        if name in _LISTS:
+            self._lists[env_id][name] = array.array(_LISTS[name], value)
+        elif name == "t_start":
+            self._starts[env_id] = value
+        else:
+            self._steps_before[env_id] = self.steps - value
