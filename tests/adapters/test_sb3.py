@@ -175,10 +175,16 @@ def test_it_has_the_methods_of_monitor(serial, wrappers):
     assert ours.get_attr("total_steps") == [30, 30]
     times, lengths = ours.env_method("get_episode_times"), ours.env_method("get_episode_lengths")
     assert [len(own) for own in times if own == sorted(own)] == list(map(len, lengths))
-    for envs in (ours, theirs):  # as a callback clears its log
+
+
+def test_a_callback_can_clear_monitors_figures(serial):
+    factory = functools.partial(Sampler, BOX, BOX)
+    ours, theirs = to_sb3(serial(factory, 2)), dummy(factory, 2)
+    compare(ours, theirs, 30)
+    for envs in (ours, theirs):
         envs.set_attr("episode_returns", [], indices=[1])
         envs.set_attr("total_steps", 3, indices=[0])
-    compare(*(VecMonitor(envs) for envs in (ours, theirs)), 30)
+    compare(ours, theirs, 30)
     for name in ("episode_returns", "episode_lengths", "total_steps"):
         assert ours.get_attr(name) == theirs.get_attr(name)
 

@@ -194,6 +194,10 @@ def test_a_lease_ends_for_vanished_clients_but_not_during_a_step_or_a_connection
         gate.touch()
         assert stepping.result().json["obs"] == [[1]]
         assert slow.post("/step", {"actions": [0]}).json["obs"] == [[2]]
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(2.5)
+        server.process.send_signal(signal.SIGCONT)
+        time.sleep(0.3)  # for the search for idle batches
         assert len(envs.reset()) == 1
         del envs
         wait_for(lambda: not server.names())

@@ -101,6 +101,16 @@ def test_a_lost_reply_is_fetched_again_and_the_env_steps_once(proxy, puppets, st
         assert envs.reset().obs.tolist() == [[0], [0]]
 
 
+@pytest.mark.parametrize("status", [401, 404])
+def test_a_move_is_still_the_clients_own_after_a_proxys_refusal(proxy, puppets, status):
+    with envloom.connect(proxy.url, puppets.name) as envs:
+        envs.reset()
+        proxy.mishaps = [(True, 502), (False, status)]
+        with pytest.raises(ConnectionError, match=str(status)):
+            envs.step([0, 0])
+        assert envs.reset().obs.tolist() == [[0], [0]]
+
+
 @pytest.mark.parametrize("rewrite", [lambda tag: f"W/{tag}", lambda tag: f'{tag[:-1]}-gzip"'])
 def test_an_etag_that_a_proxy_has_changed_still_tells_who_moved(proxy, puppets, rewrite):
     proxy.rewrite = rewrite

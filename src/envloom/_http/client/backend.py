@@ -175,7 +175,8 @@ class RemoteBackend:
         try:
             return self._accept(response)
         finally:
-            self._unanswered = None
+            if not response.leaves_it_open():
+                self._unanswered = None
 
     def _accept(self, response: Response) -> Response:
         # These statuses mean that If-Match held, so any change of the ETag is this client's own.

@@ -63,6 +63,10 @@ class Response(NamedTuple):
             (self.status >= 500 or self.status == 429) and self.error() is None
         )
 
+    def leaves_it_open(self) -> bool:
+        """Whether a proxy has refused the request, though an earlier try may have got through."""
+        return self.status >= 300 and self.status != 413 and self.error() is None
+
     def describe(self) -> str:
         return f"{self.status}: {bytes(self.body[:200])!r}"
 
@@ -97,7 +101,7 @@ class Transport:
         except (ValueError, http.client.InvalidURL):
             raise UsageError(f"url must be like http://127.0.0.1:8300, got {url!r:.80}") from None
         self._prefix = urllib.parse.quote(parts.path, safe="/%")
-        self._headers = f"Host: {host}\r\n" + (
+        self._headers = f"Host: {host}\r\nAccept-Encoding: identity\r\n" + (
             f"Authorization: Bearer {token}\r\n" if token else ""
         )
         self._owner = os.getpid()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import secrets
-import time
 from collections import deque
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from envloom._http.server.config import RETURNS_KEPT, Config
 from envloom._http.server.models import BatchSummary, Spec
 from envloom._http.server.process_handle import ProcessHandle
 from envloom._http.wire.messages import Call, Refusal, Reply
+from envloom._util.stopwatch import Stopwatch
 
 _Description = TypeVar("_Description", bound=BatchSummary)
 
@@ -23,12 +23,15 @@ _Description = TypeVar("_Description", bound=BatchSummary)
 class NamedBatch:
     """The server's record of one batch. It can describe the batch even while that is busy.
 
-    A batch has a *lease*: it is closed once no request has used it for that many seconds.
+    A batch has a *lease*: it is closed once no request has used it for that many seconds, by
+    a ``clock`` that stands still while the server is stopped.
     """
 
-    def __init__(self, name: str, num_envs: int, lease: float, process: ProcessHandle) -> None:
+    def __init__(
+        self, name: str, num_envs: int, lease: float, clock: Stopwatch, process: ProcessHandle
+    ) -> None:
         self.name, self.num_envs, self._lease = name, num_envs, lease
-        self.process = process
+        self.process, self._clock = process, clock
         self.etag = b""
         self._about: dict[str, Any] = {}  # the part of the description that the batch writes
         self._seq = self._env_steps = self._episodes = 0
@@ -54,10 +57,10 @@ class NamedBatch:
             self.renew_lease()
 
     def renew_lease(self) -> None:
-        self._last_used = time.monotonic()
+        self._last_used = self._clock.read()
 
     def idle_seconds(self) -> float:
-        return 0.0 if self._calls_under_way else time.monotonic() - self._last_used
+        return 0.0 if self._calls_under_way else self._clock.read() - self._last_used
 
     def describe(self, model: type[_Description]) -> _Description:
         return model(
@@ -87,6 +90,8 @@ class Batches:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._every = min(config.lease / 10, 1.0)  # seconds between searches for idle batches
+        self._clock = Stopwatch(2 * self._every)
         self._named: dict[str, NamedBatch] = {}
         self._building: dict[str, NamedBatch] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -131,7 +136,7 @@ class Batches:
         """Closes idle batches, until it is cancelled."""
         lease = self._config.lease
         while True:
-            await asyncio.sleep(min(lease / 10, 1.0))
+            await asyncio.sleep(self._every)
             for batch in self.all():
                 if batch.idle_seconds() > lease and batch.name not in self._building:
                     self._drop(batch, f"was idle for {lease:g} s, and has been closed")
@@ -146,7 +151,7 @@ class Batches:
     async def _build(self, name: str, spec: Spec) -> NamedBatch:
         self._require_room(name, spec.num_envs)
         batch = self._building[name] = NamedBatch(
-            name, spec.num_envs, self._config.lease, self._take_process()
+            name, spec.num_envs, self._config.lease, self._clock, self._take_process()
         )
         try:
             await batch.build(self._config, spec)
