@@ -326,8 +326,29 @@ def test_an_infinity_is_clipped_and_not_counted(serial):
     envs.reset()
     second, third = play(envs, 3)[1:]
     assert second.obs[0, 0] == second.reward[0] == 10
-    close(envs.normalizer.obs_mean, np.mean([0, 0, 1, 1, 2, 3, 3]), atol=1e-4)
+    close(envs.normalizer.obs_mean, np.mean([0, 0, 1, 1, 2, 2, 3, 3]), atol=1e-4)
     assert np.isfinite([*third.obs[:, 0], *third.reward]).all()
+
+
+def test_a_feature_that_is_often_infinite_spoils_no_statistics(serial, monkeypatch):
+    class Lidar(Counter):
+        observation_space = gym.spaces.Box(0, np.inf, (3,))
+
+        def observe(self):
+            near, hits = self.np_random.normal(500, 2), self.np_random.random() < 0.5
+            return np.float32([near, near if hits else np.inf, np.inf])
+
+    def statistics():
+        envs = serial(Lidar, 16)
+        envs.reset()
+        assert (play(envs, 100)[-1].obs[:, 2] == 10).all()
+        return envs.normalizer.state_dict()
+
+    expected = statistics()
+    close(expected["obs"]["mean"], [500, 500, 0], atol=0.3)
+    close(expected["obs"]["var"], [4, 4, 1], atol=0.6)
+    monkeypatch.setattr(builder, "Scaler", CompiledScaler)
+    assert statistics() == expected
 
 
 def test_the_cast_and_the_transform_come_after(serial):

@@ -156,7 +156,7 @@ def _count(
     for row in range(rows):
         chosen[row] = counts and wanted[flags[row]]
         number += chosen[row]
-    while number:
+    if number:
         sums, squares, finite = np.zeros(items), np.zeros(items), True
         for row in range(rows):
             for item in range(items if chosen[row] else 0):
@@ -165,23 +165,23 @@ def _count(
                 squares[item] += error * error
         for item in range(items):
             finite &= math.isfinite(squares[item])
-        if finite:
-            total = seen + number
-            for item in range(items):
-                shift = sums[item] / total
-                table[0, item] += shift
-                spread = table[1, item] * seen + squares[item] - sums[item] * shift
-                table[1, item] = spread / total
-            seen = total
-            break
-        before = number
-        for row in range(rows):
-            for item in range(items):
+        for item in range(0 if finite else items):
+            kept, sums[item], squares[item] = 0, 0.0, 0.0
+            for row in range(rows):
                 error = values[row, item] - table[0, item]
-                if chosen[row] and not math.isfinite(error * error * before):
-                    chosen[row], number = False, number - 1
-        if number == before:
-            break
+                if chosen[row] and math.isfinite(error * error * number):
+                    kept += 1
+                    sums[item] += error
+                    squares[item] += error * error
+            weight = number / max(kept, 1)
+            sums[item] *= weight
+            squares[item] = squares[item] * weight if kept else table[1, item] * number
+        total = seen + number
+        for item in range(items):
+            shift = sums[item] / total
+            table[0, item] += shift
+            table[1, item] = (table[1, item] * seen + squares[item] - sums[item] * shift) / total
+        seen = total
     for item in range(items):
         table[2, item] = math.sqrt(table[1, item] + EPSILON)
     return seen

@@ -48,12 +48,16 @@ class Moments(NamedTuple):
             return self
         seen, mean, var, _ = self
         errors = batch - mean
-        squares = _sum(errors * errors)
+        sums, squares, rows = _sum(errors), _sum(errors * errors), len(batch)
         if not math.isfinite(squares.item(squares.argmax()) if squares.ndim else squares):
-            # One infinity or NaN would spoil the statistics for the rest of the run.
-            finite = np.isfinite(errors * errors * len(batch)).reshape(len(batch), -1).all(1)
-            return self if finite.all() else self.updated(batch[finite])
-        sums, total = _sum(errors), seen + len(batch)
+            # One infinity or NaN would spoil the statistics for the rest of the run. So an item's
+            # finite values stand for all its rows, and if it has none, it stays as it is.
+            finite = np.isfinite(errors * errors * rows)
+            errors, kept = np.where(finite, errors, 0.0), finite.sum(0)
+            weight = rows / np.maximum(kept, 1)
+            sums = _sum(errors) * weight
+            squares = np.where(kept, _sum(errors * errors) * weight, var * rows)
+        total = seen + rows
         shift = sums / total
         return Moments.of(total, mean + shift, (var * seen + squares - sums * shift) / total)
 
