@@ -1,9 +1,11 @@
 """An evaluation keeps each episode's last info, and reports the share of successes."""
 
 import functools
+import pickle
 
 import numpy as np
 import pytest
+from agents import Team
 from envs import Counter
 
 import envloom
@@ -64,3 +66,14 @@ def test_without_a_verdict_there_is_no_rate(serial):
     for result in (stopped, evaluated(serial, [{"success": {"door": True}}, {"success": [1, 0]}])):
         assert result.success_rate is result.success_ci95 is None
         assert "success" not in repr(result)
+
+
+@pytest.mark.parametrize("winner", ["mate_0", "mate_2"])
+def test_a_groups_rate_is_the_mean_over_its_agents(multi, winner):
+    class Racing(Team):
+        def observed(self):
+            obs, infos = super().observed()
+            return obs, {a: {"is_success": a == winner} if a != "mate_1" else {} for a in infos}
+
+    result = envloom.evaluate(multi(Racing, 2), lambda step: [0] * len(step), 4)["mate"]
+    assert pickle.loads(pickle.dumps(result)).success_rate == 0.5

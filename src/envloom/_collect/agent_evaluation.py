@@ -10,6 +10,7 @@ from envloom._batch.batch import core_of
 from envloom._batch.vec_env import VecEnv
 from envloom._collect.decision import decide_by_group
 from envloom._collect.evaluate import Evaluation, Evaluator
+from envloom._collect.success import successes
 from envloom._data.infos import thaw_info
 from envloom._data.rows import DONE, Rows
 from envloom._multi.multi_env import MultiEnv, agents_of
@@ -38,13 +39,15 @@ class AgentEvaluator(Evaluator):
         for name in (known.name for known in self._agents.known() if known.name in self._totals):
             episodes, agents = zip(*sorted(self._totals[name].items()), strict=True)
             index = list(episodes)
+            infos = [[thaw_info(x.info, 0) for x in own] for own in agents]
             results[name] = Evaluation(
                 np.array([np.mean([x.total for x in own]) for own in agents]),
                 np.array([max(x.length for x in own) for own in agents], np.int64),
                 whole.seeds[index],
                 whole.levels[index],
                 whole.stopped[index],
-                final_info=tuple(thaw_info(own[-1].info, 0) for own in agents),
+                tuple(own[-1] for own in infos),
+                successes(infos),
             )
         return results
 

@@ -73,6 +73,7 @@ class Evaluation:
     levels: Array
     stopped: Array
     final_info: tuple[dict[str, Any], ...] = ()  # which is also what an older pickle has
+    _successes: Array | None = None  # those of a group, whose final_info is only one agent's
 
     @property
     def mean(self) -> float:
@@ -93,8 +94,9 @@ class Evaluation:
         """The share of episodes in whose last info `"is_success"` or `"success"` is true.
 
         It is `None` if no episode has either key. Otherwise, one that has neither has failed.
+        With several agents, an episode counts for the share of the group's agents that succeeded.
         """
-        succeeded = successes(self.final_info)
+        succeeded = successes(zip(self.final_info)) if self._successes is None else self._successes
         return None if succeeded is None else float(succeeded.mean())
 
     @property

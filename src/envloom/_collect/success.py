@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,13 @@ _KEYS = ("is_success", "success")
 _Z = 1.959963984540054  # the normal distribution's 97.5% quantile
 
 
-def successes(infos: Sequence[Mapping[str, Any]]) -> Array | None:
-    """Whether each episode succeeded, or ``None`` if no info says. One that does not has failed."""
-    verdicts = list(map(_verdict, infos))
-    return None if verdicts.count(None) == len(verdicts) else np.array(list(map(bool, verdicts)))
+def successes(episodes: Iterable[Iterable[Mapping[str, Any]]]) -> Array | None:
+    """For each episode, the share of its agents that succeeded, among those whose info says.
+
+    An episode of which none says has failed. If that is so for all, the result is ``None``.
+    """
+    verdicts = [[x for x in map(_verdict, infos) if x is not None] for infos in episodes]
+    return np.array([sum(x) / max(len(x), 1) for x in verdicts]) if any(verdicts) else None
 
 
 def wilson_interval(share: float, groups: Array) -> tuple[float, float]:
