@@ -223,7 +223,7 @@ def test_mistakes_are_refused_and_lose_nothing(serial, folder):
         steps = [envs.step([0]) for _ in range(3)]
         dataset.add(steps[0])
         for message, data in {
-            "at step 1 of an episode, which does not follow step 1": steps[0],
+            "at step 1 of an episode, which does not follow step 1": steps[0][:],
             "at step 3": steps[2],
             "at step 1": envloom.rollout(envs, random_policy(envs), 2),
             "several rows of one env": envloom.Step.concat(steps[1:]),
@@ -294,3 +294,27 @@ def test_steps_and_rollouts_of_any_array_give_the_envs_own_episodes(build, seria
                 step = count == 1 and envs.step(policy(None))
                 dataset.add(step or envloom.rollout(envs, policy, count))
         same(contents(f"other-v{index}"), contents())
+
+
+def test_what_would_lose_or_repeat_episodes_is_refused(serial):
+    envs = serial(functools.partial(Counter, 3), 2)
+    envs.reset()
+    with to_minari(envs, NAME) as dataset:
+        dataset.add(data := envloom.rollout(envs, random_policy(envs), 5))
+        with pytest.raises(envloom.UsageError, match="added already"):
+            dataset.add(data)
+        last = envs.step([0, 0])
+        with pytest.raises(envloom.UsageError, match=r"step\.running"):
+            dataset.add(last.running)
+        dataset.add(last)
+        with pytest.raises(envloom.UsageError, match=r"step\.running"):
+            envloom.evaluate(envs, dataset.add, 2)
+    assert len(written()) == 4
+
+
+def test_a_spec_that_would_move_a_time_limit_is_not_stored(serial):
+    skipping = functools.partial(gym.wrappers.MaxAndSkipObservation, skip=4)
+    limit = functools.partial(gym.wrappers.TimeLimit, max_episode_steps=20)
+    for name, wrappers in {"a-v0": [skipping], "b-v0": [skipping, limit], "c-v0": [limit]}.items():
+        to_minari(serial("Pendulum-v1", 1, wrappers=wrappers), name).close()
+        assert (minari.load_dataset(name).env_spec is None) == (limit in wrappers)

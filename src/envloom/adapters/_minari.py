@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import itertools
 import shutil
 import string
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -65,6 +67,7 @@ class MinariWriter:
         stored = _storable(self._obs.space, "obs"), _storable(self._action.space, "action")
         self._episodes: Episodes | None = Episodes(core)
         spec = _given_spec(metadata.pop("env")) if "env" in metadata else _spec_of(envs)
+        self._added = weakref.WeakValueDictionary[int, Step | Rollout]()
         self._guard = Guard()
         self._guard.defers = True  # so that Ctrl-C never cuts into a write
         self._storage = self._guard.run(_new_storage, dataset_id, *stored, spec, metadata)
@@ -102,6 +105,8 @@ class MinariWriter:
                 f"a dataset holds what the envs gave, but this Step has other values in "
                 f"{sorted(names)}: add it as the batch returned it"
             )
+        if self._added.get(id(given := data)) is data:
+            raise UsageError(f"this {type(data).__name__} has been added already")
         data = data.raw
         reader = reader_of(data if isinstance(data, Step) else data.last)
         for ours, theirs in ((self._obs, reader.obs_layout), (self._action, reader.action_layout)):
@@ -112,6 +117,7 @@ class MinariWriter:
         else:
             for _ in self._episodes.add_rollout(data):
                 self._write()
+        self._added[id(given)] = given
         self._write()
 
     def _write(self) -> None:
@@ -178,7 +184,12 @@ def _new_storage(
 
 def _spec_of(envs: VecEnv) -> EnvSpec | None:
     """The spec from which Gymnasium builds these envs again, wrappers and all, if there is one."""
-    if (backend := envs.describe()["backend"]) == "remote":
+    about = envs.describe()
+    if (backend := about["backend"]) == "remote":
+        return None
+    # A spec has one time limit, which Gymnasium puts back below all of the user's wrappers.
+    below = list(itertools.dropwhile("TimeLimit".__ne__, about["layers"]))[1:-1]
+    if set(below) - {"OrderEnforcing", "PassiveEnvChecker"}:
         return None
     try:
         # Compiled envs are all alike, and each that is asked would have to build a real env.
