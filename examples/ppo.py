@@ -100,15 +100,18 @@ def learn(agent, optimizer, data, settings, progress):
             optimizer.step()
 
 
-def save(path, update, **parts):
+def save(path, seed, update, **parts):
+    path.parent.mkdir(parents=True, exist_ok=True)
     state = {name: part.state_dict() for name, part in parts.items()}
     draft = path.with_name(path.name + ".part")  # so that a kill leaves the last whole file
-    torch.save({"update": update, "generator": torch.get_rng_state(), **state}, draft)
+    torch.save({"seed": seed, "update": update, "generator": torch.get_rng_state(), **state}, draft)
     draft.replace(path)
 
 
-def resume(path, **parts):
+def resume(path, seed, **parts):
     state = torch.load(path)
+    if state["seed"] != seed:
+        raise SystemExit(f"{path} is of a run with --seed {state['seed']}")
     for name, part in parts.items():
         part.load_state_dict(state[name])
     torch.set_rng_state(state["generator"])
@@ -136,7 +139,7 @@ def main(argv=None):
         # The batch's state includes the normaliser's statistics.
         parts = {"agent": agent, "optimizer": optimizer, "envs": envs}
         if args.checkpoint and args.checkpoint.exists():
-            update = resume(args.checkpoint, **parts)
+            update = resume(args.checkpoint, args.seed, **parts)
         else:
             update = 0
             envs.reset()
@@ -151,7 +154,7 @@ def main(argv=None):
                 print(f"steps {update * batch} episodes {len(returns)} return {returns.mean():.1f}")
             stop = update == args.stop_after
             if args.checkpoint and (stop or update == updates or update % SAVE_EVERY == 0):
-                save(args.checkpoint, update, **parts)
+                save(args.checkpoint, args.seed, update, **parts)
             if stop:
                 return
 

@@ -109,12 +109,14 @@ def test_ppo_stops_and_resumes_to_the_same_weights(tmp_path, capsys):
         example("ppo").main([*BRIEFLY["ppo"].split(), f"--checkpoint={tmp_path / name}", *more])
         return capsys.readouterr().out, torch.load(tmp_path / name)["agent"]
 
-    output, weights = run("straight.pt")
+    output, weights = run("new/straight.pt")
     first_half, halfway = run("resumed.pt", "--stop-after=1")
     second_half, resumed = run("resumed.pt")
     assert first_half + second_half == output
     assert all(torch.equal(weights[name], resumed[name]) for name in weights)
     assert not any(torch.equal(weights[name], halfway[name]) for name in weights)
+    with pytest.raises(SystemExit, match="with --seed 0"):
+        run("resumed.pt", "--seed=7")
 
 
 def test_ppo_killed_as_it_saves_resumes_to_the_same_weights(tmp_path, monkeypatch):
