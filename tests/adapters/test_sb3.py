@@ -366,3 +366,8 @@ def test_fractions_outlive_a_kill_and_a_checkpoint(build, has_state):
         if count == 31:
             ours.batch.load_state_dict(ours.batch.state_dict())
         np.testing.assert_equal(ours.step(actions)[:3], theirs.step(actions)[:3])
+
+
+def test_a_scalar_that_sb3_cannot_flatten_is_named(serial):
+    with pytest.warns(RuntimeWarning, match="a Box of shape .*observation_space="):
+        to_sb3(serial("Taxi-v4", 2, transform=lambda obs: obs))

@@ -265,3 +265,39 @@ def test_a_client_gets_them_from_a_served_batch(server):
         adapter = envloom.adapters.to_sb3(envs)
         adapter.reset()
         equal(adapter.env_method("action_masks", indices=1), [[False, True, True, True]])
+
+
+def test_a_row_that_a_fault_has_cut_needs_no_default(serial):
+    class Breaking(Teller):
+        def step(self, action):
+            assert not action
+            return super().step(action)
+
+    envs = serial(functools.partial(Breaking, 9, cost=2.5), 2, on_fault="restart")
+    envs.reset()
+    equal(envs.step([0, 1]).info_array("cost", final=True), [2.5, 0])
+    data = envloom.rollout(envs, lambda step: [1, 0], 1)
+    equal(data.info_array("cost", final=True), [[0, 2.5]])
+    with pytest.raises(UsageError, match="env 1 has no info"):
+        data.info_array("absent", final=True)
+
+
+def test_a_wrappers_method_overrules_the_envs_info_as_in_sb3(serial):
+    from sb3_contrib.common.wrappers import ActionMasker
+
+    only_north = functools.partial(ActionMasker, action_mask_fn=lambda env: np.arange(6) == 1)
+    envs = serial("Taxi-v4", 2, wrappers=[only_north])
+    for step in (envs.reset(), envs.step([1, 1])):
+        equal(step.action_mask, [np.arange(6) == 1] * 2)
+
+
+def test_the_adapter_joins_a_methods_tuple_of_masks(serial):
+    class Levers(Counter):
+        action_space = spaces.MultiDiscrete([3, 2])
+
+        def action_masks(self):
+            return np.int8([1, 0, 1]), np.int8([0, 1])
+
+    envs = envloom.adapters.to_sb3(serial(Levers, 2))
+    envs.reset()
+    equal(np.stack(envs.env_method("action_masks")), [[1, 0, 1, 0, 1]] * 2)

@@ -155,7 +155,7 @@ class Rollout(Generic[Library, Obs]):
         """
         rows = self._buffer.after if flag(final, "final") else self._buffer.before
         cells = info_cells(rows, final)
-        return self._laid_out(self._reader.info_array(cells, rows.env_id, key, default))
+        return self._laid_out(self._reader.info_array(cells, rows, key, default))
 
     def obs_at(self, index: Any) -> Any:
         """Returns a copy of `obs[index]`, without making the whole of `obs`.

@@ -34,7 +34,7 @@ def mask_of(rows: Rows, layout: Layout) -> Array | None:
     """A new array from the observations, or else from the infos. ``None`` if neither has one."""
     if leaves := mask_leaves(layout):
         return mask_of_leaves([rows.obs[index] for index in leaves])
-    values, found = lookup(rows.info, rows.env_id, (KEY,), f"info[{KEY!r}]", _as_mask)
+    values, found = lookup(rows.info, rows.env_id, (KEY,), f"info[{KEY!r}]", as_mask)
     if not len(values):
         return None
     if len(values) == len(found):
@@ -86,7 +86,8 @@ def _choices(space: Space) -> list[int]:
     raise UsageError(f"a mask needs a Discrete, MultiDiscrete or MultiBinary space, got {space}")
 
 
-def _as_mask(value: Any, name: str) -> Array:
+def as_mask(value: Any, name: str) -> Array:
+    """Gymnasium's tuple of arrays is joined."""
     if isinstance(value, tuple) and value and all(getattr(part, "ndim", 0) for part in value):
         return np.concatenate([as_numbers(part, name).ravel() for part in value])
     return as_numbers(value, name)

@@ -13,21 +13,28 @@ from envloom._data.values import as_numbers
 from envloom._util.errors import BadValue, UsageError
 
 
-def info_array(cells: Array, env_ids: Array, key: Any, default: Any = ...) -> Array:
-    """A new array. ``cells`` is an info column, and ``default`` is ``...`` if there is none."""
+def info_array(cells: Array, env_ids: Array, key: Any, default: Any, is_cut: Array) -> Array:
+    """A new array from an info column.
+
+    Args:
+        default: ``...`` if there is none.
+        is_cut: The rows that need none, since a fault has left them without the env's info.
+    """
     path = key if isinstance(key, tuple) else (key,)
     if not path or not all(isinstance(part, str | int) for part in path):
         raise UsageError(f"key must be a str, or a tuple of them for a nested one, got {key!r:.80}")
     name = "info" + "".join(f"[{part!r}]" for part in path)
     values, found = lookup(cells, env_ids, path, name)
     if default is ...:
-        if not found.all():
+        if found.all():
+            return values
+        if (lacking := ~(found | is_cut)).any():
             raise UsageError(
-                f"env {env_ids[found.argmin()]} has no {name}, as in {np.count_nonzero(~found)} of "
+                f"env {env_ids[lacking.argmax()]} has no {name}, as in {lacking.sum()} of "
                 f"the {len(found)} rows: pass default=, or final=True for a key that only a step "
                 "gives, since the info of a new episode is that of its reset"
             )
-        return values
+        default = 0 if len(values) else np.float32(0)
     try:
         filler = as_numbers(default, "default")
         row = values.shape[1:] if len(values) else filler.shape

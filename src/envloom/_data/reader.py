@@ -158,8 +158,9 @@ class Reader:
     def final_info(self, rows: Rows) -> Any:
         return Objects(map(thaw_info, info_cells(rows, True).tolist(), rows.env_id.tolist()))
 
-    def info_array(self, cells: Array, env_ids: Array, key: Any, default: Any) -> Any:
-        return self.arrays.adopt(info_array(cells, env_ids, key, default), f"info[{key!r}]")
+    def info_array(self, cells: Array, rows: Rows, key: Any, default: Any) -> Any:
+        values = info_array(cells, rows.env_id, key, default, rows.flagged(FAULT))
+        return self.arrays.adopt(values, f"info[{key!r}]")
 
     def action_mask(self, rows: Rows) -> Any:
         mask = mask_of(rows, self.obs_layout)

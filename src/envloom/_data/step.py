@@ -169,7 +169,7 @@ class Step(Generic[Library, Obs]):
             cells = np.fromiter(map(freeze_info, infos), OBJECT, len(self))
         else:
             cells = info_cells(rows, final)
-        return self._unbatched(self._reader.info_array(cells, rows.env_id, key, default))
+        return self._unbatched(self._reader.info_array(cells, rows, key, default))
 
     def __len__(self) -> int:
         return len(self._rows.flags)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import base_vec_env as sb3
 
 from envloom._batch.vec_env import VecEnv
+from envloom._data.action_masks import as_mask
 from envloom._data.layout import Array, Space
 from envloom._data.step import Step
 from envloom._multi.multi_env import MultiEnv
@@ -58,6 +60,14 @@ class SB3Adapter(sb3.VecEnv):
             [actions] = envs.single_action_space.values()
         else:
             actions = envs.single_action_space
+        for leaf in self._stepper.observations.layout.leaves if space is None else ():
+            if isinstance(leaf.space, gymnasium.spaces.Box) and not leaf.shape:
+                warnings.warn(
+                    f"SB3's policies cannot flatten {leaf.name}, a Box of shape (): give it an "
+                    "axis in a transform, or if it is a Discrete, pass observation_space=",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
         super().__init__(count, self._stepper.observations.space, actions)
         self.metadata = self.metadata if metadata is None else metadata
 
@@ -200,9 +210,12 @@ class SB3Adapter(sb3.VecEnv):
         if method_name == "render" and self._own_render_mode is None and self.render_mode:
             return self._in_rounds(lambda some: [self.batch.render([i])[0] for i in some], ids)
         call = functools.partial(access.call, self.batch, method_name, method_args, method_kwargs)
-        return self._ask(
+        results = self._ask(
             method_name, ids, call, lambda method: method(*method_args, **method_kwargs)
         )
+        if method_name == _MASKS:  # sb3-contrib cannot stack Gymnasium's tuples of arrays
+            return [as_mask(x, _MASKS) if isinstance(x, tuple) else x for x in results]
+        return results
 
     def env_is_wrapped(self, wrapper_class: type, indices: sb3.VecEnvIndices = None) -> list[bool]:
         """Returns whether each env has a wrapper of a class.

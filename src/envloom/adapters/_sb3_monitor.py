@@ -30,15 +30,17 @@ class EpisodeLog:
     def __init__(self, num_envs: int) -> None:
         self.steps = 0
         self._starts, self._steps_before = [time.time()] * num_envs, [0] * num_envs
-        self._lists = [{k: array.array(v) for k, v in _LISTS.items()} for _ in range(num_envs)]
+        self._lists: list[dict[str, array.array[Any]]] = [
+            {k: array.array(v) for k, v in _LISTS.items()} for _ in range(num_envs)
+        ]
 
     def add(self, env_id: int, total: float, length: int) -> dict[str, Any]:
         """Notes an episode, and returns its ``info["episode"]``."""
         seconds = time.time() - self._starts[env_id]
-        for own, value in zip(
-            self._lists[env_id].values(), (total, int(length), seconds), strict=True
-        ):
-            own.append(value)
+        lists = self._lists[env_id]
+        lists["episode_returns"].append(total)
+        lists["episode_lengths"].append(int(length))
+        lists["episode_times"].append(seconds)
         return {"r": round(total, 6), "l": length, "t": round(seconds, 6)}
 
     def add_reported(self, env_id: int, episode: Any) -> None:
