@@ -127,12 +127,25 @@ def test_a_fork_of_a_script_that_has_used_them_makes_and_steps_batches(tmp_path)
             with envloom.make_vec("Hopper-v5", 8, **more) as envs:
                 play(envs)
 
+    class Learning(Spy):
+        def step(self, action):
+            return learn()[1], 0.0, False, False, {}
+
+    def first_to_use_them():
+        learn()
+        with envloom.make_vec(Learning, 2, workers=1, start="fork", timeout=30) as envs:
+            play(envs)
+
+    def status_of(target):
+        process = multiprocessing.get_context("fork").Process(target=target)
+        process.start(), process.join()
+        return process.exitcode
+
+    first = status_of(first_to_use_them)
     with envloom.make_vec("Hopper-v5", 8, backend="threads") as inherited:
         inherited.reset()
         for _ in range(300):
             learn(), inherited.step(inherited.sample_actions())
-        process = multiprocessing.get_context("fork").Process(target=child)
-        process.start(), process.join()
-    print(process.exitcode)
+        print(first, status_of(child))
     """
-    assert output_of(tmp_path, SCRIPT + source) == "0"
+    assert output_of(tmp_path, SCRIPT + source) == "0 0"

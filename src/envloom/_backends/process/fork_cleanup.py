@@ -40,8 +40,9 @@ class ForkCleanup:
         self._pools = ThreadpoolController()
         # A child would wait for ever on OpenMP's threads, which it lacks. So they are ended, and
         # the caller starts them anew when it needs them.
+        self._may_use_openmp = not openmp.may_have_lost_threads()
         pools = self._pools.select(user_api="openmp").lib_controllers
-        for pool in () if openmp.may_have_lost_threads() else pools:
+        for pool in pools if self._may_use_openmp else ():
             with contextlib.suppress(AttributeError):  # before OpenMP 5
                 pool.dynlib.omp_pause_resource_all(openmp.SOFT_PAUSE)
         self._channels, self._queues = _flush_and_find_channels()
@@ -72,7 +73,9 @@ class ForkCleanup:
                 _inherited.add(fd)
         os.close(dead)
         reopen_files()
-        if threads is not None and (variables := thread_limits(threads)):
+        threads = threads if self._may_use_openmp else 1  # one thread waits for no other
+        variables = {} if threads is None else thread_limits(threads)
+        if variables or not self._may_use_openmp:
             os.environ.update(variables)
             self._pools.limit(limits=threads)
             if "torch" in sys.modules:
