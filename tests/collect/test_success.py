@@ -76,4 +76,4 @@ def test_a_groups_rate_is_the_mean_over_its_agents(multi, winner):
             return obs, {a: {"is_success": a == winner} if a != "mate_1" else {} for a in infos}
 
     result = envloom.evaluate(multi(Racing, 2), lambda step: [0] * len(step), 4)["mate"]
-    assert pickle.loads(pickle.dumps(result)).success_rate == 0.5
+    assert pickle.loads(pickle.dumps(result)).success_rate == pytest.approx(1 / 3)

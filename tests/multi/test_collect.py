@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from agents import BareEnv, Colony, assert_same, by_agent, row_of
+from pettingzoo.classic import rps_v2
 
 import envloom
 from envloom._envs.several_agents import factory_of
@@ -130,3 +131,11 @@ def test_an_evaluation_takes_the_mean_of_a_group(multi):
     assert results["ant"].final_info[0] == {"t": 4, "who": "ant_2"}
     stopped = envloom.evaluate(envs, lambda step: step.agent_id + 1, 1, max_steps=2)["ant"]
     assert (stopped.returns.tolist(), stopped.stopped.tolist()) == ([4 / 3], [True])
+
+
+def test_max_steps_counts_what_a_waiting_agent_has_earned(multi):
+    groups = {"rock": ["player_0"], "paper": ["player_1"]}
+    envs = multi(rps_v2.env, 1, groups=groups)
+    moves = {"rock": lambda step: [0], "paper": lambda step: [1]}
+    results = envloom.evaluate(envs, moves, 1, max_steps=4)
+    assert {name: result.mean for name, result in results.items()} == {"rock": -2, "paper": 2}

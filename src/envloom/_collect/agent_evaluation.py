@@ -15,6 +15,7 @@ from envloom._data.infos import thaw_info
 from envloom._data.rows import DONE, Rows
 from envloom._multi.multi_env import MultiEnv, agents_of
 from envloom._multi.outcome import Records
+from envloom._multi.packets import WAITS
 
 
 class _Totals(NamedTuple):
@@ -66,7 +67,8 @@ class AgentEvaluator(Evaluator):
             if not len(index):
                 continue
             table, by_episode = records.table[index], self._totals.setdefault(known.name, {})
-            columns = table["episode_return"], table["episode_length"], records.info(index)
+            owed = np.where(table["flags"] & WAITS, table["reward"], 0)
+            columns = table["episode_return"] + owed, table["episode_length"], records.info(index)
             for episode, *totals in zip(episodes[records.position[index]], *columns, strict=True):
                 by_episode.setdefault(int(episode), []).append(_Totals(*totals))
         return outcome.joint

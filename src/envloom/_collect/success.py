@@ -18,12 +18,13 @@ _Z = 1.959963984540054  # the normal distribution's 97.5% quantile
 
 
 def successes(episodes: Iterable[Iterable[Mapping[str, Any]]]) -> Array | None:
-    """For each episode, the share of its agents that succeeded, among those whose info says.
+    """For each episode, the share of its agents that succeeded, or ``None`` if no info says.
 
-    An episode of which none says has failed. If that is so for all, the result is ``None``.
+    An agent whose info does not say has failed.
     """
-    verdicts = [[x for x in map(_verdict, infos) if x is not None] for infos in episodes]
-    return np.array([sum(x) / max(len(x), 1) for x in verdicts]) if any(verdicts) else None
+    verdicts = [list(map(_verdict, infos)) for infos in episodes]
+    is_known = any(verdict is not None for own in verdicts for verdict in own)
+    return np.array([own.count(True) / len(own) for own in verdicts]) if is_known else None
 
 
 def wilson_interval(share: float, groups: Array) -> tuple[float, float]:

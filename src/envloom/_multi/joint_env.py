@@ -23,6 +23,7 @@ from envloom._runner.writer import REWARD_LIMIT, checked_flag, checked_reward
 from envloom._util.errors import BadValue, summary
 
 _REALS = frozenset({int, float, np.float64})
+_NUMBERS = (int, float, np.integer, np.floating)
 _PLACE = operator.itemgetter(0, 1)
 
 
@@ -191,12 +192,12 @@ class JointEnv(gymnasium.Env[Any, Any]):
         # An agent that ends before its first turn has a row only to carry a reward.
         has_row = agent.has_acted or (flags and agent.earned)
         flags = (flags or (ACTS if agent.has_acted else ACTS | FIRST)) | (ROW if has_row else 0)
-        self._record(name, agent, flags, info)
+        self._record(name, agent, flags, agent.earned, info)
         if has_row:
             agent.earned = 0.0
 
-    def _record(self, name: Agent, agent: LiveAgent, flags: int, info: Any) -> None:
-        header = HEADER.pack(agent.id, flags, agent.earned, agent.total, agent.length)
+    def _record(self, name: Agent, agent: LiveAgent, flags: int, reward: Any, info: Any) -> None:
+        header = HEADER.pack(agent.id, flags, reward, agent.total, agent.length)
         self.reports.append(
             (agent.key, agent.id, flags, name, header, agent.action, agent.obs, info)
         )
@@ -340,12 +341,14 @@ class TurnBasedAgents(JointEnv):
                 raise BadValue(f"agent {name!r} has ended, but step(None) did not remove it")
             ended.add(name)
             env.step(None)
-        present = set(agents)
+        present, owed = set(agents), getattr(env, "_cumulative_rewards", {})
         for other, agent in live.items():
             if other not in present:
                 raise BadValue(f"agent {other!r} left without a last turn that tells of its end")
             if other != name:
-                self._record(other, agent, WAITS, None)
+                reward = owed.get(other, 0.0)  # which its next turn will check, and count
+                reward = reward if isinstance(reward, _NUMBERS) else 0.0
+                self._record(other, agent, WAITS, reward, None)
 
 
 class _Groups(dict[str, Group]):

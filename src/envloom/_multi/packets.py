@@ -35,7 +35,7 @@ JointAction: TypeAlias = tuple[bytes, Sequence[Any]]
 # A record's flags are those of `Rows`, where FIRST means that the agent has not acted yet, and:
 ROW = 32  # the user gets a row for this record
 ACTS = 64  # the agent must act now
-WAITS = 128  # it has acted on this observation, and the outcome is not yet known
+WAITS = 128  # it has acted on this observation, and the reward is only what has come so far
 
 HEADER = struct.Struct("<qBddq")
 _HEADER_FIELDS = [
