@@ -299,7 +299,9 @@ def test_steps_and_rollouts_of_any_array_give_the_envs_own_episodes(build, seria
 def test_what_would_lose_or_repeat_episodes_is_refused(serial):
     envs = serial(functools.partial(Counter, 3), 2)
     envs.reset()
+    envs.load_state_dict(envs.state_dict())
     with to_minari(envs, NAME) as dataset:
+        dataset.add(envs.observe())
         dataset.add(data := envloom.rollout(envs, random_policy(envs), 5))
         with pytest.raises(envloom.UsageError, match="added already"):
             dataset.add(data)

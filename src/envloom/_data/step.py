@@ -104,6 +104,7 @@ class Step(Generic[Library, Obs]):
     _fields: ClassVar[tuple[str, ...]]
     # The fields that `replace` or `to` has set. They cannot be made again from the rows.
     _replaced: frozenset[str] = frozenset()
+    _is_running = False
 
     env_id: Typed[Library] = Field()
     prev_obs: Typed[Obs] = Field()
@@ -286,7 +287,9 @@ class Step(Generic[Library, Obs]):
 
     def _make(self, name: str) -> Any:
         if name == "running":
-            return self._running()
+            running = self._running()
+            running.__dict__["_is_running"] = True
+            return running
         return getattr(self._reader, name)(self._rows)
 
     def _made(self) -> dict[str, Any]:
@@ -419,6 +422,11 @@ def rows_of(step: Step) -> Rows:
 def replaced_in(step: Step) -> frozenset[str]:
     """The fields that no longer hold what the rows do."""
     return step._replaced
+
+
+def is_running(step: Step) -> bool:
+    """Whether this is the ``running`` of another, and so lacks the ends of episodes."""
+    return step._is_running
 
 
 def reader_of(step: Step) -> Reader:

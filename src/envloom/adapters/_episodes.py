@@ -66,15 +66,7 @@ class Episodes:
         restored = self._core.session.restored
         if ids and ids[0] in restored and restored[ids[0]][0].flags is rows.flags:
             return  # these are no new transitions, and the next step will find the restore itself
-        is_new = rows.just_reset()
-        if self._core.records.seeds.are_overridden or any(
-            rows.reset_arguments(row) is None for row in np.flatnonzero(is_new).tolist()
-        ):
-            raise UsageError(
-                "the Step that a policy gets, step.running, leaves out the ends of episodes: add "
-                "the whole result of each step, or that of rollout"
-            )
-        moved = np.flatnonzero(~is_new).tolist()
+        moved = np.flatnonzero(~rows.just_reset()).tolist()
         self._join(rows, {row: _cells(rows.prev_obs, row) for row in moved})
         was_reset = rows.auto_reset().tolist()
         for row in moved:

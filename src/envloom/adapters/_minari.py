@@ -28,7 +28,7 @@ from envloom._collect.rollout import Rollout
 from envloom._data.infos import thaw_info
 from envloom._data.layout import ARRAY_SPACES, Layout, Space, children
 from envloom._data.rows import TERMINATED, TRUNCATED
-from envloom._data.step import Step, reader_of, replaced_in, rows_of
+from envloom._data.step import Step, is_running, reader_of, replaced_in, rows_of
 from envloom._multi.multi_env import MultiEnv
 from envloom._util.arguments import flag
 from envloom._util.errors import UsageError, summary
@@ -67,6 +67,7 @@ class MinariWriter:
         stored = _storable(self._obs.space, "obs"), _storable(self._action.space, "action")
         self._episodes: Episodes | None = Episodes(core)
         spec = _given_spec(metadata.pop("env")) if "env" in metadata else _spec_of(envs)
+        self._seeds = core.records.seeds
         self._added = weakref.WeakValueDictionary[int, Step | Rollout]()
         self._guard = Guard()
         self._guard.defers = True  # so that Ctrl-C never cuts into a write
@@ -104,6 +105,11 @@ class MinariWriter:
             raise UsageError(
                 f"a dataset holds what the envs gave, but this Step has other values in "
                 f"{sorted(names)}: add it as the batch returned it"
+            )
+        if isinstance(data, Step) and (is_running(data) or self._seeds.are_overridden):
+            raise UsageError(
+                "the Step that a policy gets, step.running, leaves out the ends of episodes: add "
+                "the whole result of each step, or that of rollout"
             )
         if self._added.get(id(given := data)) is data:
             raise UsageError(f"this {type(data).__name__} has been added already")
