@@ -278,17 +278,18 @@ def test_a_row_that_a_fault_has_cut_needs_no_default(serial):
     equal(envs.step([0, 1]).info_array("cost", final=True), [2.5, 0])
     data = envloom.rollout(envs, lambda step: [1, 0], 1)
     equal(data.info_array("cost", final=True), [[0, 2.5]])
-    with pytest.raises(UsageError, match="env 1 has no info"):
-        data.info_array("absent", final=True)
+    with pytest.raises(UsageError, match="pass default="):  # no row shows the shape
+        envs.step([1, 1]).info_array("cost", final=True)
 
 
-def test_a_wrappers_method_overrules_the_envs_info_as_in_sb3(serial):
+def test_an_action_must_be_allowed_by_the_info_and_by_a_wrappers_method(serial):
     from sb3_contrib.common.wrappers import ActionMasker
 
-    only_north = functools.partial(ActionMasker, action_mask_fn=lambda env: np.arange(6) == 1)
-    envs = serial("Taxi-v4", 2, wrappers=[only_north])
-    for step in (envs.reset(), envs.step([1, 1])):
-        equal(step.action_mask, [np.arange(6) == 1] * 2)
+    no_north = np.arange(6) != 1
+    envs = serial("Taxi-v4", 8, seed=0, wrappers=[lambda x: ActionMasker(x, lambda _: no_north)])
+    plain = serial("Taxi-v4", 8, seed=0)
+    equal(envs.reset().action_mask, plain.reset().action_mask & no_north)
+    equal(envs.step([0] * 8).action_mask, plain.step([0] * 8).action_mask & no_north)
 
 
 def test_the_adapter_joins_a_methods_tuple_of_masks(serial):

@@ -19,6 +19,7 @@ def info_array(cells: Array, env_ids: Array, key: Any, default: Any, is_cut: Arr
     Args:
         default: ``...`` if there is none.
         is_cut: The rows that need none, since a fault has left them without the env's info.
+            Another row must show the shape and the dtype.
     """
     path = key if isinstance(key, tuple) else (key,)
     if not path or not all(isinstance(part, str | int) for part in path):
@@ -28,13 +29,13 @@ def info_array(cells: Array, env_ids: Array, key: Any, default: Any, is_cut: Arr
     if default is ...:
         if found.all():
             return values
-        if (lacking := ~(found | is_cut)).any():
+        if (lacking := ~(found | is_cut & found.any())).any():
             raise UsageError(
                 f"env {env_ids[lacking.argmax()]} has no {name}, as in {lacking.sum()} of "
                 f"the {len(found)} rows: pass default=, or final=True for a key that only a step "
                 "gives, since the info of a new episode is that of its reset"
             )
-        default = 0 if len(values) else np.float32(0)
+        default = 0
     try:
         filler = as_numbers(default, "default")
         row = values.shape[1:] if len(values) else filler.shape

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from envloom._data.action_masks import KEY, as_mask
+from envloom._data.layout import Array
 from envloom._data.values import is_nothing
 from envloom._envs.layers import layers
 from envloom._envs.safety import five_values
@@ -56,16 +57,19 @@ class WithMask:
         if not isinstance(own, Mapping) or (isinstance(obs, Mapping) and KEY in obs):
             return info
         if KEY in own and self._layer is getattr(self._layer, "unwrapped", None):
-            return info  # but a wrapper's method may mean to overrule the env's own mask
+            return info  # but a wrapper's method may forbid more than the env's own mask
         mask = getattr(self._layer, METHOD)()
         if isinstance(mask, list) and mask and np.isscalar(mask[0]):
             mask = np.array(mask)  # Gymnasium's vector API would join lists as objects
-        is_known = mask is None or (KEY in own and _is_equal(mask, own[KEY]))
-        return info if is_known else {**own, KEY: mask}
+        if mask is not None and KEY in own:
+            mask = _narrowed(own[KEY], mask)
+        return info if mask is None else {**own, KEY: mask}
 
 
-def _is_equal(one: Any, other: Any) -> bool:
-    return np.array_equal(as_mask(one, KEY).astype(bool), as_mask(other, KEY).astype(bool))
+def _narrowed(given: Any, more: Any) -> Array | None:
+    """What both masks allow, or ``None`` if the second is of another shape or forbids no more."""
+    one, other = (as_mask(mask, KEY).astype(bool) for mask in (given, more))
+    return one & other if one.shape == other.shape and (one > other).any() else None
 
 
 def _has_method(layer: Any) -> bool:
