@@ -48,8 +48,8 @@ class AgentEvaluator(Evaluator):
                 whole.levels[index],
                 whole.stopped[index],
                 tuple(own[-1] for own in infos),
-                successes(infos),
             )
+            object.__setattr__(results[name], "_successes", successes(infos))
         return results
 
     def _play(self, policy: Any, rows: Rows) -> Rows:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
@@ -73,7 +73,8 @@ class Evaluation:
     levels: Array
     stopped: Array
     final_info: tuple[dict[str, Any], ...] = ()  # which is also what an older pickle has
-    _successes: Array | None = None  # those of a group, whose final_info is only one agent's
+    # Those of a group, whose final_info is only one agent's.
+    _successes: Array | None = field(default=None, init=False)
 
     @property
     def mean(self) -> float:
