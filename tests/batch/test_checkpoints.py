@@ -492,6 +492,7 @@ def test_a_bad_file_gets_a_clear_error_and_changes_nothing(serial, tmp_path):
     same(played(envs, 12), played(control, 12))
 
 
+@pytest.mark.needs_linux("a limit on the size of files")
 def test_a_kill_during_save_leaves_the_earlier_file_whole(serial, tmp_path):
     # The kernel ends the process in the middle of the write, at the limit on a file's size.
     source = """

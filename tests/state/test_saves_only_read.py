@@ -58,6 +58,7 @@ def test_a_log_that_many_envs_append_to_stays_whole(build, tmp_path):
 
 
 @pytest.mark.parametrize("start", ["fork", "fresh"])
+@pytest.mark.needs_linux("cat and test")
 def test_a_trial_changes_no_file_and_reads_what_it_wrote(batch, tmp_path, start):
     class Tidy(Walk):
         def __init__(self):
@@ -96,6 +97,7 @@ def test_a_trial_changes_no_file_and_reads_what_it_wrote(batch, tmp_path, start)
     assert psutil.Process().children(recursive=True) == children
 
 
+@pytest.mark.needs_linux("a fork, which keeps the real open")
 def test_a_write_that_cannot_be_diverted_is_refused(build, tmp_path):
     class Early(Walk):
         def __init__(self, write=open):
@@ -110,6 +112,7 @@ def test_a_write_that_cannot_be_diverted_is_refused(build, tmp_path):
     assert (tmp_path / "log").read_text() == str(os.getpid())
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_kill_during_a_save_leaves_the_log_whole(build, tmp_path):
     class Fatal(Appending):
         def close(self):
@@ -146,6 +149,7 @@ def test_a_second_instance_that_fails_costs_the_first_nothing(build, tmp_path, h
 
 
 @pytest.mark.parametrize("backend", ["serial", "process"])
+@pytest.mark.needs_linux("a window with no display")
 def test_an_env_whose_close_quits_pygame(tmp_path, backend):
     source = f"""
         import envloom
@@ -161,6 +165,7 @@ def test_an_env_whose_close_quits_pygame(tmp_path, backend):
     assert output_of(tmp_path, source).splitlines()[-1] == "True"
 
 
+@pytest.mark.needs_linux("sleep and waitpid")
 def test_a_trial_never_ends_the_live_envs_child(batch):
     class Parent(Walk):
         def __init__(self):
@@ -360,6 +365,7 @@ def test_what_only_rendering_makes_is_passed_over(batch):
 
 
 @pytest.mark.parametrize("on_fault", ["raise", "restart"])
+@pytest.mark.needs_linux("workers")
 def test_large_calls_that_change_nothing_do_not_fill_the_journal(build, monkeypatch, on_fault):
     class Hindsight(Walk):
         def compute_reward(self, achieved, desired):
@@ -384,6 +390,7 @@ def test_large_calls_that_change_nothing_do_not_fill_the_journal(build, monkeypa
     resumes(envs, make())
 
 
+@pytest.mark.needs_linux("workers")
 def test_a_global_generator_that_was_used_in_an_earlier_episode_is_refused(build, short_journal):
     class Rare(Walk):
         def extra(self):
@@ -450,6 +457,7 @@ def test_trials_need_no_memfd_create(build, monkeypatch, tmp_path, lacking):
             envs.state_dict()
 
 
+@pytest.mark.needs_linux("a fork")
 def test_a_trial_leaves_torchs_files_shared_memory_and_the_scripts_queues_alone(build, tmp_path):
     import torch
 
@@ -476,6 +484,7 @@ def test_a_trial_leaves_torchs_files_shared_memory_and_the_scripts_queues_alone(
     assert (steps.value, visits[0], torch.load(tmp_path / "best")) == (3, 3, "the best")
 
 
+@pytest.mark.needs_linux("a fork")
 def test_a_trial_that_waits_for_a_thread_which_it_lacks_is_refused(build, monkeypatch):
     monkeypatch.setattr(trial_process, "_MOST_IDLE", 0.5)
     caller, answered = os.getpid(), threading.Event()
