@@ -27,6 +27,10 @@ class StandIn:
 
     __slots__ = ("env", "reset", "step")
     env: Any
+    # Wrappers read these at every step, and the way to __getattr__ takes a microsecond.
+    action_space = property(operator.attrgetter("env.action_space"))
+    observation_space = property(operator.attrgetter("env.observation_space"))
+    unwrapped = property(operator.attrgetter("env.unwrapped"))
 
     def __init__(self, env: Any, kernel: KernelStep | None, methods: dict[str, Any]) -> None:
         for name, value in zip(StandIn.__slots__, _calls(env, kernel, methods), strict=True):

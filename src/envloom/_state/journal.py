@@ -204,6 +204,8 @@ class Journal:
 
 
 def _size(value: Any) -> int:
+    if type(value) is bytes:  # as each action with no fixed shape is
+        return _OBJECT_BYTES + len(value)
     parts = [value]
     if isinstance(value, Change):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
