@@ -533,6 +533,7 @@ def test_a_large_call_that_changes_only_a_simulator_is_replayed(batch):
     resumes(saved, loaded)
 
 
+@pytest.mark.needs_linux("a fork to fall back on")
 def test_a_serial_save_sees_the_scripts_settings_after_jax(tmp_path):
     source = """
         import jax, pandas, tqdm, envloom, stateful
