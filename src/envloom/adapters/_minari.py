@@ -111,9 +111,9 @@ class MinariWriter:
                 "the Step that a policy gets, step.running, leaves out the ends of episodes: add "
                 "the whole result of each step, or that of rollout"
             )
-        if self._added.get(id(given := data)) is data:
+        if self._added.get(id(data)) is data:
             raise UsageError(f"this {type(data).__name__} has been added already")
-        data = data.raw
+        given, data = data, data.raw
         reader = reader_of(data if isinstance(data, Step) else data.last)
         for ours, theirs in ((self._obs, reader.obs_layout), (self._action, reader.action_layout)):
             if ours is not theirs and _form(ours) != _form(theirs):

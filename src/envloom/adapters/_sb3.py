@@ -175,10 +175,10 @@ class SB3Adapter(sb3.VecEnv):
         """
         ids = self._ids(indices)
         if attr_name in monitor.ATTRIBUTES:  # the log has them where an env does not
-            has = self._in_rounds(functools.partial(access.has, self.batch, attr_name), ids)
-            for i in (i for i, own in zip(ids, has, strict=True) if not own):
+            has = dict(zip(ids, self._has(attr_name, ids), strict=True))
+            ids = [i for i in has if has[i]]
+            for i in has.keys() - ids:
                 self._log.write(i, attr_name, value)
-            ids = [i for i, own in zip(ids, has, strict=True) if own]
         if envs := list(dict.fromkeys(i // self._agents for i in ids)):
             access.set_attr(self.batch, attr_name, value, envs)
 
@@ -251,11 +251,13 @@ class SB3Adapter(sb3.VecEnv):
         """Asks the envs. For a name of ``Monitor``'s, the log answers where an env lacks it."""
         if name not in monitor.NAMES:
             return self._in_rounds(ask, ids)
-        has = self._in_rounds(functools.partial(access.has, self.batch, name), ids)
         return [
             ask([i // self._agents])[0] if own else from_log(self._log.read(i, name))
-            for i, own in zip(ids, has, strict=True)
+            for i, own in zip(ids, self._has(name, ids), strict=True)
         ]
+
+    def _has(self, name: str, ids: list[int]) -> list[bool]:
+        return self._in_rounds(functools.partial(access.has, self.batch, name), ids)
 
     def _in_rounds(self, ask: _Ask, ids: list[int]) -> list[Any]:
         """Asks in the order of ``ids``. SB3 may name an env twice, which a batch's call may not."""

@@ -48,8 +48,10 @@ class Moments(NamedTuple):
             return self
         seen, mean, var, _ = self
         errors = batch - mean
-        sums, squares, rows = _sum(errors), _sum(errors * errors), len(batch)
-        if not math.isfinite(squares.item(squares.argmax()) if squares.ndim else squares):
+        squares, rows = _sum(errors * errors), len(batch)
+        if math.isfinite(squares.item(squares.argmax()) if squares.ndim else squares):
+            sums = _sum(errors)
+        else:
             # One infinity or NaN would spoil the statistics for the rest of the run. So an item's
             # finite values stand for all its rows, and if it has none, it stays as it is.
             finite = np.isfinite(errors * errors * rows)
